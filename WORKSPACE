@@ -1,0 +1,38 @@
+workspace(name = "offloadd")
+
+load("//bazel:offline.bzl", "offline_builtin_repos")
+load("//bazel:system.bzl", "cuda_repo", "pkg_config_repo")
+
+offline_builtin_repos()
+
+pkg_config_repo(
+    name = "sys",
+    libs = {
+        "gtest": ["gmock"],
+        "gtest_main": [
+            "gtest_main",
+            "gmock",
+        ],
+        "hwy": ["libhwy"],
+        "json": ["nlohmann_json"],
+        "tbb": ["tbb"],
+    },
+    static_libs = {
+        "absl": [
+            "absl_statusor",
+            "absl_strings",
+            "absl_flags_parse",
+        ],
+        "grpc": [
+            "grpc++",
+            "protobuf",
+        ],
+        "protobuf": ["protobuf"],
+    },
+    tools = [
+        "protoc",
+        "grpc_cpp_plugin",
+    ],
+)
+
+cuda_repo(name = "cuda")

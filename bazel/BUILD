@@ -1,0 +1,1 @@
+# Repository rules and macros. setup.sh installs what they look for.

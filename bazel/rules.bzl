@@ -1,0 +1,65 @@
+"""Macros for generated code and CUDA."""
+
+load("@cuda//:defs.bzl", "ARCHITECTURES", "NVCC", "REQUIRES_CUDA")
+
+def proto_cc_library(name, src, **kwargs):
+    """The messages of `src` as `name`, and its services as `name`_grpc.
+
+    Args:
+      name: the target's name.
+      src: a .proto file that imports no other.
+      **kwargs: passed to both cc_library rules.
+    """
+    stem = src[:-len(".proto")]
+    native.genrule(
+        name = name + "_gen",
+        srcs = [src],
+        outs = [stem + e for e in (".pb.h", ".pb.cc", ".grpc.pb.h", ".grpc.pb.cc")],
+        tools = ["@sys//:protoc", "@sys//:grpc_cpp_plugin"],
+        cmd = "$(location @sys//:protoc) -I. --cpp_out=$(GENDIR) --grpc_out=$(GENDIR) " +
+              "--plugin=protoc-gen-grpc=$(location @sys//:grpc_cpp_plugin) $<",
+    )
+    native.cc_library(
+        name = name,
+        srcs = [stem + ".pb.cc"],
+        hdrs = [stem + ".pb.h"],
+        copts = ["-w"],
+        deps = ["@sys//:protobuf"],
+        **kwargs
+    )
+    native.cc_library(
+        name = name + "_grpc",
+        srcs = [stem + ".grpc.pb.cc"],
+        hdrs = [stem + ".grpc.pb.h"],
+        copts = ["-w"],
+        deps = [name, "@sys//:grpc"],
+        **kwargs
+    )
+
+def cuda_library(name, src, hdrs = [], deps = [], **kwargs):
+    """One .cu file, compiled for each architecture that the toolkit knows.
+
+    Args:
+      name: the target's name.
+      src: the .cu file.
+      hdrs: every project header that it includes; nothing scans for them.
+      deps: libraries to link.
+      **kwargs: passed to cc_library.
+    """
+    codes = ["-gencode=arch=compute_%d,code=sm_%d" % (a, a) for a in ARCHITECTURES]
+    codes += ["-gencode=arch=compute_%d,code=compute_%d" % (a, a) for a in ARCHITECTURES[-1:]]
+    native.genrule(
+        name = name + "_nvcc",
+        srcs = [src] + hdrs,
+        outs = [name + ".pic.o"],
+        cmd = "%s -c -O3 -std=c++20 -I. -Xcompiler=-fPIC %s $(location %s) -o $@" %
+              (NVCC, " ".join(codes), src),
+        target_compatible_with = REQUIRES_CUDA,
+    )
+    native.cc_library(
+        name = name,
+        srcs = [name + ".pic.o"],
+        linkstatic = True,
+        deps = deps + ["@cuda//:cudart"],
+        **kwargs
+    )

@@ -1,0 +1,87 @@
+"""Libraries and tools installed on the machine."""
+
+# These belong to glibc and stay shared.
+_SHARED = ["-lc", "-lm", "-ldl", "-lrt", "-lpthread"]
+
+def _link_flags(ctx, modules):
+    result = ctx.execute([ctx.which("pkgconf") or "pkg-config", "--libs"] + modules)
+    if result.return_code:
+        fail("pkg-config %s: %s\nRun ./run build to install it." % (modules, result.stderr))
+    flags = result.stdout.strip().split(" ")
+    return [f for f in flags if f == "-pthread" or f[:2] in ("-l", "-L") and f != "-latomic"]
+
+def _static(ctx, libdir, flag):
+    if not flag.startswith("-l") or flag in _SHARED:
+        return flag
+
+    # The distribution's archives of these three are not position independent: see picdeps.mk.
+    pic = ctx.os.environ.get("OFFLOADD_PIC_DEPS")
+    if pic and (flag.startswith("-labsl_") or flag in ("-lprotobuf", "-lre2")):
+        return pic
+    archive = "lib%s.a" % flag[2:]
+    return "-l:" + archive if ctx.path("%s/%s" % (libdir, archive)).exists else flag
+
+def _pkg_config_impl(ctx):
+    lines = ['package(default_visibility = ["//visibility:public"])']
+    rule = "cc_library(name = %r, linkopts = %r)"
+    for name, modules in ctx.attr.libs.items():
+        lines.append(rule % (name, _link_flags(ctx, modules)))
+    libdir = "/usr/lib/%s-linux-gnu" % ctx.execute(["uname", "-m"]).stdout.strip()
+    for name, modules in ctx.attr.static_libs.items():
+        archives = {_static(ctx, libdir, f): None for f in _link_flags(ctx, modules)}.keys()
+        lines.append(rule % (name, ["-Wl,--start-group"] + archives + ["-Wl,--end-group"]))
+    for tool in ctx.attr.tools:
+        # The generators must match the system's libraries, whatever conda has put first on PATH.
+        ctx.symlink("/usr/bin/" + tool, tool)
+    lines.append("exports_files(%r)" % ctx.attr.tools)
+    ctx.file("BUILD", "\n".join(lines))
+
+pkg_config_repo = repository_rule(
+    _pkg_config_impl,
+    attrs = {
+        "libs": attr.string_list_dict(),
+        "static_libs": attr.string_list_dict(),
+        "tools": attr.string_list(),
+    },
+    environ = ["PKG_CONFIG_PATH", "OFFLOADD_PIC_DEPS"],
+    configure = True,
+)
+
+_CUDA_BUILD = """
+package(default_visibility = ["//visibility:public"])
+cc_library(
+    name = "headers",
+    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/*", "include/nv/**"], allow_empty = True),
+    includes = ["include"],
+)
+cc_library(
+    name = "cudart",
+    srcs = glob(["*.a"], allow_empty = True),
+    linkopts = ["-ldl", "-lrt", "-pthread"],
+    linkstatic = True,
+    deps = [":headers"],
+)
+cc_library(name = "nccl", linkopts = ["-L{home}/lib64", "-l:libnccl.so.2", "-Wl,-rpath,{home}/lib64"])
+"""
+
+def _cuda_impl(ctx):
+    home = ctx.os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    nvcc = home + "/bin/nvcc"
+    found = ctx.path(nvcc).exists
+    architectures = []
+    if found:
+        ctx.symlink(home + "/include", "include")
+        ctx.symlink(home + "/lib64/libcudart_static.a", "libcudart_static.a")
+        known = ctx.execute([nvcc, "--list-gpu-arch"]).stdout.splitlines()
+        architectures = [a for a in (70, 75, 80, 90, 100, 120) if "compute_%d" % a in known]
+    nccl = found and any([ctx.path(d + "/include/nccl.h").exists for d in (home, "/usr")])
+    ctx.file("defs.bzl", "\n".join([
+        "NVCC = %r" % nvcc,
+        "ARCHITECTURES = %r" % architectures,
+        "HAVE_CUDA = %r" % found,
+        "REQUIRES_CUDA = %r" % ([] if found else ["@platforms//:incompatible"]),
+        "REQUIRES_NCCL = %r" % ([] if nccl else ["@platforms//:incompatible"]),
+    ]))
+    ctx.file("BUILD", _CUDA_BUILD.format(home = home))
+
+cuda_repo = repository_rule(_cuda_impl, environ = ["CUDA_HOME"], configure = True)

@@ -1,0 +1,82 @@
+load("//bazel:rules.bzl", "cuda_library")
+
+package(default_visibility = [
+    "//client:__subpackages__",
+    "//server:__pkg__",
+    "//tests:__subpackages__",
+])
+
+exports_files([
+    "move_cuda.cu",
+    "move_cuda.h",
+])
+
+cc_library(
+    name = "dtype",
+    hdrs = ["dtype.h"],
+)
+
+cc_library(
+    name = "simd",
+    srcs = [
+        "adam.cc",
+        "flush_subnormals.h",
+        "gradient.cc",
+    ],
+    hdrs = [
+        "adam.h",
+        "gradient.h",
+        "undo.h",
+    ],
+    textual_hdrs = ["simd-inl.h"],
+    visibility = [
+        "//server:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":dtype",
+        "@sys//:hwy",
+    ],
+)
+
+cc_library(
+    name = "move",
+    srcs = ["move.cc"],
+    hdrs = ["move.h"],
+    copts = ["-O3"],
+    deps = [":dtype"],
+)
+
+cuda_library(
+    name = "move_cuda",
+    src = "move_cuda.cu",
+    hdrs = [
+        "dtype.h",
+        "move.h",
+        "move_cuda.h",
+    ],
+)
+
+cc_library(
+    name = "move_cuda_header",
+    hdrs = ["move_cuda.h"],
+    deps = [
+        ":move",
+        "@cuda//:headers",
+    ],
+)
+
+cc_test(
+    name = "kernels_test",
+    srcs = [
+        "adam_test.cc",
+        "gradient_test.cc",
+        "move_test.cc",
+        "test_arrays.h",
+    ],
+    deps = [
+        ":move",
+        ":simd",
+        "@sys//:gtest_main",
+    ],
+)

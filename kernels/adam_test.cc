@@ -1,0 +1,166 @@
+#include "kernels/adam.h"
+
+#include <cmath>
+#include <limits>
+
+#include "kernels/test_arrays.h"
+
+namespace offloadd {
+namespace {
+
+struct State {
+  State(DType dtype, int64_t count, int64_t shift)
+      : master(DType::kFloat32, count, shift),
+        m(DType::kFloat32, count, 2 * shift),
+        v(DType::kFloat32, count, 3 * shift),
+        slot(dtype, count, shift),
+        arrays{master.floats(), m.floats(), v.floats(), nullptr, slot.data(), dtype, count} {
+    master.Randomize(1);
+    slot.Randomize(2);
+  }
+  void Update(const AdamSettings& settings) const {
+    UndoRecord undo = {};
+    AdamUpdate(settings, arrays, undo);
+  }
+  auto bytes() const { return std::vector{master.bytes(), m.bytes(), v.bytes(), slot.bytes()}; }
+
+  TestArray master, m, v, slot;
+  AdamArrays arrays;
+};
+
+// The textbook's formulas in fp64.
+struct Reference {
+  void Update(const AdamSettings& s, double gradient) {
+    const double g = gradient * s.gradient_scale + (s.decoupled ? 0 : s.weight_decay * p);
+    if (s.decoupled) p -= s.lr * s.weight_decay * p;
+    m = s.beta1 * m + (1 - s.beta1) * g;
+    v = s.beta2 * v + (1 - s.beta2) * g * g;
+    const double m_hat = m / (1 - std::pow(s.beta1, s.step));
+    const double v_hat = v / (1 - std::pow(s.beta2, s.step));
+    p -= s.lr * m_hat / (std::sqrt(v_hat) + s.eps);
+  }
+  double p = 0, m = 0, v = 0;
+};
+
+void ExpectFollowsReference(DType dtype, int64_t count, bool decoupled) {
+  State state(dtype, count, count % 5);
+  std::vector<Reference> reference(count);
+  for (int64_t i = 0; i < count; ++i) reference[i].p = state.master.Get(i);
+  AdamSettings settings{
+      .lr = 0.01, .eps = 1e-3, .weight_decay = 0.1, .decoupled = decoupled, .gradient_scale = 0.3};
+  for (; settings.step <= 3; ++settings.step) {
+    state.slot.Randomize(10 + settings.step);
+    for (int64_t i = 0; i < count; ++i) reference[i].Update(settings, state.slot.Get(i));
+    state.Update(settings);
+  }
+  TestArray rounded(dtype, count);
+  for (int64_t i = 0; i < count; ++i) {
+    ASSERT_NEAR(state.master.Get(i), reference[i].p, 2e-6);
+    ASSERT_NEAR(state.m.Get(i), reference[i].m, 1e-7);
+    ASSERT_NEAR(state.v.Get(i), reference[i].v, 1e-9);
+    rounded.Set(i, state.master.Get(i));
+  }
+  EXPECT_EQ(state.slot.bytes(), rounded.bytes());
+}
+
+TEST(Adam, FollowsFp64OnEveryTargetTypeLengthAndAlignment) {
+  ForEachTarget([](int64_t) {
+    for (const DType dtype : kAllDTypes) {
+      for (const int64_t count : kLengths) {
+        ExpectFollowsReference(dtype, count, true);
+        ExpectFollowsReference(dtype, count, false);
+      }
+    }
+  });
+}
+
+TEST(Adam, TargetsWithFmaAndAnySplitGiveTheSameBits) {
+  for (const DType dtype : kAllDTypes) {
+    State whole(dtype, 1001, 0);
+    whole.Update({.weight_decay = 0.1});
+    ForEachTarget([&](int64_t target) {
+      if (HWY_ARCH_X86 && target > HWY_AVX2) return;
+      State split(dtype, 1001, 1);
+      for (const auto& [at, count] : {std::pair{0, 13}, {13, 500}, {513, 488}}) {
+        const AdamArrays& a = split.arrays;
+        UndoRecord undo = {};
+        AdamUpdate({.weight_decay = 0.1},
+                   {a.master + at, a.exp_avg + at, a.exp_avg_sq + at, nullptr,
+                    static_cast<char*>(a.slot) + at * SizeOf(dtype), dtype, count},
+                   undo);
+      }
+      EXPECT_EQ(split.bytes(), whole.bytes());
+    });
+  }
+}
+
+TEST(Adam, AnAccumulatorGivesTheBitsOfTheSameGradientInTheSlot) {
+  ForEachTarget([](int64_t) {
+    State direct(DType::kBFloat16, 77, 0);
+    State accumulated(DType::kBFloat16, 77, 0);
+    TestArray sum(DType::kFloat32, 77, 3);
+    for (int i = 0; i < 77; ++i) sum.Set(i, direct.slot.Get(i));
+    accumulated.slot.Randomize(99);
+    accumulated.arrays.accumulator = sum.floats();
+    direct.Update({});
+    accumulated.Update({});
+    EXPECT_EQ(direct.bytes(), accumulated.bytes());
+  });
+}
+
+TEST(Adam, RoundsWeightsToNearestEven) {
+  const float inf = std::numeric_limits<float>::infinity();
+  const struct {
+    DType dtype;
+    float master, weight;
+  } cases[] = {
+      {DType::kBFloat16, FloatOfBits(0x3F80FFFF), FloatOfBits(0x3F810000)},
+      {DType::kBFloat16, FloatOfBits(0x3F808000), FloatOfBits(0x3F800000)},
+      {DType::kBFloat16, FloatOfBits(0xBF818000), FloatOfBits(0xBF820000)},
+      {DType::kBFloat16, FloatOfBits(0x7F7FFFFF), inf},
+      {DType::kBFloat16, FloatOfBits(0x7FFFFFFF), NAN},
+      {DType::kFloat16, 2049, 2048},
+      {DType::kFloat16, 2051, 2052},
+      {DType::kFloat16, 65519, 65504},
+      {DType::kFloat16, 65520, inf},
+      {DType::kFloat16, 0x3p-25F, 0x1p-23F},
+      {DType::kFloat16, NAN, NAN},
+  };
+  ForEachTarget([&](int64_t) {
+    for (const auto& c : cases) {
+      State state(c.dtype, 1, 0);
+      state.master.Set(0, c.master);
+      state.Update({.lr = 0});
+      const float weight = state.slot.Get(0);
+      EXPECT_TRUE(std::isnan(c.weight) ? std::isnan(weight) : weight == c.weight) << c.master;
+    }
+  });
+}
+
+TEST(Adam, MomentsOfAnIdleWeightReachZeroInsteadOfStayingSubnormal) {
+  State state(DType::kFloat32, 1, 0);
+  state.v.Set(0, 2e-38F);
+  state.slot.Set(0, 0);
+  state.Update({.beta2 = 0.5});
+  EXPECT_EQ(state.v.Get(0), 0);
+}
+
+TEST(Adam, FinishesWithTheSameBitsAfterBeingKilledInsideATile) {
+  ForEachTarget([](int64_t) {
+    // With 4100 elements the fault lands in the partial tile at the end.
+    for (const auto& [count, page] : {std::pair{9000, 2}, {4100, 2}, {9000, 0}}) {
+      State calm(DType::kBFloat16, count, count % 3 == 0 ? 7 : 0);
+      State killed(DType::kBFloat16, count, count % 3 == 0 ? 7 : 0);
+      TestArray memory(DType::kFloat32, sizeof(UndoRecord) / 4);
+      auto& undo = *static_cast<UndoRecord*>(memory.data());
+      calm.Update({});
+      killed.slot.DieOnWritingPage(page, [&] { AdamUpdate({}, killed.arrays, undo); });
+      ASSERT_NE(killed.bytes(), calm.bytes());
+      AdamUpdate({}, killed.arrays, undo);
+      EXPECT_EQ(killed.bytes(), calm.bytes());
+    }
+  });
+}
+
+}  // namespace
+}  // namespace offloadd

@@ -1,0 +1,24 @@
+// What happens to a gradient before the update: its norm, and its sum over backward passes.
+#ifndef KERNELS_GRADIENT_H_
+#define KERNELS_GRADIENT_H_
+
+#include <cstdint>
+
+#include "kernels/dtype.h"
+#include "kernels/undo.h"
+
+namespace offloadd {
+
+// Squares are exact in fp64 and are added in an order that is the same on every target. The result
+// is finite if and only if every element is.
+double SumSquares(const void* values, DType dtype, int64_t count);
+
+// to[i] = from[i]. Safe to repeat, so it needs no undo record.
+void WidenAll(const void* from, DType dtype, int64_t count, float* to);
+
+// sum[i] += gradient[i], in fp32.
+void Accumulate(const void* gradient, DType dtype, int64_t count, float* sum, UndoRecord& undo);
+
+}  // namespace offloadd
+
+#endif  // KERNELS_GRADIENT_H_

@@ -1,0 +1,119 @@
+// Per-target helpers that the CPU kernels share. Highway includes this once for each target.
+#if defined(KERNELS_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef KERNELS_SIMD_INL_H_
+#undef KERNELS_SIMD_INL_H_
+#else
+#define KERNELS_SIMD_INL_H_
+#endif
+
+#include <atomic>
+
+#include "hwy/highway.h"
+#include "kernels/dtype.h"
+#include "kernels/undo.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace offloadd::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::CappedTag<float, 16>;
+
+// The hardware prefetcher stops at each 4 KiB page, and shared memory rarely has larger ones.
+constexpr int64_t kPrefetchElements = 512;
+
+template <typename T>
+HWY_INLINE void PrefetchTile(const T* tile) {
+  const char* ahead = reinterpret_cast<const char*>(tile + kPrefetchElements);
+  for (size_t byte = 0; byte < kTileElements * sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
+}
+
+// SIGKILL stops a thread between two instructions, so ordering the compiler is enough.
+HWY_INLINE void MarkBegun(UndoRecord& undo, int64_t tile) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  std::atomic_ref<int64_t>(undo.tiles_begun).store(tile + 1, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+template <typename T>
+HWY_INLINE void SaveTile(const T* HWY_RESTRICT from, float* HWY_RESTRICT to) {
+  const hn::CappedTag<uint8_t, 64> d;
+  for (size_t i = 0; i < kTileElements * sizeof(T); i += hn::Lanes(d)) {
+    hn::StoreU(hn::LoadU(d, reinterpret_cast<const uint8_t*>(from) + i), d,
+               reinterpret_cast<uint8_t*>(to) + i);
+  }
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const float* from) {
+  return hn::LoadU(d, from);
+}
+
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const BFloat16* from) {
+  const auto bits = hn::LoadU(hn::Rebind<uint16_t, D>(), reinterpret_cast<const uint16_t*>(from));
+  return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), bits)));
+}
+
+template <class D>
+HWY_INLINE void StoreFloats(hn::Vec<D> v, D d, float* to) {
+  hn::StoreU(v, d, to);
+}
+
+// Highway 1.0's own conversion truncates.
+template <class D>
+HWY_INLINE void StoreFloats(hn::Vec<D> v, D d, BFloat16* to) {
+  const hn::RebindToUnsigned<D> du;
+  const hn::Rebind<uint16_t, D> d16;
+  const auto nan = hn::BitCast(d, hn::Set(du, 0x7FC00000));
+  const auto bits = hn::BitCast(du, hn::IfThenElse(hn::Eq(v, v), v, nan));
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd));
+  hn::StoreU(hn::TruncateTo(d16, rounded), d16, reinterpret_cast<uint16_t*>(to));
+}
+
+// Highway's fp16 conversions are exact only where the hardware does them.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const Float16* from) {
+  const hn::Rebind<hwy::float16_t, D> d16;
+  return hn::PromoteTo(d, hn::LoadU(d16, reinterpret_cast<const hwy::float16_t*>(from)));
+}
+
+template <class D>
+HWY_INLINE void StoreFloats(hn::Vec<D> v, D /*d*/, Float16* to) {
+  const hn::Rebind<hwy::float16_t, D> d16;
+  hn::StoreU(hn::DemoteTo(d16, v), d16, reinterpret_cast<hwy::float16_t*>(to));
+}
+
+#else
+
+template <class D>
+HWY_INLINE hn::Vec<D> LoadFloats(D d, const Float16* from) {
+  float lanes[16];
+  for (size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = Widen(from[i]);
+  return hn::LoadU(d, lanes);
+}
+
+template <class D>
+HWY_INLINE void StoreFloats(hn::Vec<D> v, D d, Float16* to) {
+  float lanes[16];
+  hn::StoreU(v, d, lanes);
+  for (size_t i = 0; i < hn::Lanes(d); ++i) to[i] = Narrow<Float16>(lanes[i]);
+}
+
+#endif
+
+// A zero-padded copy of a partial tile, so that the tail runs the arithmetic of the body.
+template <typename T>
+struct PaddedTile {
+  PaddedTile(const T* from, int64_t count) { memcpy(values, from, count * sizeof(T)); }
+  void CopyTo(T* to, int64_t count) const { memcpy(to, values, count * sizeof(T)); }
+  T values[kTileElements] = {};
+};
+
+}  // namespace offloadd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // KERNELS_SIMD_INL_H_

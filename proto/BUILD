@@ -1,0 +1,61 @@
+load("//bazel:rules.bzl", "proto_cc_library")
+
+package(default_visibility = [
+    "//client:__subpackages__",
+    "//server:__pkg__",
+    "//storage:__pkg__",
+    "//tests:__subpackages__",
+])
+
+proto_cc_library(
+    name = "offloadd",
+    src = "offloadd.proto",
+)
+
+proto_cc_library(
+    name = "session",
+    src = "session.proto",
+)
+
+cc_library(
+    name = "base",
+    srcs = ["text.cc"],
+    hdrs = [
+        "clock.h",
+        "endpoint.h",
+        "handles.h",
+        "limits.h",
+        "status.h",
+        "text.h",
+    ],
+    deps = ["@sys//:absl"],
+)
+
+cc_library(
+    name = "socket",
+    srcs = ["socket.cc"],
+    hdrs = ["socket.h"],
+    deps = [
+        ":base",
+        "@sys//:protobuf",
+    ],
+)
+
+cc_library(
+    name = "checks",
+    srcs = ["checks.cc"],
+    hdrs = ["checks.h"],
+    deps = [
+        ":base",
+        ":session",
+    ],
+)
+
+cc_test(
+    name = "text_test",
+    srcs = ["text_test.cc"],
+    deps = [
+        ":base",
+        "@sys//:gtest_main",
+    ],
+)

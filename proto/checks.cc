@@ -1,0 +1,67 @@
+#include "proto/checks.h"
+
+#include <limits>
+
+#include "proto/limits.h"
+#include "proto/text.h"
+
+namespace offloadd {
+
+StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor) {
+  const auto refuse = [&](const auto&... why) {
+    return Invalid("tensor ", Quoted(tensor.name().substr(0, 200)), ": ", why...);
+  };
+  if (tensor.name().empty() || std::ssize(tensor.name()) > kMaxNameBytes || !IsUtf8(tensor.name())) {
+    return refuse("a name is 1 to ", kMaxNameBytes, " bytes of UTF-8");
+  }
+  if (tensor.dtype() < 1 || tensor.dtype() > 3) return refuse("unknown dtype ", tensor.dtype());
+  if (tensor.slot_dtype() != tensor.dtype() && tensor.slot_dtype() != 1) {
+    return refuse("gradients must have the weights' dtype or float32");
+  }
+  if (tensor.group() < 0 || tensor.group() >= kMaxGroups) {
+    return refuse("group ", tensor.group(), " is not between 0 and ", kMaxGroups - 1);
+  }
+  if (tensor.shape_size() > kMaxDimensions) return refuse("over ", kMaxDimensions, " dimensions");
+  int64_t elements = 1;
+  for (const int64_t size : tensor.shape()) {
+    if (size < 0) return refuse("a dimension is negative");
+    if (__builtin_mul_overflow(elements, size, &elements) || elements > kMaxElements) {
+      return refuse("over ", kMaxElements, " elements");
+    }
+  }
+  return elements;
+}
+
+Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  if (prepare.groups_size() < groups || prepare.groups_size() > kMaxGroups) {
+    return Invalid("the step has settings for ", prepare.groups_size(), " groups; the tensors use ",
+                   groups, " and the limit is ", kMaxGroups);
+  }
+  for (int i = 0; i < prepare.groups_size(); ++i) {
+    const wire::Group& group = prepare.groups(i);
+    const struct {
+      const char* name;
+      double value, bound;
+    } settings[] = {{"lr", group.lr(), kLargest},
+                    {"beta1", group.beta1(), 1},
+                    {"beta2", group.beta2(), 1},
+                    {"eps", group.eps(), kLargest},
+                    {"weight_decay", group.weight_decay(), kLargest}};
+    for (const auto& [name, value, bound] : settings) {
+      if (!(value >= 0 && value < bound)) {
+        return Invalid("group ", i, ": ", name, " is ", value, "; it must be at least 0 and ",
+                       bound == 1 ? "below 1" : "finite");
+      }
+    }
+  }
+  if (!(prepare.loss_scale() > 1 / kLargest && prepare.loss_scale() < kLargest)) {
+    return Invalid("the loss scale is ", prepare.loss_scale(), "; it must be positive and finite");
+  }
+  if (std::ssize(prepare.extra()) > kMaxExtraBytes) {
+    return Invalid("extra has ", prepare.extra().size(), " bytes; the limit is ", kMaxExtraBytes);
+  }
+  return {};
+}
+
+}  // namespace offloadd

@@ -1,0 +1,68 @@
+// Owners of file descriptors and mappings.
+#ifndef PROTO_HANDLES_H_
+#define PROTO_HANDLES_H_
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "proto/status.h"
+
+namespace offloadd {
+
+constexpr int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+// At least one page, since nothing smaller can be mapped or pinned.
+inline int64_t WholePages(int64_t bytes) { return RoundUp(bytes > 0 ? bytes : 1, getpagesize()); }
+
+class UniqueFd {
+ public:
+  explicit UniqueFd(int fd = -1) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  UniqueFd& operator=(UniqueFd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~UniqueFd() {
+    if (valid()) close(fd_);
+  }
+  int get() const { return fd_; }
+  bool valid() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+// A read-write mapping that core dumps and forked children do not get.
+class Mapping {
+ public:
+  Mapping() = default;
+
+  // Maps `fd` shared, or anonymous memory if it is -1.
+  static StatusOr<Mapping> Create(int fd, int64_t size) {
+    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
+    if (data == MAP_FAILED) return SystemError(errno, "cannot map ", size, " bytes");
+    for (const int advice : {MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE}) madvise(data, size, advice);
+    Mapping mapping;
+    mapping.data_ = {static_cast<char*>(data), Unmap{size}};
+    return mapping;
+  }
+
+  char* data() const { return data_.get(); }
+  int64_t size() const { return data_ ? data_.get_deleter().size : 0; }
+
+ private:
+  struct Unmap {
+    void operator()(char* data) const { munmap(data, size); }
+    int64_t size;
+  };
+  std::unique_ptr<char, Unmap> data_;
+};
+
+}  // namespace offloadd
+
+#endif  // PROTO_HANDLES_H_

@@ -1,0 +1,32 @@
+// What both ends of a session agree on. docs/daemon.md lists the limits for users.
+#ifndef PROTO_LIMITS_H_
+#define PROTO_LIMITS_H_
+
+#include <cstdint>
+#include <string>
+
+namespace offloadd {
+
+inline constexpr char kVersion[] = "0.1.0";
+inline constexpr int kProtocolVersion = 1;
+
+inline constexpr int64_t kMaxTensors = 1 << 20;
+inline constexpr int64_t kMaxSegments = 1 << 21;
+inline constexpr int64_t kMaxExtents = 4096;
+inline constexpr int64_t kMaxGroups = 1 << 16;
+inline constexpr int64_t kMaxNameBytes = 1024;
+inline constexpr int64_t kMaxDimensions = 32;
+inline constexpr int64_t kMaxElements = int64_t{1} << 44;
+inline constexpr int64_t kMaxSteps = int64_t{1} << 53;
+inline constexpr int64_t kMaxExtraBytes = 16 << 20;
+inline constexpr int64_t kMaxMessageBytes = 128 << 20;
+inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get, Read or Write.
+
+// Either end of a TCP connection gives up on a peer that has been silent for twice this long.
+inline constexpr int kKeepaliveMs = 30'000;
+
+inline std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
+
+}  // namespace offloadd
+
+#endif  // PROTO_LIMITS_H_

@@ -1,0 +1,170 @@
+#include "proto/socket.h"
+
+#include <google/protobuf/message_lite.h>
+#include <poll.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "proto/limits.h"
+#include "proto/text.h"
+
+namespace offloadd {
+namespace {
+
+// A buffer larger than this is given back after use.
+constexpr size_t kKeptBytes = 2 * kMaxPieceBytes;
+
+int Milliseconds(Seconds timeout) {
+  return static_cast<int>(std::clamp<double>(timeout.count() * 1000, 1, INT_MAX));
+}
+
+StatusOr<sockaddr_un> AddressOf(const std::string& path) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  if (path.size() >= sizeof address.sun_path) {
+    return Invalid("the socket path ", Quoted(path), " is longer than ",
+                   sizeof address.sun_path - 1, " bytes");
+  }
+  path.copy(address.sun_path, path.size());
+  return address;
+}
+
+UniqueFd NewSocket() {
+  return UniqueFd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
+
+// A message header with room for one descriptor.
+struct Envelope {
+  Envelope(char* data, size_t size) : bytes{data, size} {}
+  void MakeRoom() {
+    header.msg_control = control;
+    header.msg_controllen = CMSG_LEN(sizeof(int));
+  }
+  iovec bytes;
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr header = {.msg_iov = &bytes, .msg_iovlen = 1};
+};
+
+}  // namespace
+
+StatusOr<UniqueFd> ListenOn(const std::string& path) {
+  ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
+  struct stat existing = {};
+  if (lstat(path.c_str(), &existing) == 0 && S_ISSOCK(existing.st_mode)) unlink(path.c_str());
+  UniqueFd fd = NewSocket();
+  if (!fd.valid() || fchmod(fd.get(), 0600) != 0 ||
+      bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+      listen(fd.get(), SOMAXCONN) != 0) {
+    return SystemError(errno, "cannot listen on ", Quoted(path));
+  }
+  return fd;
+}
+
+StatusOr<MessageSocket> MessageSocket::Connect(const std::string& path) {
+  ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
+  UniqueFd fd = NewSocket();
+  if (!fd.valid() ||
+      connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    return SystemError(errno, "cannot connect to ", Quoted(path));
+  }
+  return MessageSocket(std::move(fd));
+}
+
+ucred MessageSocket::peer() const {
+  ucred credentials = {.pid = 0, .uid = ~uid_t{0}, .gid = ~gid_t{0}};
+  socklen_t size = sizeof credentials;
+  getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  return credentials;
+}
+
+void MessageSocket::WatchPeerProcess() {
+  // Fails for a peer in another pid namespace, which leaves the end of the stream to tell.
+  peer_process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, peer().pid, 0)));
+}
+
+Status MessageSocket::Poll(int16_t events, int timeout_ms) {
+  pollfd fds[] = {{fd_.get(), events, 0}, {peer_process_.get(), POLLIN, 0}};
+  const Clock::time_point start = Clock::now();
+  int ready = poll(fds, 2, timeout_ms);
+  while (ready < 0 && errno == EINTR) {
+    ready = poll(fds, 2,
+                 timeout_ms < 0 ? -1 : Milliseconds(Seconds(timeout_ms / 1e3 - SecondsSince(start))));
+  }
+  if (ready < 0) return SystemError(errno, "poll");
+  if (ready == 0) {
+    return Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout_ms / 1e3, " s");
+  }
+  return fds[1].revents == 0 ? Status() : absl::UnavailableError("the process has ended");
+}
+
+Status MessageSocket::AwaitMessage() { return Poll(POLLIN, -1); }
+
+Status MessageSocket::Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd) {
+  const auto size = static_cast<uint32_t>(message.ByteSizeLong());
+  buffer_.resize(sizeof size + size);
+  memcpy(buffer_.data(), &size, sizeof size);
+  message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(&buffer_[sizeof size]));
+  for (size_t sent = 0; sent < buffer_.size();) {
+    Envelope envelope(&buffer_[sent], buffer_.size() - sent);
+    if (sent == 0 && fd >= 0) {
+      envelope.MakeRoom();
+      cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+      *rights = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+      memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+    }
+    const ssize_t count = sendmsg(fd_.get(), &envelope.header, MSG_NOSIGNAL);
+    if (count >= 0) {
+      sent += count;
+    } else if (errno == EAGAIN || errno == EINTR) {
+      RETURN_IF_ERROR(Poll(POLLOUT, Milliseconds(timeout)));
+    } else {
+      return SystemError(errno, "send");
+    }
+  }
+  if (buffer_.capacity() > kKeptBytes) std::string().swap(buffer_);
+  return {};
+}
+
+Status MessageSocket::ReceiveBytes(char* to, size_t size, Seconds timeout, UniqueFd* fd) {
+  for (size_t received = 0; received < size;) {
+    Envelope envelope(to + received, size - received);
+    if (fd != nullptr) envelope.MakeRoom();
+    const ssize_t count = recvmsg(fd_.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+    if (count == 0) return absl::UnavailableError("the connection was closed");
+    if (count < 0) {
+      if (errno != EAGAIN && errno != EINTR) return SystemError(errno, "receive");
+      RETURN_IF_ERROR(Poll(POLLIN, Milliseconds(timeout)));
+      continue;
+    }
+    received += count;
+    const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    if (fd != nullptr && rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+      int number = -1;
+      memcpy(&number, CMSG_DATA(rights), sizeof number);
+      *fd = UniqueFd(number);
+    }
+  }
+  return {};
+}
+
+Status MessageSocket::Receive(google::protobuf::MessageLite& message, Seconds timeout,
+                              UniqueFd* fd) {
+  uint32_t size = 0;
+  RETURN_IF_ERROR(ReceiveBytes(reinterpret_cast<char*>(&size), sizeof size, timeout, fd));
+  if (size > kMaxMessageBytes) return Invalid("a message of ", size, " bytes is over the limit");
+  // Grows with what arrives, so that announcing a large message costs nothing.
+  for (size_t have = 0; have < size;) {
+    const size_t more = std::min(size - have, kKeptBytes);
+    buffer_.resize(have + more);
+    RETURN_IF_ERROR(ReceiveBytes(&buffer_[have], more, timeout, nullptr));
+    have += more;
+  }
+  const bool parsed = message.ParseFromArray(buffer_.data(), static_cast<int>(size));
+  if (buffer_.capacity() > kKeptBytes) std::string().swap(buffer_);
+  return parsed ? Status() : Invalid("a message could not be parsed");
+}
+
+}  // namespace offloadd

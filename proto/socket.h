@@ -1,0 +1,53 @@
+// Messages and descriptors on a Unix stream socket.
+#ifndef PROTO_SOCKET_H_
+#define PROTO_SOCKET_H_
+
+#include <sys/socket.h>
+
+#include <string>
+
+#include "proto/clock.h"
+#include "proto/handles.h"
+
+namespace google::protobuf {
+class MessageLite;
+}
+
+namespace offloadd {
+
+// Replaces whatever socket is at `path`. Only this user may connect.
+StatusOr<UniqueFd> ListenOn(const std::string& path);
+
+// One thread at a time, but for Shutdown. After any error the connection is unusable: kUnavailable
+// means that the peer has gone, kDeadlineExceeded that it was silent for `timeout`.
+class MessageSocket {
+ public:
+  explicit MessageSocket(UniqueFd fd) : fd_(std::move(fd)) {}
+  static StatusOr<MessageSocket> Connect(const std::string& path);
+
+  ucred peer() const;
+
+  // Makes waits end when the peer process does, even if a child that it forked keeps the socket.
+  void WatchPeerProcess();
+
+  Status Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd = -1);
+  Status Receive(google::protobuf::MessageLite& message, Seconds timeout, UniqueFd* fd = nullptr);
+
+  // Waits, with no deadline, until a message starts or the peer goes.
+  Status AwaitMessage();
+
+  // Ends the connection, and any wait on it.
+  void Shutdown() { shutdown(fd_.get(), SHUT_RDWR); }
+
+ private:
+  Status Poll(int16_t events, int timeout_ms);
+  Status ReceiveBytes(char* to, size_t size, Seconds timeout, UniqueFd* fd);
+
+  UniqueFd fd_;
+  UniqueFd peer_process_;
+  std::string buffer_;
+};
+
+}  // namespace offloadd
+
+#endif  // PROTO_SOCKET_H_

@@ -1,0 +1,36 @@
+// The whole daemon, for main and for tests that want one in their own process.
+#ifndef SERVER_DAEMON_H_
+#define SERVER_DAEMON_H_
+
+#include <memory>
+#include <string>
+
+#include "proto/clock.h"
+#include "proto/status.h"
+
+namespace offloadd {
+
+struct DaemonOptions {
+  std::string socket;
+  std::string listen;  // HOST:PORT, or empty.
+  std::string tls_cert_file, tls_key_file, token_file;
+  int64_t memory_limit = 0;  // Zero: what the host and the cgroup allow.
+  int threads = 0;           // Zero: one for each usable CPU.
+};
+
+// Serves from Start until it is destroyed, and then removes its files.
+class Daemon {
+ public:
+  // kAlreadyExists if another daemon has the socket.
+  static StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
+  virtual ~Daemon() = default;
+
+  virtual int tcp_port() const = 0;
+
+  // See Registry::RetireIfIdle.
+  virtual bool RetireIfIdle(Seconds first_patience, Seconds patience) = 0;
+};
+
+}  // namespace offloadd
+
+#endif  // SERVER_DAEMON_H_

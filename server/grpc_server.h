@@ -1,0 +1,19 @@
+#ifndef SERVER_GRPC_SERVER_H_
+#define SERVER_GRPC_SERVER_H_
+
+#include "server/daemon.h"
+#include "server/session.h"
+
+namespace offloadd {
+
+// Serves inspection and remote sessions, on the socket and on TCP if asked, until destroyed.
+class GrpcServer {
+ public:
+  static StatusOr<std::unique_ptr<GrpcServer>> Start(const DaemonOptions& options, Registry& registry);
+  virtual ~GrpcServer() = default;
+  virtual int tcp_port() const = 0;
+};
+
+}  // namespace offloadd
+
+#endif  // SERVER_GRPC_SERVER_H_

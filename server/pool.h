@@ -1,0 +1,79 @@
+// The threads that run kernels, shared by all jobs.
+#ifndef SERVER_POOL_H_
+#define SERVER_POOL_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "proto/clock.h"
+#include "proto/status.h"
+
+namespace offloadd {
+
+// Tasks 0 to count - 1, started in that order. Thread-safe.
+class Work {
+ public:
+  // No two tasks of one Work run on the same `lane` at once. Lanes are below Pool::threads().
+  using Task = std::function<Status(int64_t index, int lane)>;
+
+  Work(int64_t count, Task task) : count_(count), task_(std::move(task)), finished_(count) {}
+
+  // Waits until the tasks before `end` are over. Returns how many leading tasks are, or the first
+  // failure. Tasks do not wait for clients, so this wait is bounded by the work itself.
+  StatusOr<int64_t> Await(int64_t end);
+  Status AwaitAll() { return Await(count_).status(); }
+
+  int64_t count() const { return count_; }
+
+  // From the start until the last task ended; zero before that.
+  double seconds() const { return seconds_; }
+
+ private:
+  friend class Pool;
+
+  // Returns false if no task was left.
+  bool RunOne(int lane);
+
+  const int64_t count_;
+  const Task task_;
+  const Clock::time_point start_ = Clock::now();
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<double> seconds_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable progress_;
+  std::vector<bool> finished_;
+  int64_t leading_ = 0;
+  int64_t wanted_ = INT64_MAX;  // Waking a waiter sooner than this would only take a core away.
+  Status status_;
+};
+
+// Thread-safe. Works take turns task by task, so a large one does not starve a small one.
+class Pool {
+ public:
+  static constexpr int kMaxThreads = 1024;
+
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return threads_; }
+
+  // A single task runs at once on the caller's thread, which is quicker than waking another.
+  std::shared_ptr<Work> Start(int64_t count, Work::Task task);
+  Status Run(int64_t count, Work::Task task) { return Start(count, std::move(task))->AwaitAll(); }
+
+ private:
+  void Enqueue(std::shared_ptr<Work> work, int lane);
+
+  struct Arena;
+  const int threads_;
+  std::unique_ptr<Arena> arena_;
+};
+
+}  // namespace offloadd
+
+#endif  // SERVER_POOL_H_

@@ -1,0 +1,26 @@
+#include "storage/region.h"
+
+#include <fcntl.h>
+
+namespace offloadd {
+
+StatusOr<Region> Region::Create(const char* name, int64_t bytes) {
+  const int64_t size = WholePages(bytes);
+  Region region;
+  region.fd_ = UniqueFd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!region.fd_.valid() || ftruncate(region.fd(), size) != 0 ||
+      fcntl(region.fd(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return SystemError(errno, "cannot create ", size, " bytes of shared memory");
+  }
+  ASSIGN_OR_RETURN(region.mapping_, Mapping::Create(region.fd(), size));
+  return region;
+}
+
+Status Region::Populate(int64_t offset, int64_t bytes) const {
+  if (madvise(At<char>(offset), bytes, MADV_POPULATE_WRITE) == 0) return {};
+  // Linux before 5.14 does not know the advice.
+  if (errno == EINVAL && fallocate(fd(), 0, offset, bytes) == 0) return {};
+  return SystemError(errno == EFAULT ? ENOMEM : errno, "cannot allocate ", size(), " bytes");
+}
+
+}  // namespace offloadd

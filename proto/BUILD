@@ -25,6 +25,7 @@ cc_library(
         "endpoint.h",
         "handles.h",
         "limits.h",
+        "log.h",
         "status.h",
         "text.h",
     ],

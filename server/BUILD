@@ -10,7 +10,6 @@ cc_library(
     hdrs = [
         "budget.h",
         "host.h",
-        "log.h",
         "pool.h",
     ],
     deps = [

@@ -8,7 +8,7 @@
 #include "proto/limits.h"
 #include "proto/text.h"
 #include "server/grpc_server.h"
-#include "server/log.h"
+#include "proto/log.h"
 #include "server/socket_server.h"
 
 namespace offloadd {

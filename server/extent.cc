@@ -98,6 +98,12 @@ Status Extent::Allocate(const wire::Add& add, int64_t chunks, bool accumulate, P
   return {};
 }
 
+void Extent::RemoveFrom(Layout& layout) const {
+  layout.tensors.resize(layout.tensors.size() - description_.tensors_size());
+  layout.segments.resize(layout.segments.size() - description_.segments_size());
+  layout.chunks.resize(layout.segments.empty() ? 0 : layout.segments.back().end_chunk);
+}
+
 void Extent::AppendTo(Layout& layout) {
   auto* steps = records_.At<StepCount>(0);
   for (const wire::Tensor& tensor : description_.tensors()) {

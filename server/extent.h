@@ -62,6 +62,9 @@ class Extent {
   static StatusOr<std::unique_ptr<Extent>> Create(const wire::Add& add, bool accumulate,
                                                   Resources resources, Layout& layout);
 
+  // This must be the last extent of `layout`.
+  void RemoveFrom(Layout& layout) const;
+
   Store& store() { return *store_; }
   const Region& exchange() const { return exchange_; }
 

@@ -11,7 +11,7 @@
 #include "proto/limits.h"
 #include "proto/text.h"
 #include "server/daemon.h"
-#include "server/log.h"
+#include "proto/log.h"
 #include "server/pool.h"
 
 namespace offloadd {

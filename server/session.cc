@@ -1,7 +1,7 @@
 #include "server/session.h"
 
 #include "proto/text.h"
-#include "server/log.h"
+#include "proto/log.h"
 
 namespace offloadd {
 
@@ -47,6 +47,8 @@ Status Session::Dispatch(const wire::Request& request, wire::Reply& reply, Outco
       Log(Label(), " holds ", summary.parameters, " parameters in ", FormatBytes(summary.memory_bytes));
       return {};
     }
+    case wire::Request::kRetract:
+      return shard_->Retract();
     case wire::Request::kReserve:
       return shard_->Reserve();
     case wire::Request::kPut:

@@ -61,11 +61,27 @@ StatusOr<int> Shard::Add(const wire::Add& add) {
   }
   ASSIGN_OR_RETURN(auto extent, Extent::Create(add, accumulating_, resources_, layout_));
   extents_.push_back(std::move(extent));
-  for (const wire::Segment& segment : add.segments()) parameters_ += segment.count();
-  for (const wire::Tensor& t : add.tensors()) groups_ = std::max<int64_t>(groups_, t.group() + 1);
+  retractable_ = true;
+  LayoutChanged();
+  return extents_.back()->exchange().fd();
+}
+
+Status Shard::Retract() {
+  ASSIGN_OR_RETURN(const Lock lock, Settle());
+  if (!retractable_) return absl::FailedPreconditionError("there is no new extent to take back");
+  extents_.back()->RemoveFrom(layout_);
+  extents_.pop_back();
+  retractable_ = false;
+  LayoutChanged();
+  return {};
+}
+
+void Shard::LayoutChanged() {
+  parameters_ = groups_ = 0;
+  for (const Segment& segment : layout_.segments) parameters_ += segment.count;
+  for (const Tensor& t : layout_.tensors) groups_ = std::max<int64_t>(groups_, t.description->group() + 1);
   prepared_ = false;
   UpdateSummary();
-  return extents_.back()->exchange().fd();
 }
 
 StatusOr<char*> Shard::ExchangeRange(int64_t extent, int64_t offset, int64_t size) const {

@@ -43,6 +43,7 @@ class Shard {
 
   // Returns the exchange buffer's descriptor, which stays the shard's.
   StatusOr<int> Add(const wire::Add& add);
+  Status Retract();
   Status Reserve();
   Status Put(const wire::Put& put);
   Status Get(const wire::Get& get, wire::Reply& reply);
@@ -88,6 +89,7 @@ class Shard {
   using Visitor = absl::FunctionRef<void(std::span<float> values, int64_t done)>;
   Status Visit(int64_t segment, int state, int64_t offset, int64_t count, bool modify, Visitor use);
 
+  void LayoutChanged();
   void UpdateSummary();
 
   const wire::Open open_;
@@ -103,6 +105,7 @@ class Shard {
   Layout layout_;
   int64_t parameters_ = 0;
   int64_t groups_ = 0;
+  bool retractable_ = false;
   bool accumulating_ = false;
   bool prepared_ = false;
   wire::Prepare prepare_;

@@ -211,7 +211,7 @@ Status Shard::Commit(const wire::Commit& commit, wire::Reply& reply) {
     shard.steps[after] = shard.steps[before] + (commit.skip() ? 0 : 1);
     shard.skipped_steps[after] = shard.skipped_steps[before] + (commit.skip() ? 1 : 0);
     Publish(shard.sequence, commit.sequence());
-    prepared_ = false;
+    prepared_ = retractable_ = false;
     update_ = Start(update_tasks_, [this](int64_t chunk, int lane) { return Update(chunk, lane); });
     UpdateSummary();
   }

@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "server/log.h"
+#include "proto/log.h"
 
 namespace offloadd {
 namespace {

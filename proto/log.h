@@ -1,5 +1,5 @@
-#ifndef SERVER_LOG_H_
-#define SERVER_LOG_H_
+#ifndef PROTO_LOG_H_
+#define PROTO_LOG_H_
 
 #include <cstdio>
 
@@ -15,4 +15,4 @@ void Log(const Parts&... parts) {
 
 }  // namespace offloadd
 
-#endif  // SERVER_LOG_H_
+#endif  // PROTO_LOG_H_

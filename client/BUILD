@@ -1,0 +1,130 @@
+load("@cuda//:defs.bzl", "HAVE_CUDA", "REQUIRES_CUDA")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_library(
+    name = "headers",
+    hdrs = [
+        "offload.h",
+        "offload_cpp.h",
+    ],
+    strip_include_prefix = ".",
+)
+
+cc_library(
+    name = "device",
+    srcs = ["device/host_device.cc"],
+    hdrs = ["device/device.h"],
+    deps = [
+        "//kernels:move",
+        "//proto:base",
+    ],
+)
+
+# Needs the kernels and a CUDA runtime: the real ones, or the tests' simulation.
+cc_library(
+    name = "cuda_device",
+    srcs = ["device/cuda_device.cc"],
+    target_compatible_with = REQUIRES_CUDA,
+    deps = [
+        ":device",
+        "//kernels:move_cuda_header",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "no_cuda",
+    srcs = ["device/no_cuda.cc"],
+    deps = [":device"],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "collective",
+    srcs = [
+        "collective/callbacks.cc",
+        "collective/nccl.cc",
+    ],
+    hdrs = ["collective/collective.h"],
+    deps = [
+        ":device",
+        ":headers",
+    ],
+)
+
+cc_library(
+    name = "channel",
+    srcs = [
+        "transport/address.cc",
+        "transport/channel.cc",
+        "transport/start_daemon.cc",
+    ],
+    hdrs = [
+        "transport/address.h",
+        "transport/channel.h",
+    ],
+    visibility = ["//client/ctl:__pkg__"],
+    deps = [
+        "//proto:base",
+        "@sys//:grpc",
+    ],
+)
+
+cc_library(
+    name = "transport",
+    srcs = [
+        "transport/local_transport.cc",
+        "transport/remote_transport.cc",
+        "transport/transport.cc",
+    ],
+    hdrs = ["transport/transport.h"],
+    deps = [
+        ":channel",
+        ":device",
+        "//proto:checks",
+        "//proto:session_grpc",
+        "//proto:socket",
+    ],
+)
+
+# The C API, less a CUDA device.
+cc_library(
+    name = "pipeline",
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["offload*.h"],
+    ),
+    deps = [
+        ":collective",
+        ":transport",
+    ],
+    alwayslink = True,
+)
+
+cc_binary(
+    name = "liboffload.so",
+    additional_linker_inputs = ["offload.lds"],
+    linkopts = [
+        "-Wl,--version-script=$(location offload.lds)",
+        "-Wl,-soname,liboffload.so",
+        "-Wl,-z,defs,-z,nodelete,--gc-sections",
+    ],
+    linkshared = True,
+    deps = [":pipeline"] + ([
+        ":cuda_device",
+        "//kernels:move_cuda",
+    ] if HAVE_CUDA else [":no_cuda"]),
+)
+
+# What a trainer depends on.
+cc_library(
+    name = "offload",
+    srcs = [":liboffload.so"],
+    visibility = ["//visibility:public"],
+    deps = [":headers"],
+)

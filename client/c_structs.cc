@@ -1,0 +1,134 @@
+#include "client/c_structs.h"
+
+#include <algorithm>
+
+#include "proto/limits.h"
+
+namespace offloadd {
+namespace {
+
+// Structs grow only at their end. When one does, its first size must replace sizeof(T) in the lower
+// bound here and in CheckResult.
+template <typename T>
+StatusOr<T> Unpack(const T* array, int64_t index, const char* type) {
+  if (array == nullptr) return Invalid("the pointer to ", type, " is null");
+  const size_t size = array->struct_size;
+  if (size < sizeof(T) || size > 4096) return Invalid("set struct_size to sizeof(", type, ")");
+  const char* bytes = reinterpret_cast<const char*>(array) + index * size;
+  if (std::any_of(bytes + sizeof(T), bytes + size, [](char byte) { return byte != 0; })) {
+    return Invalid(type, " sets a field that liboffload ", kVersion, " does not know");
+  }
+  T value;
+  memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+StatusOr<std::unique_ptr<Collective>> MakeCollective(const offload_collective* given, bool reduces,
+                                                     bool cuda, Seconds timeout) {
+  if (given == nullptr) return NewOneRank();
+  ASSIGN_OR_RETURN(const auto group, Unpack(given, 0, "offload_collective"));
+  if (group.nccl_comm != nullptr) {
+    if (!cuda) return Invalid("an NCCL communicator needs device = OFFLOAD_CUDA");
+    return NewNccl(group.nccl_comm, timeout);
+  }
+  if (reduces && group.size > 1 && group.reduce_scatter == nullptr) {
+    return Invalid("the data-parallel group needs a reduce_scatter callback");
+  }
+  return NewCallbacks(group);
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
+  ASSIGN_OR_RETURN(const auto given, Unpack(options, 0, "offload_options"));
+  const bool cuda = given.device == OFFLOAD_CUDA;
+  if (!cuda && given.device != OFFLOAD_HOST) return Invalid("unknown device ", given.device);
+  if (given.bucket_elements < 0 || given.bucket_elements > kMaxElements) {
+    return Invalid("a bucket cannot have ", given.bucket_elements, " elements");
+  }
+  if (!(given.timeout_seconds >= 0 && given.timeout_seconds <= 1e6)) {
+    return Invalid("timeout_seconds must be between 0 and 1e6");
+  }
+  const Seconds timeout(given.timeout_seconds > 0 ? given.timeout_seconds : 1800);
+  const auto* data_group = given.data_parallel;
+  const auto* model_group = given.model_parallel;
+  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, true, cuda, timeout));
+  ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, timeout));
+  if (data_group != nullptr && model_group != nullptr && data_group->nccl_comm != nullptr &&
+      data_group->nccl_comm == model_group->nccl_comm) {
+    return Invalid("the data-parallel and model-parallel groups are the same");
+  }
+  ASSIGN_OR_RETURN(auto device, cuda ? NewCudaDevice(given.device_index) : NewHostDevice());
+  JobOptions job = {.address = given.address == nullptr ? "" : given.address,
+                    .stream = given.stream,
+                    .accumulate = given.accumulate != 0,
+                    .watch_weights = given.watch_weights != 0};
+  if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
+  return std::make_unique<Job>(
+      std::make_unique<Rig>(std::move(device), std::move(data), std::move(model), timeout), std::move(job));
+}
+
+Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count) {
+  if (count < 0 || count > kMaxTensors) return Invalid("a job may have 0 to ", kMaxTensors, " tensors");
+  std::vector<TensorSpec> specs(count);
+  for (int64_t i = 0; i < count; ++i) {
+    ASSIGN_OR_RETURN(const auto given, Unpack(tensors, i, "offload_tensor"));
+    if (given.name == nullptr || given.dimensions < 0 || given.dimensions > kMaxDimensions ||
+        (given.dimensions > 0 && given.shape == nullptr)) {
+      return Invalid("tensor ", i, " needs a name, and a shape of 0 to ", kMaxDimensions, " dimensions");
+    }
+    if ((given.flags & ~int64_t{OFFLOAD_SHARDED | OFFLOAD_DUPLICATE}) != 0) {
+      return Invalid("tensor ", i, " has unknown flags");
+    }
+    wire::Tensor& description = specs[i].description;
+    description.set_name(given.name);
+    description.mutable_shape()->Add(given.shape, given.shape + given.dimensions);
+    description.set_dtype(given.dtype);
+    description.set_slot_dtype(given.grad_dtype == 0 ? given.dtype : given.grad_dtype);
+    description.set_group(given.group);
+    specs[i].weights = given.weights;
+    specs[i].sharded = (given.flags & OFFLOAD_SHARDED) != 0;
+    specs[i].duplicate = (given.flags & OFFLOAD_DUPLICATE) != 0;
+  }
+  return specs;
+}
+
+StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
+  ASSIGN_OR_RETURN(const auto given, Unpack(options, 0, "offload_step_options"));
+  if (!(given.max_grad_norm >= 0)) return Invalid("max_grad_norm is ", given.max_grad_norm);
+  if (given.group_count < 0 || given.group_count > kMaxGroups) {
+    return Invalid("a step may have 0 to ", kMaxGroups, " groups");
+  }
+  if (given.extra_bytes < 0 || given.extra_bytes > kMaxExtraBytes ||
+      (given.extra_bytes > 0 && given.extra == nullptr)) {
+    return Invalid("extra has ", given.extra_bytes, " bytes; it must be readable and at most ", kMaxExtraBytes);
+  }
+  StepOptions step = {.max_grad_norm = given.max_grad_norm, .stream = given.stream, .overflowed = given.overflowed != 0};
+  step.prepare.set_loss_scale(given.loss_scale == 0 ? 1 : given.loss_scale);
+  if (given.extra_bytes > 0) step.prepare.set_extra(given.extra, given.extra_bytes);
+  for (int64_t i = 0; i < given.group_count; ++i) {
+    ASSIGN_OR_RETURN(const auto settings, Unpack(given.groups, i, "offload_group"));
+    wire::Group& group = *step.prepare.add_groups();
+    group.set_lr(settings.lr);
+    group.set_beta1(settings.beta1);
+    group.set_beta2(settings.beta2);
+    group.set_eps(settings.eps);
+    group.set_weight_decay(settings.weight_decay);
+    group.set_decoupled(settings.l2_decay == 0);
+    group.set_maximize(settings.maximize != 0);
+  }
+  return step;
+}
+
+Status CheckResult(const offload_step_result* to) {
+  if (to == nullptr || to->struct_size >= sizeof *to) return {};
+  return Invalid("set struct_size to sizeof(offload_step_result)");
+}
+
+void WriteResult(offload_step_result result, offload_step_result* to) {
+  if (to == nullptr) return;
+  result.struct_size = to->struct_size;
+  *to = result;
+}
+
+}  // namespace offloadd

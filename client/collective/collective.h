@@ -1,0 +1,42 @@
+// The seam to the other ranks of a group: none, NCCL, or the caller's callbacks.
+#ifndef CLIENT_COLLECTIVE_COLLECTIVE_H_
+#define CLIENT_COLLECTIVE_COLLECTIVE_H_
+
+#include <memory>
+
+#include "client/device/device.h"
+#include "offload.h"
+#include "proto/clock.h"
+
+namespace offloadd {
+
+// Used only from inside the trainer's calls, so that every rank issues in the same order. Buffers
+// are size() equal parts of device memory. A failure is kAborted.
+class Collective {
+ public:
+  Collective(int rank, int size) : rank_(rank), size_(size) {}
+  virtual ~Collective() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  virtual Status ReduceScatter(void* buffer, int64_t part_elements, DType dtype, Stream stream) = 0;
+  virtual Status AllGather(void* buffer, int64_t part_bytes, Stream stream) = 0;
+
+  // Reports a failure of work that was queued earlier, and which may now never finish.
+  virtual Status Poll() { return {}; }
+
+  // Ends queued work. No call may follow.
+  virtual void Abort() {}
+
+ private:
+  const int rank_, size_;
+};
+
+std::unique_ptr<Collective> NewOneRank();
+StatusOr<std::unique_ptr<Collective>> NewCallbacks(const offload_collective& callbacks);
+StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Seconds timeout);
+
+}  // namespace offloadd
+
+#endif  // CLIENT_COLLECTIVE_COLLECTIVE_H_

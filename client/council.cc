@@ -1,0 +1,82 @@
+#include "client/council.h"
+
+#include <algorithm>
+
+namespace offloadd {
+
+Status Council::Start() {
+  if (rig_.data().size() == 1 && rig_.model().size() == 1) return {};
+  ASSIGN_OR_RETURN(scratch_, rig_.device().Allocate(kScratchBytes));
+  return {};
+}
+
+StatusOr<std::vector<std::string>> Council::Gather(Collective& group, std::string_view mine) {
+  if (group.size() == 1) return std::vector{std::string(mine)};
+  std::vector<std::string> all(group.size());
+  char* scratch = static_cast<char*>(scratch_.get());
+  const int64_t most = std::max<int64_t>(kScratchBytes / group.size() / 16 * 16, 1);
+  std::string round;
+  for (int64_t at = 0; at < std::ssize(mine); at += most) {
+    const int64_t part = std::min(most, std::ssize(mine) - at);
+    const Stream stream = rig_.work_stream();
+    round.resize(part * group.size());
+    RETURN_IF_ERROR(rig_.CopyAndAwait(scratch + group.rank() * part, &mine[at], part, stream));
+    RETURN_IF_ERROR(group.AllGather(scratch, part, stream));
+    RETURN_IF_ERROR(rig_.CopyAndAwait(round.data(), scratch, std::ssize(round), stream));
+    // NCCL lets the stream go on when a peer has failed, and leaves the buffer as it was.
+    RETURN_IF_ERROR(group.Poll());
+    for (int rank = 0; rank < group.size(); ++rank) all[rank].append(round, rank * part, part);
+  }
+  return all;
+}
+
+StatusOr<std::vector<std::string>> Council::GatherUneven(Collective& group, std::string mine) {
+  std::string length;
+  AppendBytes(length, mine.size());
+  ASSIGN_OR_RETURN(const auto lengths, Gather(group, length));
+  std::vector<size_t> sizes;
+  sizes.reserve(lengths.size());
+  for (std::string_view bytes : lengths) sizes.push_back(TakeBytes<size_t>(bytes));
+  mine.resize(std::ranges::max(sizes));
+  ASSIGN_OR_RETURN(auto all, Gather(group, mine));
+  for (size_t rank = 0; rank < all.size(); ++rank) all[rank].resize(sizes[rank]);
+  return all;
+}
+
+Status Council::Agree(Collective& group, const Status& mine) {
+  if (absl::IsAborted(mine)) return mine;  // The others cannot be reached.
+  std::string text;
+  if (!mine.ok()) text = static_cast<char>(mine.code()) + std::string(mine.message());
+  ASSIGN_OR_RETURN(const auto all, GatherUneven(group, text));
+  RETURN_IF_ERROR(mine);
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (all[rank].empty()) continue;
+    return Error(static_cast<absl::StatusCode>(all[rank][0]), &group == &rig_.model() ? "model-parallel " : "",
+                 "rank ", rank, ": ", all[rank].substr(1));
+  }
+  return {};
+}
+
+Status Council::Compare(Collective& group, const std::vector<std::string>& lines) {
+  constexpr size_t kBlock = 512;
+  const auto line = [&](size_t i) { return i < lines.size() ? lines[i] : "no more tensors"; };
+  // Goes one line past the end, where a rank with more lines differs.
+  for (size_t first = 0; group.size() > 1 && first <= lines.size(); first += kBlock) {
+    std::string hashes;
+    for (size_t i = first; i < first + kBlock; ++i) AppendBytes(hashes, std::hash<std::string>()(line(i)));
+    ASSIGN_OR_RETURN(const auto all, Gather(group, hashes));
+    for (size_t i = 0; i < kBlock; ++i) {
+      const size_t at = i * sizeof(size_t);
+      const auto other = std::ranges::find_if(all, [&](const std::string& theirs) {
+        return theirs.compare(at, sizeof(size_t), all[0], at, sizeof(size_t)) != 0;
+      });
+      if (other == all.end()) continue;
+      ASSIGN_OR_RETURN(const auto texts, GatherUneven(group, line(first + i)));
+      const int64_t rank = other - all.begin();
+      return Invalid("the ranks differ: rank 0 has ", texts[0], " where rank ", rank, " has ", texts[rank]);
+    }
+  }
+  return {};
+}
+
+}  // namespace offloadd

@@ -1,0 +1,52 @@
+// Small exchanges of host data between ranks, carried by the device's all-gather.
+#ifndef CLIENT_COUNCIL_H_
+#define CLIENT_COUNCIL_H_
+
+#include <string>
+#include <vector>
+
+#include "client/rig.h"
+
+namespace offloadd {
+
+template <typename T>
+void AppendBytes(std::string& bytes, const T& value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+// Takes a T from the front of `bytes`.
+template <typename T>
+T TakeBytes(std::string_view& bytes) {
+  T value;
+  memcpy(&value, bytes.data(), sizeof value);
+  bytes.remove_prefix(sizeof value);
+  return value;
+}
+
+// Every method is collective over `group`, and gives all its ranks the same answer.
+class Council {
+ public:
+  // Device memory, taken only if there are other ranks.
+  static constexpr int64_t kScratchBytes = 1 << 20;
+
+  explicit Council(Rig& rig) : rig_(rig) {}
+  Status Start();
+
+  // Each rank's bytes, in rank order. Gather needs them equally long; GatherUneven takes two rounds.
+  StatusOr<std::vector<std::string>> Gather(Collective& group, std::string_view mine);
+  StatusOr<std::vector<std::string>> GatherUneven(Collective& group, std::string mine);
+
+  // Returns `mine` if it is a failure, else the first other rank's failure with that rank named.
+  Status Agree(Collective& group, const Status& mine);
+
+  // Refuses with the first line on which two ranks differ.
+  Status Compare(Collective& group, const std::vector<std::string>& lines);
+
+ private:
+  Rig& rig_;
+  Owned scratch_;
+};
+
+}  // namespace offloadd
+
+#endif  // CLIENT_COUNCIL_H_

@@ -1,0 +1,18 @@
+// Prints the daemon's answers, for people or as JSON.
+#ifndef CLIENT_CTL_REPORT_H_
+#define CLIENT_CTL_REPORT_H_
+
+#include "proto/offloadd.pb.h"
+
+namespace offloadd {
+
+void Print(const v1::GetStatusResponse& status);
+void Print(const v1::ListJobsResponse& list);
+void Print(const v1::InspectJobResponse& job);
+
+// With the .proto file's field names, every scalar field present, and null for what is not finite.
+void PrintJson(const google::protobuf::Message& message);
+
+}  // namespace offloadd
+
+#endif  // CLIENT_CTL_REPORT_H_

@@ -1,0 +1,150 @@
+// A job's steps: send, prepare, vote, commit, wait.
+#include <algorithm>
+#include <cmath>
+
+#include "client/job.h"
+#include "proto/text.h"
+
+namespace offloadd {
+namespace {
+
+// Adds its lifetime to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& total) : total_(total) {}
+  ~Stopwatch() { total_ += SecondsSince(start_); }
+
+ private:
+  double& total_;
+  const Clock::time_point start_ = Clock::now();
+};
+
+uint64_t HashOfSettings(const StepOptions& options, uint64_t history) {
+  std::string bytes;
+  for (const wire::Group& group : options.prepare.groups()) group.AppendToString(&bytes);
+  AppendBytes(bytes, options.prepare.loss_scale());
+  AppendBytes(bytes, options.max_grad_norm);
+  AppendBytes(bytes, history);
+  return std::hash<std::string>()(bytes);
+}
+
+bool Any(const Flags& flags) { return flags.find('\1') != Flags::npos; }
+
+}  // namespace
+
+Status Job::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
+  RETURN_IF_ERROR(CheckIndex(tensor));
+  const TensorSpec& spec = plan_.tensor(tensor);
+  if (dtype != spec.dtype() && dtype != spec.slot_dtype()) {
+    return Invalid("tensor ", Quoted(spec.name()), " takes ", NameOf(spec.slot_dtype()), " gradients, not ",
+                   NameOf(dtype), dtype == DType::kFloat32 ? ": set its grad_dtype to float32" : "");
+  }
+  RETURN_IF_ERROR(CheckArray(spec, "gradient", grad, dtype));
+  RETURN_IF_ERROR(Synchronize());
+  const Stopwatch watch(send_seconds_);
+  return outbound_.Send(tensor, grad, dtype, stream);
+}
+
+Status Job::EndPass() {
+  RETURN_IF_ERROR(Synchronize());
+  const Stopwatch watch(send_seconds_);
+  return outbound_.EndPass();
+}
+
+Status Job::Discard(int64_t tensor) {
+  if (tensor == OFFLOAD_ALL) return outbound_.Discard(0, plan_.tensor_count());
+  RETURN_IF_ERROR(CheckIndex(tensor));
+  return outbound_.Discard(tensor, tensor + 1);
+}
+
+StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
+  Ballot mine = {.status = options.status(),
+                 .sum_squares = std::vector<double>(plan_.tensor_count()),
+                 .sent = outbound_.sent(),
+                 .edited = edited_,
+                 .late = outbound_.LateBuckets()};
+  for (size_t t = 0; t < edited_.size(); ++t) mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
+  const auto prepare = [&]() -> Status {
+    RETURN_IF_ERROR(CheckPrepare(options->prepare, plan_.group_count()));
+    mine.settings = HashOfSettings(*options, outbound_.history());
+    wire::Request request;
+    *request.mutable_prepare() = options->prepare;
+    request.mutable_prepare()->set_sequence(sequence_ + 1);
+    ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
+    if (reply.sum_squares_size() != plan_.segment_count()) return absl::InternalError("a short reply");
+    for (const Piece& piece : plan_.pieces()) {
+      if (piece.segment < 0) continue;
+      mine.sum_squares[piece.tensor] += reply.sum_squares(static_cast<int>(piece.segment));
+    }
+    if (options->overflowed && !mine.sum_squares.empty()) mine.sum_squares[0] += INFINITY;
+    return {};
+  };
+  if (mine.status.ok()) mine.status = prepare();
+  return VoteOnGradients(*rig_, council_, std::move(mine));
+}
+
+Status Job::Step(StatusOr<StepOptions> options) {
+  RETURN_IF_ERROR(Synchronize());
+  const Clock::time_point start = Clock::now();
+  RETURN_IF_ERROR(outbound_.Flush());
+  if (options.ok()) {
+    RETURN_IF_ERROR(rig_->FollowCaller(options->stream));
+    RETURN_IF_ERROR(watch_.Scan(edited_));
+  }
+  ASSIGN_OR_RETURN(Ballot ballot, PrepareAndVote(options));
+  if (ballot.status.ok() && Any(ballot.late)) {
+    ballot.status = outbound_.SendLate(ballot.late);
+    if (ballot.status.ok()) {
+      ASSIGN_OR_RETURN(ballot, PrepareAndVote(options));
+    }
+  }
+  const double unscale = 1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
+  ASSIGN_OR_RETURN(const double norm, VoteOnNorm(*rig_, council_, plan_, ballot, unscale));
+
+  // Other ranks may have committed by now, so this one cannot go on after any failure.
+  const Status committed = Commit(*options, ballot, unscale, norm);
+  if (absl::IsInvalidArgument(committed) || absl::IsResourceExhausted(committed)) {
+    return absl::InternalError(committed.message());
+  }
+  last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
+  return committed;
+}
+
+Status Job::Commit(const StepOptions& options, const Ballot& ballot, double unscale, double norm) {
+  RETURN_IF_ERROR(MergeEdits(ballot.edited));
+  wire::Request request;
+  wire::Commit& commit = *request.mutable_commit();
+  commit.set_epoch(rig_->transport().epoch());
+  commit.set_sequence(sequence_ + 1);
+  commit.set_grad_norm(norm);
+  commit.set_skip(!std::isfinite(norm));
+  commit.set_updated(commit.skip() ? Flags(ballot.sent.size(), 0) : ballot.sent);
+  // The formula of torch.nn.utils.clip_grad_norm_.
+  const double clip = options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
+  commit.set_scale(commit.skip() ? 0 : unscale * clip);
+  ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
+  ++sequence_;
+  last_step_ = {.number = reply.steps(), .skipped = commit.skip() ? 1 : 0, .grad_norm = norm};
+  RETURN_IF_ERROR(outbound_.StepCommitted());
+  inbound_.Start(commit.updated());
+  return {};
+}
+
+Status Job::Wait(int64_t tensor, Stream stream) {
+  RETURN_IF_ERROR(CheckIndex(tensor));
+  const Stopwatch watch(last_step_.wait_seconds);
+  return inbound_.Wait(tensor, stream);
+}
+
+Status Job::Synchronize() {
+  const Stopwatch watch(last_step_.wait_seconds);
+  return inbound_.Drain();
+}
+
+offload_step_result Job::last_step() const {
+  offload_step_result result = last_step_;
+  result.update_seconds = inbound_.update_seconds();
+  return result;
+}
+
+}  // namespace offloadd

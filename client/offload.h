@@ -1,0 +1,208 @@
+/* liboffload: a trainer's side of offloadd.
+ *
+ * One step:  offload_send each gradient, offload_step, offload_wait before each weight's next use.
+ *
+ * Structs.  Zero a struct, set `struct_size` to its sizeof, then set what you need: zero is always
+ *   the default. The library copies what it keeps, but for weights and communicators.
+ * Threads.  Any thread may call; calls on one job run one at a time. In a forked child every call
+ *   on the parent's job fails, and offload_close does nothing.
+ * Streams.  A `stream` is a cudaStream_t (NULL is the default stream), and is ignored on the host.
+ * Ranks.    With a data-parallel group, the calls marked "collective" must be made by all its ranks
+ *   in the same order. offload_open and offload_step also span the model-parallel group.
+ */
+#ifndef OFFLOAD_H_
+#define OFFLOAD_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+
+typedef int32_t offload_status;
+enum {
+  OFFLOAD_OK = 0,
+  /* The call changed nothing, and the job can go on. */
+  OFFLOAD_INVALID = 1,  /* A bad argument, or ranks that disagree. */
+  OFFLOAD_CAPACITY = 2, /* Not enough memory. */
+  /* Every later call on the job fails in the same way: close it. */
+  OFFLOAD_UNAVAILABLE = 3, /* No daemon would take the job. */
+  OFFLOAD_DATA_LOSS = 4,   /* The daemon has gone, and the optimizer state with it. */
+  /* A collective failed or a wait timed out. The library has called ncclCommAbort on the
+   * communicators that it borrowed: do not use or destroy them. */
+  OFFLOAD_PEER_LOST = 5,
+  OFFLOAD_FAILED = 6 /* Anything else, such as a CUDA error. */
+};
+
+typedef int32_t offload_dtype;
+enum { OFFLOAD_FLOAT32 = 1, OFFLOAD_BFLOAT16 = 2, OFFLOAD_FLOAT16 = 3 };
+
+typedef int32_t offload_state;
+enum { OFFLOAD_MASTER = 1, OFFLOAD_EXP_AVG = 2, OFFLOAD_EXP_AVG_SQ = 3 };
+
+enum { OFFLOAD_HOST = 0, OFFLOAD_CUDA = 1 };
+
+/* In place of a tensor's index, where a call allows it. */
+enum { OFFLOAD_ALL = -1 };
+
+typedef struct offload_job offload_job;
+
+/* A group of ranks: either `nccl_comm`, or all the fields after it. */
+typedef struct offload_collective {
+  size_t struct_size;
+  void* nccl_comm; /* A borrowed ncclComm_t. It is used only inside calls on the job. */
+  int32_t rank;
+  int32_t size;
+  void* context;
+  /* Both work in place on `size` equal parts of device memory, are ordered on `stream`, and return
+   * 0 on success. They run inside calls on the job, and must not call the library. */
+  /* Leaves the sum over ranks of part `rank` in that part. Unused in a model-parallel group. */
+  int32_t (*reduce_scatter)(void* context, void* buffer, int64_t part_elements, offload_dtype dtype,
+                            void* stream);
+  /* Fills each part from the rank that owns it. */
+  int32_t (*all_gather)(void* context, void* buffer, int64_t part_bytes, void* stream);
+} offload_collective;
+
+typedef struct offload_options {
+  size_t struct_size;
+  /* "unix:PATH" or "HOST:PORT". NULL: OFFLOADD_ADDRESS, else the system's daemon, else one that the
+   * library starts. */
+  const char* address;
+  int32_t device; /* Where weights and gradients are: OFFLOAD_HOST or OFFLOAD_CUDA. */
+  int32_t device_index;
+  void* stream;                             /* The weights are ready after its queued work. */
+  const offload_collective* data_parallel;  /* Ranks with equal weights, or NULL. */
+  const offload_collective* model_parallel; /* Ranks with different weights, or NULL. */
+  int64_t bucket_elements;                  /* Default 2^23. The device holds four buckets. */
+  double timeout_seconds;                   /* For other ranks and the daemon. Default 1800. */
+  /* Admit the memory for summing several gradients per step now, instead of at first need. */
+  int32_t accumulate;
+  /* Notice changes that the caller makes to the weights, at the cost of reading them each step.
+   * Without it, call offload_refresh after a change, or the next step overwrites it. */
+  int32_t watch_weights;
+} offload_options;
+
+/* A model-parallel group counts a tensor in the norm once for each name and shape, unless: */
+enum {
+  OFFLOAD_SHARDED = 1,  /* Tensors of this name on other ranks hold other values. */
+  OFFLOAD_DUPLICATE = 2 /* Another rank counts this tensor, under whatever name. */
+};
+
+typedef struct offload_tensor {
+  size_t struct_size;
+  const char* name; /* UTF-8, and unique in the job. */
+  const int64_t* shape;
+  int32_t dimensions;
+  offload_dtype dtype;
+  /* OFFLOAD_FLOAT32 to send, reduce and ship fp32 gradients for 16-bit weights. Default: `dtype`. */
+  offload_dtype grad_dtype;
+  int32_t group; /* Index into offload_step_options.groups. */
+  int64_t flags;
+  void* weights; /* Contiguous. The library writes here until the job is closed. */
+} offload_tensor;
+
+/* The settings of torch.optim.AdamW. None has a default. */
+typedef struct offload_group {
+  size_t struct_size;
+  double lr, beta1, beta2, eps, weight_decay;
+  int32_t l2_decay; /* Add the decay to the gradient, as torch.optim.Adam does. */
+  int32_t maximize;
+} offload_group;
+
+typedef struct offload_step_options {
+  size_t struct_size;
+  const offload_group* groups;
+  int64_t group_count;
+  double max_grad_norm; /* Clips the global norm. Default: no clipping. */
+  double loss_scale;    /* Divides the gradients. Default 1. */
+  const void* extra;    /* This rank's bytes, kept with the step. At most 16 MiB. */
+  int64_t extra_bytes;
+  void* stream; /* The weights are overwritten only after its queued work. */
+  int64_t overflowed; /* Skip the step on all ranks, as if a gradient were not finite. */
+} offload_step_options;
+
+typedef struct offload_step_result {
+  size_t struct_size;
+  int64_t number;   /* Steps applied so far. */
+  int64_t skipped;  /* 1 if a gradient was not finite, so that nothing changed. */
+  double grad_norm; /* Of the unscaled mean over ranks, before clipping. */
+  /* Seconds: the caller's in sending and in offload_step, the daemon's in the update (zero until the
+   * last weight is back), and the caller's in waiting for weights so far. */
+  double send_seconds, update_seconds, wait_seconds;
+} offload_step_result;
+
+/* Makes a job with master weights taken from `tensors`, which data-parallel ranks must give equal
+ * values. List them in the order in which the forward pass needs them; later calls name a tensor by
+ * its index. Collective. On failure *job is NULL. */
+offload_status offload_open(const offload_options* options, const offload_tensor* tensors,
+                            int64_t count, offload_job** job);
+
+/* Appends tensors, with zero moments and step counts. Not inside a backward pass. Collective. */
+offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
+                           void* stream);
+
+/* Adds a contiguous gradient to the next step. Work queued on `stream` afterwards may reuse `grad`.
+ * `dtype` is the tensor's dtype or grad_dtype. It is fastest in reverse order of the tensors. Ranks
+ * may send different tensors in different orders. */
+offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
+                            void* stream);
+
+/* Ends a backward pass. With several ranks and several passes per step, call it after each pass,
+ * even one that sent nothing. A lone pass is ended by offload_step. Collective. */
+offload_status offload_end_pass(offload_job* job);
+
+/* Forgets what was sent since the last step for one tensor or OFFLOAD_ALL. Collective. */
+offload_status offload_discard(offload_job* job, int64_t tensor);
+
+/* Applies the sum of what was sent since the last step, averaged over ranks. A tensor with no
+ * gradient on any rank is left alone. Returns once the update has started: until offload_wait or
+ * offload_synchronize, the weights must not be read or written. `result` may be NULL. Collective. */
+offload_status offload_step(offload_job* job, const offload_step_options* options,
+                            offload_step_result* result);
+
+/* Makes the tensor's weights current for work queued on `stream` afterwards. It returns once every
+ * rank has waited for this tensor or a later one, or has synchronized or sent. */
+offload_status offload_wait(offload_job* job, int64_t tensor, void* stream);
+
+/* Blocks until all weights are current. Collective in the sense of offload_wait. */
+offload_status offload_synchronize(offload_job* job);
+
+/* The result of the last step, with the times as they are now. */
+offload_status offload_last_step(offload_job* job, offload_step_result* result);
+
+/* Takes changes that the caller made to the weights into the master. An element that still equals
+ * the rounded master keeps the master's precision. Collective. */
+offload_status offload_refresh(offload_job* job, void* stream);
+
+/* Tells the library that a tensor's weights now live at another address. Synchronizes first. */
+offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights);
+
+/* Copy one state of a whole tensor to or from fp32 host memory. Collective. Writing the master does
+ * not set the weights; where the two differ at the next step, the weights win. */
+offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values);
+offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
+                             const float* values);
+
+/* The steps applied to a tensor, or for OFFLOAD_ALL to the job. Collective. */
+offload_status offload_get_steps(offload_job* job, int64_t tensor, int64_t* steps);
+offload_status offload_set_steps(offload_job* job, int64_t tensor, int64_t steps);
+
+/* Synchronizes, then frees the job and its state, whatever it returns. NULL is allowed. No other
+ * call on the job may be running. */
+offload_status offload_close(offload_job* job);
+
+/* Why this thread's last failed call failed. Valid until its next failed call. */
+const char* offload_last_error(void);
+
+const char* offload_version(void);
+
+/* NOLINTEND(modernize-*) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* OFFLOAD_H_ */

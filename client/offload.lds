@@ -1,0 +1,1 @@
+{ global: offload_*; local: *; };

@@ -1,0 +1,77 @@
+"""How one torch parameter is described to the library."""
+
+import ctypes
+from dataclasses import dataclass
+
+import torch
+
+from . import _capi
+from ._errors import ConfigError
+
+
+def check(param: torch.Tensor, name: str) -> None:
+    if param.dtype not in _capi.DTYPES:
+        raise ConfigError(f"{name!r} is {param.dtype}; offloadd takes float32, bfloat16 and float16")
+    if param.layout != torch.strided or type(param.data) is not torch.Tensor:
+        raise ConfigError(f"{name!r} is a {type(param.data).__name__} or sparse, not a plain tensor")
+    if param.device.type not in ("cpu", "cuda"):
+        raise ConfigError(f"{name!r} is on {param.device}; offloadd takes cpu and cuda")
+    if "\0" in name:
+        raise ConfigError(f"the name {name!r} holds a NUL character")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What cannot change while a job is open."""
+
+    name: str
+    group: int
+    shape: torch.Size
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    device: torch.device
+    flags: int
+
+    @classmethod
+    def of(cls, param: torch.Tensor, name: str, group: int, reduce_dtype: torch.dtype | None) -> "Spec":
+        wide = torch.float32 in (reduce_dtype, getattr(param, "grad_dtype", None))
+        grad_dtype = torch.float32 if wide else param.dtype
+        # Megatron's names.
+        flags = _capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
+        flags |= _capi.DUPLICATE if getattr(param, "shared", False) is True else 0
+        return cls(name, group, param.shape, param.dtype, grad_dtype, param.device, flags)
+
+
+class Binding:
+    """Keeps alive the memory that the library writes: the parameter's, or a contiguous copy."""
+
+    def __init__(self, param: torch.Tensor, spec: Spec, index: int) -> None:
+        self.param, self.spec, self.index = param, spec, index
+        self.weights = param.detach().contiguous()
+        self.copied = not param.is_contiguous()
+
+    def describe(self) -> _capi.Tensor:
+        spec = self.spec
+        return _capi.Tensor(
+            name=spec.name.encode(errors="backslashreplace"),
+            shape=(ctypes.c_int64 * len(spec.shape))(*spec.shape),
+            dimensions=len(spec.shape),
+            dtype=_capi.DTYPES[spec.dtype],
+            grad_dtype=_capi.DTYPES[spec.grad_dtype],
+            group=spec.group,
+            flags=spec.flags,
+            weights=self.weights.data_ptr(),
+        )
+
+    def has_moved(self) -> bool:
+        if self.copied:
+            return self.param.is_contiguous()
+        return self.param.data_ptr() != self.weights.data_ptr() or not self.param.is_contiguous()
+
+    def copy_in(self) -> None:
+        if self.copied:
+            self.weights.copy_(self.param.detach())
+
+    def copy_out(self) -> None:
+        if self.copied:
+            self.param.data.copy_(self.weights)

@@ -1,0 +1,140 @@
+"""offload.h, for ctypes. Calls release the GIL."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import torch
+
+from ._commands import NATIVE
+from ._errors import CapacityError, ConfigError, DataLossError, Error
+
+ALL = -1
+SHARDED, DUPLICATE = 1, 2
+DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
+STATES = {"master": 1, "exp_avg": 2, "exp_avg_sq": 3}
+
+ReduceScatter = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int32, c_void_p)
+AllGather = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_void_p)
+
+
+class _Sized(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t),)
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(struct_size=ctypes.sizeof(self), **fields)
+
+
+class Collective(_Sized):
+    _fields_ = (
+        ("nccl_comm", c_void_p),
+        ("rank", c_int32),
+        ("size", c_int32),
+        ("context", c_void_p),
+        ("reduce_scatter", ReduceScatter),
+        ("all_gather", AllGather),
+    )
+
+
+class Options(_Sized):
+    _fields_ = (
+        ("address", c_char_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("stream", c_void_p),
+        ("data_parallel", POINTER(Collective)),
+        ("model_parallel", POINTER(Collective)),
+        ("bucket_elements", c_int64),
+        ("timeout_seconds", c_double),
+        ("accumulate", c_int32),
+        ("watch_weights", c_int32),
+    )
+
+
+class Tensor(_Sized):
+    _fields_ = (
+        ("name", c_char_p),
+        ("shape", POINTER(c_int64)),
+        ("dimensions", c_int32),
+        ("dtype", c_int32),
+        ("grad_dtype", c_int32),
+        ("group", c_int32),
+        ("flags", c_int64),
+        ("weights", c_void_p),
+    )
+
+
+class Group(_Sized):
+    _fields_ = (
+        ("lr", c_double),
+        ("beta1", c_double),
+        ("beta2", c_double),
+        ("eps", c_double),
+        ("weight_decay", c_double),
+        ("l2_decay", c_int32),
+        ("maximize", c_int32),
+    )
+
+
+class StepOptions(_Sized):
+    _fields_ = (
+        ("groups", POINTER(Group)),
+        ("group_count", c_int64),
+        ("max_grad_norm", c_double),
+        ("loss_scale", c_double),
+        ("extra", c_char_p),
+        ("extra_bytes", c_int64),
+        ("stream", c_void_p),
+        ("overflowed", c_int64),
+    )
+
+
+class StepResult(_Sized):
+    _fields_ = (
+        ("number", c_int64),
+        ("skipped", c_int64),
+        ("grad_norm", c_double),
+        ("send_seconds", c_double),
+        ("update_seconds", c_double),
+        ("wait_seconds", c_double),
+    )
+
+
+# The arguments after the job.
+_CALLS: dict[str, tuple[Any, ...]] = {
+    "add": (POINTER(Tensor), c_int64, c_void_p),
+    "send": (c_int64, c_void_p, c_int32, c_void_p),
+    "end_pass": (),
+    "discard": (c_int64,),
+    "step": (POINTER(StepOptions), POINTER(StepResult)),
+    "wait": (c_int64, c_void_p),
+    "synchronize": (),
+    "last_step": (POINTER(StepResult),),
+    "refresh": (c_void_p,),
+    "rebind": (c_int64, c_void_p),
+    "read": (c_int64, c_int32, c_void_p),
+    "write": (c_int64, c_int32, c_void_p),
+    "get_steps": (c_int64, POINTER(c_int64)),
+    "set_steps": (c_int64, c_int64),
+    "close": (),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(NATIVE / "liboffload.so"))
+    except OSError as error:
+        raise Error(f"cannot load liboffload ({error}): install the package with pip") from error
+    for name, arguments in _CALLS.items():
+        getattr(loaded, f"offload_{name}").argtypes = (c_void_p, *arguments)
+    loaded.offload_open.argtypes = (POINTER(Options), POINTER(Tensor), c_int64, POINTER(c_void_p))
+    loaded.offload_last_error.restype = loaded.offload_version.restype = c_char_p
+    return loaded
+
+
+def error_of(status: int) -> Error:
+    """The exception for the call that has just failed on this thread."""
+    kind = {1: ConfigError, 2: CapacityError, 4: DataLossError}.get(status, Error)
+    return kind(library().offload_last_error().decode(errors="replace"))

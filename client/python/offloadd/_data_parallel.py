@@ -1,0 +1,137 @@
+"""The module wrapper that takes the place of DistributedDataParallel."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import _pending, _ranks
+from ._errors import ConfigError
+from ._optimizer import Adam
+from ._streaming import Streamer
+
+_log = logging.getLogger("offloadd")
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from _tensors_in(getattr(value, field.name))
+
+
+def _is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+class DataParallel(torch.nn.Module):
+    """Streams gradients to the daemon during backward, and frees them. Useful on one rank too.
+
+    It runs over the optimizer's `process_group`; if the optimizer has neither group, over
+    torch.distributed's default group. Like DDP it starts all ranks from the first rank's weights,
+    and broadcasts that rank's buffers before each forward pass.
+
+    Args:
+        bucket_size: elements in each of the four buckets on the device.
+        overlap: step() returns once the update has started, and each weight's first use waits.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        optimizer: Adam,
+        bucket_size: int | None = None,
+        overlap: bool = True,
+        *,
+        broadcast_buffers: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(optimizer, Adam):
+            raise ConfigError(f"DataParallel needs an offloadd optimizer, not {type(optimizer).__name__}")
+        if optimizer._streamer is not None:
+            raise ConfigError("this optimizer already has a DataParallel: wrap all its modules in one")
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            raise ConfigError("DataParallel takes the place of DistributedDataParallel: pass its .module")
+        if bucket_size is not None and not (isinstance(bucket_size, (int, float)) and 1 <= bucket_size <= 2**44):
+            raise ConfigError(f"bucket_size must be a positive number of elements, not {bucket_size!r}")
+        self.module = module
+        self._optimizer = optimizer
+        self._broadcast_buffers = self._buffers_due = broadcast_buffers
+        self._syncing = True
+
+        link = optimizer._link
+        self._group = link.settings.data_group
+        if self._group is None and link.settings.model_group is None:
+            self._group = _ranks.default_group()
+        link.refit(
+            optimizer.param_groups,
+            module,
+            data_group=self._group if _ranks.size_of(self._group) > 1 else link.settings.data_group,
+            bucket_size=int(bucket_size or 0),
+            overlap=overlap,
+        )
+        optimizer._job()
+        self._streamer = optimizer._streamer = Streamer(optimizer._params)
+        optimizer._job()
+        self._align_ranks()
+        if overlap:
+            for part in module.modules():
+                if part._parameters and not isinstance(part, torch.jit.ScriptModule):
+                    part.register_forward_pre_hook(_pending.resolve_own)
+
+    def _align_ranks(self) -> None:
+        _ranks.broadcast(self._group, [*self.module.parameters(), *self.module.buffers()])
+        listed = {id(param) for param in self._optimizer._params()}
+        strays = [n for n, p in self.module.named_parameters() if p.requires_grad and id(p) not in listed]
+        if strays and _ranks.size_of(self._group) > 1:
+            _log.warning(
+                "offloadd: %r and %d more are not in the optimizer, so their gradients are not averaged",
+                strays[0],
+                len(strays) - 1,
+            )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_forward(torch.compiler.is_compiling())
+        return self._after_forward(self.module(*args, **kwargs))
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _before_forward(self, compiling: bool) -> None:
+        if self._optimizer._link.closed:
+            return
+        if torch.is_grad_enabled():
+            if torch._C._current_graph_task_id() < 0:
+                self._streamer.end_pass()
+            self._optimizer._job()
+        # Compiled code reads its weights without running Python.
+        if compiling or any(_is_compiled(part) for part in self.module.modules()):
+            self._optimizer.synchronize()
+        if self._buffers_due and _ranks.size_of(self._group) > 1:
+            _ranks.broadcast(self._group, [buffer.data for buffer in self.module.buffers()])
+        self._buffers_due = self._broadcast_buffers and self._syncing and torch.is_grad_enabled()
+
+    @torch.compiler.disable  # type: ignore[misc]
+    def _after_forward(self, outputs: Any) -> Any:
+        for output in _tensors_in(outputs):
+            if output.grad_fn is not None:
+                output.register_hook(self._streamer.begin_pass)  # type: ignore[no-untyped-call]
+        return outputs
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """For loops written for DDP. Gradients are still sent in each pass, and summed in fp32."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before

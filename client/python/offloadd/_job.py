@@ -1,0 +1,239 @@
+"""An open job of the library, in terms of torch parameters."""
+
+import collections
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _binding, _capi, _pending
+from ._binding import Binding, Spec
+from ._errors import CapacityError, ConfigError, Error
+from ._ranks import Ranks, broadcast, size_of
+
+Wanted = Sequence[tuple[torch.Tensor, Spec]]
+
+# How long a rank may leave returning weights untouched before a thread takes them in.
+_IDLE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str | None
+    data_group: dist.ProcessGroup | None
+    model_group: dist.ProcessGroup | None
+    bucket_size: int = 0
+    overlap: bool = False
+
+
+class Job:
+    def __init__(self, settings: Settings, wanted: Wanted) -> None:
+        self.settings = settings
+        self.device = wanted[0][1].device
+        self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
+        self._library = _capi.library()
+        self._owner = os.getpid()
+        self._handle = ctypes.c_void_p()
+        self.holds_gradients = False
+        self.healthy = True
+        self._returning = False  # Weights of the last step may not be in place.
+        self._waits = 0
+        self._closing = threading.Event()
+        self._helper: threading.Thread | None = None
+        self._data = self._lend(settings.data_group, twin=settings.overlap)
+        self._model = self._lend(settings.model_group, twin=False)
+        options = _capi.Options(
+            address=None if settings.address is None else os.fsencode(settings.address),
+            device=self.device.type == "cuda",
+            device_index=self.device.index or 0,
+            stream=self.stream(),
+            data_parallel=ctypes.pointer(self._data.collective) if self._data else None,
+            model_parallel=ctypes.pointer(self._model.collective) if self._model else None,
+            bucket_elements=settings.bucket_size,
+            timeout_seconds=max((r.timeout_seconds for r in self._ranks()), default=0),
+            watch_weights=True,
+        )
+        try:
+            new, array = self._describe(wanted)
+            self._check(self._library.offload_open(options, array, len(new), self._handle))
+            self._adopt(new)
+        except BaseException:
+            self.close()
+            raise
+        if self._data and self._data.has_twin:
+            self._helper = threading.Thread(target=self._help, name="offloadd", daemon=True)
+            self._helper.start()
+
+    def _lend(self, group: dist.ProcessGroup | None, twin: bool) -> Ranks | None:
+        return Ranks(group, self.device, twin) if group and size_of(group) > 1 else None
+
+    def _ranks(self) -> list[Ranks]:
+        return [ranks for ranks in (self._data, self._model) if ranks]
+
+    def _check(self, status: int) -> None:
+        if status == 0:
+            return
+        error = _capi.error_of(status)
+        self.healthy &= isinstance(error, (ConfigError, CapacityError))
+        cause = next((ranks.error for ranks in self._ranks() if ranks.error), None)
+        if cause is not None and not isinstance(cause, Exception):
+            raise cause
+        raise error from cause
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if not self._handle:
+            raise Error("the optimizer is closed")
+        self._check(getattr(self._library, "offload_" + name)(self._handle, *arguments))
+
+    def stream(self) -> int | None:
+        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
+
+    def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
+        for param, spec in wanted:
+            _binding.check(param, spec.name)
+            if spec.device != self.device:
+                raise ConfigError(
+                    f"{spec.name!r} is on {spec.device} and other parameters are on {self.device}: "
+                    "use one optimizer for each device"
+                )
+        new = [Binding(p, spec, len(self.bindings) + i) for i, (p, spec) in enumerate(wanted)]
+        return new, (_capi.Tensor * len(new))(*(binding.describe() for binding in new))
+
+    def _adopt(self, new: list[Binding]) -> None:
+        self.bindings.update((id(binding.param), binding) for binding in new)
+        # Only now, when the ranks are known to have the same tensors. The master follows as it
+        # follows any edit.
+        broadcast(self.settings.data_group, [binding.param for binding in new])
+
+    def switch_to(self, settings: Settings) -> bool:
+        """Takes on new settings if that needs no new job."""
+        if self._data or replace(settings, overlap=False) != self.settings:
+            return settings == self.settings
+        self.settings = settings
+        return True
+
+    def add(self, wanted: Wanted) -> None:
+        self.synchronize()
+        new, array = self._describe(wanted)
+        self.call("add", array, len(new), self.stream())
+        self._adopt(new)
+
+    def follow_moves(self) -> None:
+        """Finds parameters whose storage was replaced, and refreshes contiguous copies."""
+        self.synchronize()
+        for key, binding in self.bindings.items():
+            if binding.has_moved():
+                moved = Binding(binding.param, binding.spec, binding.index)
+                self.call("rebind", moved.index, moved.weights.data_ptr())
+                self.bindings[key] = moved
+            self.bindings[key].copy_in()
+
+    def send(self, binding: Binding, grad: torch.Tensor) -> None:
+        if grad.layout != torch.strided:
+            raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
+        if grad.shape != binding.spec.shape:
+            raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
+        grad = grad.detach().resolve_neg().contiguous()
+        self.call("send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream())
+        self.holds_gradients = True
+
+    def discard_all(self) -> None:
+        self.call("discard", _capi.ALL)
+        self.holds_gradients = False
+
+    def step(self, options: _capi.StepOptions) -> _capi.StepResult:
+        options.stream = self.stream()
+        result = _capi.StepResult()
+        self.call("step", options, result)
+        self.holds_gradients = False
+        if result.skipped:
+            return result
+        torch.autograd.graph.increment_version([b.param for b in self.bindings.values()])
+        self._waits += 1
+        self._returning = True
+        if self.settings.overlap:
+            self._defer()
+        else:
+            self.synchronize()
+        return result
+
+    def _defer(self) -> None:
+        # A view made earlier would be read without a wait, so its weights cannot be deferred.
+        storages = {key: b.param.untyped_storage() for key, b in self.bindings.items()}
+        ours = collections.Counter[int]()
+        for key, binding in self.bindings.items():
+            ours[storages[key]._cdata] += 1 if binding.copied else 2
+        for key, binding in self.bindings.items():
+            storage = storages[key]._cdata
+            if torch._C._storage_Use_Count(storage) > ours[storage] + 1:
+                self._wait(binding)
+            else:
+                _pending.mark(binding.param, functools.partial(self._wait, binding))
+
+    def _wait(self, binding: Binding) -> None:
+        self._waits += 1
+        self.call("wait", binding.index, self.stream())
+        _pending.unmark(binding.param)
+        binding.copy_out()
+
+    def synchronize(self) -> None:
+        if not self._returning:
+            return
+        self._waits += 1
+        self.call("synchronize")
+        self._returning = False
+        for binding in self.bindings.values():
+            # Not one that has arrived already: the script may have edited it since.
+            if _pending.unmark(binding.param) or not self.settings.overlap:
+                binding.copy_out()
+
+    def _help(self) -> None:
+        """Does this rank's part of the all-gathers if its script is busy elsewhere.
+
+        Otherwise a rank that saves the model alone would wait for ever on ranks in a barrier.
+        """
+        seen = -1
+        while not self._closing.wait(_IDLE_SECONDS):
+            if self._returning and seen == self._waits:
+                # The library keeps a failure, and the script's next call reports it.
+                self._library.offload_synchronize(self._handle)
+            seen = self._waits
+
+    def steps(self, index: int) -> int:
+        count = ctypes.c_int64()
+        self.call("get_steps", index, count)
+        return count.value
+
+    def read(self, binding: Binding, state: str) -> torch.Tensor:
+        values = torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
+        self.call("read", binding.index, _capi.STATES[state], values.data_ptr())
+        return values
+
+    def write(self, binding: Binding, state: str, values: torch.Tensor) -> None:
+        values = values.detach().to("cpu", torch.float32).contiguous()
+        self.call("write", binding.index, _capi.STATES[state], values.data_ptr())
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        self._closing.set()
+        if self._helper and self._helper is not threading.current_thread():
+            self._helper.join()
+        try:
+            if self.healthy:
+                self.synchronize()
+        finally:
+            self._returning = False
+            for binding in self.bindings.values():
+                _pending.unmark(binding.param)
+            self._library.offload_close(self._handle)
+            self._handle = ctypes.c_void_p()
+            self.bindings = {}
+            for ranks in self._ranks():
+                ranks.close(self.healthy)

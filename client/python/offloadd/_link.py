@@ -1,0 +1,137 @@
+"""Keeps a job in line with an optimizer's live parameter groups."""
+
+import contextlib
+import copy
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+
+from . import _capi, _state
+from ._binding import Spec
+from ._errors import ConfigError, Error
+from ._job import Job, Settings, Wanted
+from ._state import Groups
+
+
+
+def _close_quietly(job: Job) -> None:
+    # The script is over, or has dropped the optimizer. It may be failing for a better reason.
+    with contextlib.suppress(Error):
+        job.close()
+
+
+class Link:
+    """Adds parameters as they become trainable. If one changes its dtype, device or group, the job
+    is opened anew and the state is carried over through this process's memory."""
+
+    def __init__(self, settings: Settings, reduce_dtype: torch.dtype | None) -> None:
+        self.settings = settings
+        self.job: Job | None = None
+        self.closed = False
+        self.number = 0
+        self.carried: _state.Entries = {}  # State that waits for a job.
+        self._reduce_dtype = reduce_dtype
+        self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
+        self._finalizer: Any = None
+
+    def name_of(self, groups: Groups, group: int, position: int) -> str:
+        names = groups[group].get("param_names", ())
+        if position < len(names):
+            return str(names[position])
+        place = self._places.get(id(groups[group]["params"][position]))
+        return place[1] if place else f"group{group}.param{position}"
+
+    def wanted(self, groups: Groups) -> Wanted:
+        """The parameters that need state, in forward order as far as it is known."""
+        bound = self.job.bindings if self.job else {}
+        found: dict[int, tuple[torch.Tensor, Spec]] = {}
+        names: set[str] = set()
+        for number, group in enumerate(groups):
+            for position, param in enumerate(group["params"]):
+                key = id(param)
+                trains = param.requires_grad or param.grad is not None
+                if key in found or not (trains or key in bound or key in self.carried):
+                    continue
+                name = self.name_of(groups, number, position) or "unnamed"
+                if name in names:  # Two models' named_parameters(), chained.
+                    name = f"group{number}.param{position}.{name}"
+                names.add(name)
+                found[key] = (param, Spec.of(param, name, number, self._reduce_dtype))
+        last = (len(self._places), "")
+        return sorted(found.values(), key=lambda item: self._places.get(id(item[0]), last)[0])
+
+    def refit(self, groups: Groups, model: torch.nn.Module, **changes: Any) -> None:
+        """Takes order and names from the model, and changes settings."""
+        self._places = {id(p): (i, name) for i, (name, p) in enumerate(model.named_parameters())}
+        self.settings = dataclasses.replace(self.settings, **changes)
+        if job := self.job:
+            have = [(key, binding.spec) for key, binding in job.bindings.items()]
+            if have != [(id(p), spec) for p, spec in self.wanted(groups)] or not job.switch_to(self.settings):
+                self._set_aside(job)
+
+    def current(self, groups: Groups) -> Job | None:
+        """The job, brought up to date; None while nothing trains. Collective if anything changed."""
+        if self.closed:
+            raise Error("the optimizer is closed")
+        with torch._C.DisableTorchFunctionSubclass():
+            wanted = self.wanted(groups)
+        if job := self.job:
+            if any(self._is_stale(job, param, spec) for param, spec in wanted):
+                self._set_aside(job)
+            elif new := [item for item in wanted if id(item[0]) not in job.bindings]:
+                job.add(new)
+        if self.job is None and wanted:
+            self._open(wanted)
+        return self.job
+
+    def load(self, groups: Groups, entries: _state.Entries, number: int) -> None:
+        if self.job is None and not self.closed:
+            self.carried, self.number = copy.deepcopy(entries), number
+            return
+        self.carried = entries  # So that frozen parameters with state are admitted.
+        try:
+            job = self.current(groups)
+        finally:
+            if self.job or self.closed:
+                self.carried = {}
+        if job:
+            job.synchronize()
+            _state.restore(job, entries, number)
+
+    @staticmethod
+    def _is_stale(job: Job, param: torch.Tensor, spec: Spec) -> bool:
+        binding = job.bindings.get(id(param))
+        if binding is None or binding.spec == spec:
+            return False
+        if binding.spec.shape != spec.shape and job.steps(binding.index):
+            raise ConfigError(
+                f"{spec.name!r} has changed its shape from {list(binding.spec.shape)} to "
+                f"{list(spec.shape)} since it was last updated: make a new optimizer"
+            )
+        return dataclasses.replace(spec, name=binding.spec.name) != binding.spec
+
+    def _set_aside(self, job: Job) -> None:
+        if job.holds_gradients:
+            raise ConfigError("a parameter's dtype, device or group changed between backward and step()")
+        self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
+        self._drop_job()
+
+    def _open(self, wanted: Wanted) -> None:
+        self.job = Job(self.settings, wanted)
+        self._finalizer = weakref.finalize(self, _close_quietly, self.job)
+        if self.carried or self.number:
+            _state.restore(self.job, self.carried, self.number)
+            self.carried = {}
+
+    def _drop_job(self) -> None:
+        job, self.job = self.job, None
+        if job:
+            self._finalizer.detach()
+            job.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.carried = {}
+        self._drop_job()

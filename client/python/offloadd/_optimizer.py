@@ -1,0 +1,313 @@
+"""The torch optimizers."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import ParamsT
+
+from . import _capi, _ranks, _state
+from ._errors import ConfigError, Error
+from ._job import Job, Settings
+from ._last_step import LastStep, Seconds
+from ._link import Link
+from ._loss_scale import LossScale, positive
+
+if TYPE_CHECKING:
+    from ._streaming import Streamer
+
+_log = logging.getLogger("offloadd")
+
+
+def _settings_of(group: Mapping[str, Any], number: int) -> _capi.Group:
+    if group.get("amsgrad"):
+        raise ConfigError("amsgrad is not supported")
+    try:
+        beta1, beta2 = group["betas"]
+        values = {"beta1": float(beta1), "beta2": float(beta2)}
+        values |= {key: float(group[key]) for key in ("lr", "eps", "weight_decay")}
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"group {number} needs numbers for lr, eps and weight_decay, and two betas ({error!r})"
+        ) from error
+    for key, value in values.items():
+        bound = 1 if key.startswith("beta") else math.inf
+        if not 0 <= value < bound:
+            raise ConfigError(f"group {number}: {key} is {value}; it must be in [0, {bound})")
+    return _capi.Group(
+        **values, l2_decay=not group["decoupled_weight_decay"], maximize=bool(group["maximize"])
+    )
+
+
+class Adam(torch.optim.Optimizer):
+    """torch.optim.Adam on fp32 master weights, held and updated by the daemon.
+
+    Args:
+        max_grad_norm: clips the global gradient norm inside step().
+        loss_scale: for fp16: a number, "dynamic", or a dict that changes any of "initial",
+            "window", "hysteresis" and "minimum". Then call `scale(loss).backward()`.
+        process_group: ranks with equal weights. They average gradients and split the state.
+        model_parallel_group: ranks with different weights. They share one norm and one skip.
+        reduce_dtype: torch.float32 reduces the gradients of 16-bit weights in fp32.
+        address: "unix:PATH" or "HOST:PORT".
+
+    `foreach` and `fused` are accepted and have no effect.
+    """
+
+    _decoupled = False
+    # GradScaler then calls step() on an overflow too, and leaves the unscaling to it.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        max_grad_norm: float | None = None,
+        loss_scale: float | str | Mapping[str, float] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        model_parallel_group: dist.ProcessGroup | None = None,
+        reduce_dtype: torch.dtype | None = None,
+        address: str | None = None,
+        maximize: bool = False,
+        amsgrad: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        del foreach, fused
+        _ranks.check_group("process_group", process_group)
+        _ranks.check_group("model_parallel_group", model_parallel_group)
+        if process_group is model_parallel_group and _ranks.size_of(process_group) > 1:
+            raise ConfigError("process_group and model_parallel_group are the same group")
+        if reduce_dtype not in (None, torch.float32):
+            raise ConfigError(f"reduce_dtype must be None or torch.float32, not {reduce_dtype!r}")
+        self.max_grad_norm = max_grad_norm
+        self._clip_norm()
+        self._scale = LossScale.parse(loss_scale)
+        self._scale_unused = self._scale.scale != 1
+        self._last = LastStep(loss_scale=self._scale.scale)
+        self._streamer: Streamer | None = None
+        self._link = Link(Settings(address, process_group, model_parallel_group), reduce_dtype)
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": self._decoupled,
+        }
+        _settings_of(defaults, 0)
+        super().__init__(params, defaults)
+        # Opening now reports a job that does not fit at once. It waits if the weights are not real
+        # yet, or if DataParallel may still bring ranks to share the state with.
+        alone = process_group is None and model_parallel_group is None
+        undecided = alone and _ranks.size_of(_ranks.default_group()) > 1
+        if not undecided and not any(_is_placeholder(p) for p in self._params()):
+            self._job()
+
+    def _params(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _job(self) -> Job | None:
+        job = self._link.current(self.param_groups)
+        if job and self._streamer:
+            self._streamer.watch(job)
+        return job
+
+    def _clip_norm(self) -> float:
+        if self.max_grad_norm in (None, 0, math.inf):
+            return 0
+        return positive("max_grad_norm", self.max_grad_norm)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            _settings_of(param_group, len(self.param_groups) - 1)
+            if self._link.job:
+                self._job()
+        except Error:
+            self.param_groups.pop()
+            raise
+        # Tools that find no state here run a dummy step to make some.
+        self.state.update((param, {}) for param in param_group["params"])
+
+    @property
+    def last_step(self) -> LastStep:
+        """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra` and `seconds`."""
+        if self._link.job:
+            result = _capi.StepResult()
+            with contextlib.suppress(Error):  # After a failure, what was last known.
+                self._link.job.call("last_step", result)
+                seconds = Seconds(result.send_seconds, result.update_seconds, result.wait_seconds)
+                self._last = dataclasses.replace(self._last, seconds=seconds)
+        return self._last
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss, in fp32, times the loss scale."""
+        self._scale_unused = False
+        return loss if self._scale.scale == 1 else loss.float() * self._scale.scale
+
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | bytes | None = None, *, extra: bytes | None = None
+    ) -> Any:
+        """Applies the gradients, or skips them if one is not finite. `extra` is kept with the step."""
+        loss = None
+        if callable(closure):
+            with torch.enable_grad():
+                loss = closure()
+        elif closure is not None:
+            extra = closure
+        if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
+            raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
+        extra = None if extra is None else bytes(extra)
+        options = self._step_options(extra)
+        job = self._job()
+        if job is None:
+            return loss
+        job.follow_moves()
+        result = self._send_and_step(job, options)
+        if result.skipped and self._scale.scale == 1 and not hasattr(self, "found_inf"):
+            _log.warning("offloadd: skipped the step after %d: a gradient is not finite", result.number)
+        if self._scale_unused:
+            self._scale_unused = False
+            _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
+        try:
+            self._scale.update(overflow=bool(result.skipped))
+        finally:
+            self._last = LastStep(
+                result.number, result.grad_norm, bool(result.skipped), self._scale.scale, extra
+            )
+        return loss
+
+    def _step_options(self, extra: bytes | None) -> _capi.StepOptions:
+        groups = [_settings_of(group, number) for number, group in enumerate(self.param_groups)]
+        grad_scale = getattr(self, "grad_scale", None)  # GradScaler sets this and found_inf.
+        return _capi.StepOptions(
+            groups=(_capi.Group * len(groups))(*groups),
+            group_count=len(groups),
+            max_grad_norm=self._clip_norm(),
+            loss_scale=self._scale.scale * (1 if grad_scale is None else float(grad_scale)),
+            extra=extra,
+            extra_bytes=len(extra or b""),
+            overflowed=bool(getattr(self, "found_inf", False)),
+        )
+
+    def _send_and_step(self, job: Job, options: _capi.StepOptions) -> _capi.StepResult:
+        if self._streamer:
+            return self._streamer.step(options)
+        listed = {id(param) for param in self._params()}
+        try:
+            for key, binding in reversed(job.bindings.items()):
+                if key in listed and binding.param.grad is not None:
+                    job.send(binding, binding.param.grad)
+            return job.step(options)
+        except Error:
+            # The gradients are still in .grad, and a second try must not count them twice.
+            with contextlib.suppress(Error):
+                job.discard_all()
+            raise
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._streamer:
+            self._streamer.discard()
+        super().zero_grad(set_to_none)
+
+    def synchronize(self) -> None:
+        """Waits until the weights of the last step are in place."""
+        if self._link.job:
+            self._link.job.synchronize()
+
+    def close(self) -> None:
+        """Waits for the weights, then frees the daemon's state."""
+        try:
+            if self._link.job and self._link.job.healthy:
+                self.synchronize()
+            self._last = self.last_step
+        finally:
+            if self._streamer:
+                self._streamer.detach()
+                self._streamer = None
+            self._link.close()
+
+    def _refreshed_job(self) -> Job | None:
+        job = self._job()
+        if job:
+            job.follow_moves()
+            job.call("refresh", job.stream())
+        return job
+
+    def read(self, param: torch.Tensor, state: str) -> torch.Tensor:
+        """A copy of the parameter's whole "master", "exp_avg" or "exp_avg_sq", in fp32 on the CPU.
+
+        Collective over `process_group`.
+        """
+        if state not in _capi.STATES:
+            raise ConfigError(f"there is no state {state!r}, only {', '.join(_capi.STATES)}")
+        job = self._refreshed_job() if state == "master" else self._job()
+        if job is None or id(param) not in job.bindings:
+            raise ConfigError("the optimizer has no state for this parameter: it is frozen, or not in it")
+        return job.read(job.bindings[id(param)], state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's state dict with whole fp32 tensors, plus "master". Collective over `process_group`."""
+        stepped = self._last.number or self._link.carried or self._link.closed
+        job = self._refreshed_job() if stepped else None
+        entries = _state.collect(job) if job else {}
+        placeholders = self.state
+        self.state = {p: entries[id(p)] for p in self._params() if id(p) in entries}  # type: ignore[assignment]
+        try:
+            packed = super().state_dict()
+        finally:
+            self.state = placeholders
+        packed["offloadd"] = {"version": _state.FORMAT_VERSION, "number": self._last.number}
+        if self._scale.dynamic:
+            packed["offloadd"]["loss_scale"] = self._scale.state()
+        return packed
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes its own state dict or torch's. As in torch, the model's weights are loaded apart."""
+        entries, number = _state.unpack(state_dict, self.param_groups, self._link.name_of)
+        for index, group in enumerate(state_dict["param_groups"]):
+            _settings_of({"maximize": False, "decoupled_weight_decay": False, **group}, index)
+        scale = self._scale.loaded(state_dict.get("offloadd", {}).get("loss_scale"))
+        self._link.load(self.param_groups, entries, number)
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        for group in self.param_groups:
+            group.setdefault("maximize", False)
+            group["decoupled_weight_decay"] = self._decoupled or group.get("decoupled_weight_decay", False)
+        self.state.update((param, {}) for param in self._params())
+        self._scale = scale
+        self._last = LastStep(number, loss_scale=scale.scale)
+
+    def __getstate__(self) -> NoReturn:
+        raise ConfigError("the state is in the daemon, so a copy would lack it: use state_dict()")
+
+
+def _is_placeholder(param: torch.Tensor) -> bool:
+    return isinstance(param, torch.nn.UninitializedParameter) or param.is_meta
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW on fp32 master weights. It takes the arguments of `offloadd.Adam`."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, **options)

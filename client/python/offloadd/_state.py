@@ -1,0 +1,95 @@
+"""Moving per-parameter state between a job and torch's state dict entries."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from . import _capi
+from ._errors import ConfigError
+from ._job import Job
+
+FORMAT_VERSION = 1
+
+Groups = list[dict[str, Any]]
+
+# By the parameter's id: "step", the two moments and, unless torch made the entry, "master".
+Entries = dict[int, Mapping[str, Any]]
+
+
+def collect(job: Job) -> Entries:
+    """As in torch, a parameter that was never updated has no entry."""
+    entries: Entries = {}
+    for key, binding in job.bindings.items():
+        if steps := job.steps(binding.index):
+            tensors = {state: job.read(binding, state) for state in _capi.STATES}
+            entries[key] = {"step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"), **tensors}
+    return entries
+
+
+def _step_dtype(steps: int) -> torch.dtype:
+    return torch.float32 if steps <= 1 << 24 else torch.float64
+
+
+def unpack(packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], str]) -> tuple[Entries, int]:
+    """Checks a state dict against `groups`. Returns its entries and how many steps it has had."""
+    if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
+        raise ConfigError('an optimizer\'s state dict has "state" and "param_groups"')
+    ours = packed.get("offloadd", {})
+    if ours.get("version", 1) > FORMAT_VERSION:
+        raise ConfigError(f"the state dict has format {ours['version']}: upgrade offloadd")
+    saved = [len(group["params"]) for group in packed["param_groups"]]
+    here = [len(group["params"]) for group in groups]
+    if saved != here:
+        raise ConfigError(f"the state dict has groups of {saved} parameters, not {here}")
+    entries: Entries = {}
+    unclaimed = dict(packed["state"])
+    for number, group in enumerate(packed["param_groups"]):
+        for position, key in enumerate(group["params"]):
+            if entry := unclaimed.pop(key, None):
+                param = groups[number]["params"][position]
+                _check_entry(entry, param, name_of(groups, number, position))
+                entries[id(param)] = entry
+    if unclaimed:
+        raise ConfigError(f"the state dict has state for {next(iter(unclaimed))!r}, which is in no group")
+    _check_count(ours.get("number", 0), "the state dict's step number")
+    return entries, max([int(ours.get("number", 0)), *(int(e["step"]) for e in entries.values())])
+
+
+def _check_entry(entry: object, param: torch.Tensor, name: str) -> None:
+    if not isinstance(entry, Mapping):
+        raise ConfigError(f"the state of {name!r} is not a dict")
+    for state in _capi.STATES:
+        values = entry.get(state)
+        if values is None and state == "master":
+            continue
+        if not isinstance(values, torch.Tensor) or not values.is_floating_point() or values.is_meta:
+            raise ConfigError(f"the state of {name!r} has no {state}")
+        if values.shape != param.shape or values.layout != torch.strided:
+            raise ConfigError(
+                f"the {state} of {name!r} has shape {list(values.shape)}, not {list(param.shape)}"
+            )
+    _check_count(entry.get("step"), f"the step of {name!r}")
+
+
+def _check_count(count: Any, what: str) -> None:
+    try:
+        whole = 0 <= float(count) < 2**53 and float(count).is_integer()
+    except (TypeError, ValueError, RuntimeError):
+        whole = False
+    if not whole:
+        raise ConfigError(f"{what} is {count!r}, not a count")
+
+
+def restore(job: Job, entries: Entries, number: int) -> None:
+    """Parameters without an entry start afresh."""
+    for key, binding in job.bindings.items():
+        entry = entries.get(key, {})
+        if job.steps(binding.index):
+            zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
+            entry = {"master": binding.param, "exp_avg": zeros, "exp_avg_sq": zeros, **entry}
+        for state in _capi.STATES:
+            if entry.get(state) is not None:
+                job.write(binding, state, entry[state])
+        job.call("set_steps", binding.index, int(entry.get("step", 0)))
+    job.call("set_steps", _capi.ALL, number)

@@ -1,0 +1,169 @@
+"""Sends each gradient during backward, and frees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from . import _capi
+from ._errors import ConfigError
+from ._job import Job
+
+
+class SentGradient(torch.Tensor):
+    """Stands in `.grad` from the end of backward until step(). It has no values.
+
+    With None there, clip_grad_norm_ or a GradScaler would find nothing to do and say nothing.
+    """
+
+    zeroed = False
+
+    @classmethod
+    def of(cls, param: torch.Tensor) -> "SentGradient":
+        dtype = getattr(param, "grad_dtype", None) or param.dtype
+        return param.new_zeros((), dtype=dtype).expand(param.shape).as_subclass(cls)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, _: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.Tensor.zero_, torch._foreach_zero_):  # zero_grad(set_to_none=False)
+            for grad in args[0] if func is torch._foreach_zero_ else args:
+                if isinstance(grad, cls):
+                    grad.zeroed = True
+                else:
+                    grad.zero_()
+            return args[0]
+        if func in _HARMLESS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        raise ConfigError(
+            "offloadd.DataParallel has sent this gradient to the daemon, so it cannot be read or "
+            "changed. In place of clip_grad_norm_ give the optimizer max_grad_norm=, and read "
+            "last_step.grad_norm. In place of a GradScaler give it loss_scale=, and call "
+            "optimizer.scale(loss).backward()."
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return "<gradient sent to offloadd>"
+
+
+_HARMLESS = {
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("device", "dtype", "grad_fn", "is_cuda", "is_sparse", "layout", "ndim", "requires_grad", "shape")
+    ),
+    *(
+        getattr(torch.Tensor, name)
+        for name in ("dim", "element_size", "numel", "requires_grad_", "size", "untyped_storage")
+    ),
+    vars(torch._C.TensorBase)["grad"].__set__,
+}
+
+
+class Streamer:
+    """Brackets each backward pass, so that all ranks make the same collectives in it."""
+
+    def __init__(self, listed: Callable[[], list[torch.Tensor]]) -> None:
+        self._listed = listed
+        self._job: Job | None = None
+        self._hooks: dict[int, list[RemovableHandle]] = {}
+        self._stand_ins: dict[int, SentGradient] = {}
+        self._placed: list[torch.Tensor] = []  # Parameters that were given their stand-in.
+        self._in_pass = False
+
+    def watch(self, job: Job) -> None:
+        if job is not self._job:
+            self.detach()
+            self._job = job
+        for key, binding in job.bindings.items():
+            if key not in self._hooks and binding.param.requires_grad:
+                self._hooks[key] = [
+                    binding.param.register_hook(self.begin_pass),  # type: ignore[no-untyped-call]
+                    binding.param.register_post_accumulate_grad_hook(self._send),  # type: ignore[no-untyped-call]
+                ]
+                self._stand_ins[key] = SentGradient.of(binding.param)
+
+    def detach(self) -> None:
+        self._lift_stand_ins()
+        for handles in self._hooks.values():
+            for handle in handles:
+                handle.remove()
+        self._job, self._hooks, self._stand_ins, self._in_pass = None, {}, {}, False
+
+    def begin_pass(self, _: object = None) -> None:
+        """A hook, first of all on the model's outputs: one on a parameter may fire inside a
+        re-entrant checkpoint's own backward, whose end is not the end of the pass."""
+        if self._in_pass or self._job is None:
+            return
+        self._job.synchronize()
+        self._follow_script(self._job)
+        self._in_pass = True
+        torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
+
+    def end_pass(self) -> None:
+        """Also called from outside backward, in case that was cut short by an exception."""
+        if not self._in_pass or self._job is None:
+            return
+        self._in_pass = False
+        try:
+            self._job.call("end_pass")
+        finally:
+            self._place_stand_ins(self._job)
+
+    def _send(self, param: torch.Tensor) -> None:
+        if self._job is not None and param.grad is not None:
+            self._job.send(self._job.bindings[id(param)], param.grad)
+            param.grad = None
+
+    def _place_stand_ins(self, job: Job) -> None:
+        for key, stand_in in self._stand_ins.items():
+            param = job.bindings[key].param
+            if param.grad is None:
+                stand_in.zeroed = False
+                param.grad = stand_in
+                self._placed.append(param)
+
+    def _lift_stand_ins(self) -> list[torch.Tensor]:
+        """Returns the parameters whose gradient the script has cleared or replaced."""
+        cleared = []
+        for param in self._placed:
+            stand_in = self._stand_ins[id(param)]
+            if param.grad is not stand_in or stand_in.zeroed:
+                cleared.append(param)
+            if param.grad is stand_in:
+                param.grad = None
+        self._placed = []
+        return cleared
+
+    def _follow_script(self, job: Job) -> None:
+        cleared = self._lift_stand_ins()
+        if len(cleared) == len(self._stand_ins):
+            job.discard_all()
+        else:
+            for param in cleared:
+                job.call("discard", job.bindings[id(param)].index)
+
+    def discard(self) -> None:
+        if self._job is not None and self._job.healthy:
+            self._in_pass = False
+            self._job.discard_all()
+        self._lift_stand_ins()
+
+    def step(self, options: _capi.StepOptions) -> _capi.StepResult:
+        job = self._job
+        assert job is not None
+        self.end_pass()
+        self._follow_script(job)
+        listed = {id(param) for param in self._listed()}
+        try:
+            for key, binding in reversed(job.bindings.items()):
+                if key in listed:
+                    self._send(binding.param)  # One that the script has set itself.
+                else:
+                    job.call("discard", binding.index)
+            return job.step(options)
+        except BaseException:
+            self._place_stand_ins(job)
+            raise

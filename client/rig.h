@@ -1,0 +1,83 @@
+// What the stages of the pipeline share: the four seams, two streams, the bucket buffers, and
+// waits that have a deadline.
+#ifndef CLIENT_RIG_H_
+#define CLIENT_RIG_H_
+
+#include <array>
+
+#include "absl/functional/function_ref.h"
+#include "client/collective/collective.h"
+#include "client/courier.h"
+#include "client/transport/transport.h"
+
+namespace offloadd {
+
+class Rig {
+ public:
+  struct Buffer {
+    char* data = nullptr;
+    Owned handoff;  // An event that carries the bucket from one stream to the next.
+    Owned done;     // An event for the last device work that uses the buffer or its window.
+  };
+
+  Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
+      std::unique_ptr<Collective> model, Seconds timeout);
+
+  // Creates the streams and events.
+  Status Start();
+
+  // Stops the courier, ends the session and waits briefly for the streams. If it returns false,
+  // work is stuck on the device, and destroying the rig would hang or free memory still in use.
+  bool Shutdown();
+
+  Device& device() const { return *device_; }
+  Collective& data() const { return *data_; }
+  Collective& model() const { return *model_; }
+  Transport& transport() const { return *transport_; }
+  void set_transport(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
+  Courier& courier() { return courier_; }
+  Seconds timeout() const { return timeout_; }
+
+  // Whether buckets go through collectives, so that all ranks must handle them in one order.
+  bool lockstep() const { return data_->size() > 1; }
+
+  Stream work_stream() const { return work_stream_.get(); }  // Collectives and kernels.
+  Stream copy_stream() const { return copy_stream_.get(); }
+  Buffer& buffer(int index) { return buffers_[index]; }
+
+  // No buffer may be in use. A failure keeps the old ones.
+  Status GrowBuffers(int64_t bytes_each);
+
+  // Makes later work on `next` wait for the work now on `first`.
+  Status Order(Stream first, const Owned& event, Stream next, const char* what);
+
+  // For the trainer's threads. They watch the collectives, and give up with kAborted.
+  Status AwaitEvent(const Owned& event, const char* what);
+  Status AwaitTicket(Courier::Ticket ticket);
+  Status AwaitCourier() { return AwaitTicket(courier_.last_ticket()); }
+  Status CopyAndAwait(void* to, const void* from, int64_t bytes, Stream stream);
+  Status FollowCaller(Stream stream);
+  StatusOr<wire::Reply> Call(const wire::Request& request);
+
+  // For the courier, which must leave the communicators alone. It ends when the courier is stopped.
+  Status CourierAwaitEvent(const Owned& event, const char* what);
+
+ private:
+  Status PollUntil(const Owned& event, const char* what, absl::FunctionRef<Status()> check);
+  Status CheckPeers(Clock::time_point start, const char* what);
+
+  const std::unique_ptr<Device> device_;
+  const std::unique_ptr<Collective> data_, model_;
+  const Seconds timeout_;
+  std::unique_ptr<Transport> transport_;
+  Owned work_stream_, copy_stream_;
+  Owned event_;  // The trainer's, for waits within one call.
+  Owned memory_;
+  int64_t buffer_bytes_ = 0;
+  std::array<Buffer, kBuffers> buffers_;
+  Courier courier_;
+};
+
+}  // namespace offloadd
+
+#endif  // CLIENT_RIG_H_

@@ -54,7 +54,7 @@ def cuda_library(name, src, hdrs = [], deps = [], **kwargs):
         outs = [name + ".pic.o"],
         cmd = "%s -c -O3 -std=c++20 -I. -Xcompiler=-fPIC %s $(location %s) -o $@" %
               (NVCC, " ".join(codes), src),
-        target_compatible_with = REQUIRES_CUDA,
+        target_compatible_with = kwargs.get("target_compatible_with", REQUIRES_CUDA),
     )
     native.cc_library(
         name = name,

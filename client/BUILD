@@ -2,6 +2,12 @@ load("@cuda//:defs.bzl", "HAVE_CUDA", "REQUIRES_CUDA")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
+exports_files([
+    "device/cuda_device.cc",
+    "offload.h",
+    "offload_cpp.h",
+])
+
 cc_library(
     name = "headers",
     hdrs = [
@@ -21,7 +27,7 @@ cc_library(
     ],
 )
 
-# Needs the kernels and a CUDA runtime: the real ones, or the tests' simulation.
+
 cc_library(
     name = "cuda_device",
     srcs = ["device/cuda_device.cc"],

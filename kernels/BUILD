@@ -6,10 +6,7 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-exports_files([
-    "move_cuda.cu",
-    "move_cuda.h",
-])
+exports_files(["move_cuda.cu"])
 
 cc_library(
     name = "dtype",

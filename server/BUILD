@@ -70,5 +70,18 @@ cc_binary(
         "-Wl,-rpath,$$ORIGIN",
         "-Wl,--gc-sections",
     ],
+    visibility = ["//visibility:public"],
     deps = [":daemon"],
+)
+
+cc_test(
+    name = "server_test",
+    srcs = [
+        "resources_test.cc",
+        "session_test.cc",
+    ],
+    deps = [
+        ":session",
+        "@sys//:gtest_main",
+    ],
 )

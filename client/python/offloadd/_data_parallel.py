@@ -110,8 +110,7 @@ class DataParallel(torch.nn.Module):
         if self._optimizer._link.closed:
             return
         if torch.is_grad_enabled():
-            if torch._C._current_graph_task_id() < 0:
-                self._streamer.end_pass()
+            self._streamer.drop_broken_pass()
             self._optimizer._job()
         # Compiled code reads its weights without running Python.
         if compiling or any(_is_compiled(part) for part in self.module.modules()):

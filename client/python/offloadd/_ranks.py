@@ -32,9 +32,9 @@ def check_group(name: str, group: object) -> None:
 
 def broadcast(group: dist.ProcessGroup | None, tensors: list[torch.Tensor]) -> None:
     """Gives every rank the first rank's values."""
-    if group is None or group.size() == 1:
-        return
-    dist._broadcast_coalesced(group, [t.detach() for t in tensors if t.numel()], 32 << 20, 0)
+    tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
+    if group is not None and group.size() > 1 and tensors:
+        dist._broadcast_coalesced(group, tensors, 32 << 20, 0)
 
 
 def _method(backend: Any, name: str, older_name: str) -> Any:

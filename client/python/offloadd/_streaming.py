@@ -1,5 +1,6 @@
 """Sends each gradient during backward, and frees it."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from . import _capi
 from ._errors import ConfigError
 from ._job import Job
+
+_log = logging.getLogger("offloadd")
 
 
 class SentGradient(torch.Tensor):
@@ -100,10 +103,9 @@ class Streamer:
         self._job.synchronize()
         self._follow_script(self._job)
         self._in_pass = True
-        torch.autograd.Variable._execution_engine.queue_callback(self.end_pass)
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
-    def end_pass(self) -> None:
-        """Also called from outside backward, in case that was cut short by an exception."""
+    def _end_pass(self) -> None:
         if not self._in_pass or self._job is None:
             return
         self._in_pass = False
@@ -111,6 +113,12 @@ class Streamer:
             self._job.call("end_pass")
         finally:
             self._place_stand_ins(self._job)
+
+    def drop_broken_pass(self) -> None:
+        """After a backward that raised, there is no telling which gradients the script has cleared."""
+        if self._in_pass and torch._C._current_graph_task_id() < 0:
+            _log.warning("offloadd: a backward pass did not finish, so this step's gradients are dropped")
+            self.discard()
 
     def _send(self, param: torch.Tensor) -> None:
         if self._job is not None and param.grad is not None:
@@ -154,7 +162,7 @@ class Streamer:
     def step(self, options: _capi.StepOptions) -> _capi.StepResult:
         job = self._job
         assert job is not None
-        self.end_pass()
+        self.drop_broken_pass()
         self._follow_script(job)
         listed = {id(param) for param in self._listed()}
         try:

@@ -1,0 +1,111 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <fstream>
+#include <latch>
+
+#include "server/budget.h"
+#include "server/pool.h"
+
+namespace offloadd {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+class Host : public testing::Test {
+ protected:
+  Host() { Write("/proc/meminfo", "MemTotal: 99999999 kB\nMemAvailable:   8388608 kB\n"); }
+  ~Host() override { std::filesystem::remove_all(root_); }
+  void Write(const std::string& path, const std::string& text) {
+    std::filesystem::create_directories(std::filesystem::path(root_ + path).parent_path());
+    std::ofstream(root_ + path) << text;
+  }
+  const std::string root_ = testing::TempDir() + "host";
+};
+
+TEST_F(Host, WithoutACgroupLimitHasItsAvailableMemory) {
+  Write("/proc/self/cgroup", "0::/a\n");
+  Write("/sys/fs/cgroup/a/memory.max", "max\n");
+  EXPECT_EQ(MemoryHeadroom(root_).bytes, 8 * kGiB);
+}
+
+TEST_F(Host, ObeysTheTightestAncestorInCgroupV2AndDiscountsCachedFiles) {
+  Write("/proc/self/cgroup", "0::/job/step\n");
+  Write("/sys/fs/cgroup/job/step/memory.max", "max\n");
+  Write("/sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  Write("/sys/fs/cgroup/job/memory.max", "4000\n");
+  Write("/sys/fs/cgroup/job/memory.current", "3000\n");
+  Write("/sys/fs/cgroup/job/memory.stat", "anon 1\ninactive_file 500\nactive_file 200\n");
+  Write("/sys/fs/cgroup/job/cpu.max", "50000 100000\n");
+  EXPECT_EQ(MemoryHeadroom(root_).bytes, 1700);
+  EXPECT_THAT(MemoryHeadroom(root_).bound, HasSubstr("cgroup"));
+  EXPECT_EQ(UsableCpus(root_), 1);
+}
+
+TEST_F(Host, ReadsCgroupV1InAContainerWhoseMountIsItsOwnGroup) {
+  Write("/proc/self/cgroup", "4:memory:/docker/x\n3:cpuset:/\n2:cpu,cpuacct:/docker/x\n");
+  Write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
+  Write("/sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+  Write("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "100000\n");
+  Write("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(MemoryHeadroom(root_).bytes, 3000);
+  EXPECT_EQ(UsableCpus(root_), 1);
+}
+
+Status Succeed() { return {}; }
+
+TEST(Budget, CountsGrantsAgainstTheLimitUntilTheyAreDropped) {
+  Budget budget(4 * kGiB, [] { return Headroom{100 * kGiB, "on this host"}; });
+  auto first = budget.Admit(3 * kGiB, "a", Succeed);
+  ASSERT_TRUE(first.ok());
+  const auto second = budget.Admit(kGiB, "b", [] { return absl::InternalError("must not allocate"); });
+  EXPECT_TRUE(absl::IsResourceExhausted(second.status()));
+  EXPECT_THAT(std::string(second.status().message()), HasSubstr("b needs 1.00 GiB (1073741824 bytes)"));
+  first->reset();
+  EXPECT_FALSE(budget.Admit(kGiB, "b", [] { return absl::InternalError(""); }).ok());
+  EXPECT_EQ(budget.granted(), 0);
+}
+
+TEST(Budget, DoesNotPromiseMemoryThatAnotherJobIsStillTouching) {
+  Budget budget(0, [] { return Headroom{4 * kGiB, "on this host"}; });
+  const auto outer = budget.Admit(3 * kGiB, "a", [&] { return budget.Admit(3 * kGiB, "b", Succeed).status(); });
+  EXPECT_THAT(std::string(outer.status().message()), HasSubstr("b needs"));
+}
+
+TEST(Pool, RunsOnAllItsThreadsAndReportsOnlyLeadingTasksAsDone) {
+  Pool pool(3);
+  std::latch together(3);
+  std::latch release(1);
+  const auto work = pool.Start(3, [&](int64_t index, int) {
+    together.arrive_and_wait();
+    if (index == 1) release.wait();
+    return Status();
+  });
+  EXPECT_EQ(*work->Await(1), 1);
+  release.count_down();
+  EXPECT_GE(*work->Await(2), 2);
+  EXPECT_TRUE(work->AwaitAll().ok());
+}
+
+TEST(Pool, LetsSmallWorkPassLargeWork) {
+  Pool pool(1);
+  std::atomic<bool> small_done = false;
+  std::atomic<int64_t> before_small = 0;
+  constexpr int64_t kLarge = 20'000;
+  const auto large = pool.Start(kLarge, [&](int64_t, int) {
+    if (small_done) return Status();
+    ++before_small;
+    usleep(100);
+    return Status();
+  });
+  ASSERT_TRUE(pool.Run(2, [](int64_t, int) { return Status(); }).ok());
+  small_done = true;
+  ASSERT_TRUE(large->AwaitAll().ok());
+  EXPECT_LT(before_small, kLarge);
+}
+
+}  // namespace
+}  // namespace offloadd

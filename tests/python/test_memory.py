@@ -1,0 +1,76 @@
+"""Counts of bytes, which do not depend on the machine."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from daemons import Daemon
+
+import offloadd
+
+LAYERS, WIDTH = 32, 2000
+PARAMETERS = LAYERS * WIDTH * WIDTH  # 128M
+BUCKET = 2 * 2**23  # The default, in bytes of bf16.
+
+
+def own_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def make_model(device):
+    layers = (torch.nn.Linear(WIDTH, WIDTH, False, device, torch.bfloat16) for _ in range(LAYERS))
+    return torch.nn.Sequential(*layers), torch.ones(1, WIDTH, device=device, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("passes", "bound"), [(1, 14.5), (2, 18.5)])
+def test_host_bytes_for_each_parameter(passes, bound, record_property):
+    model, x = make_model("cpu")
+    model(x).sum().backward()  # Brings in torch's own buffers.
+    model.zero_grad()
+    with Daemon() as daemon:
+        before = own_bytes("RssAnon")
+        optimizer = offloadd.AdamW(model.parameters(), address=daemon.address)
+        wrapped = offloadd.DataParallel(model, optimizer)
+        peaks = []
+        for _ in range(4):
+            for _ in range(passes):
+                wrapped(x).sum().backward()
+            optimizer.step()
+            optimizer.synchronize()
+            peaks.append(daemon.status_bytes("VmHWM"))
+        # The daemon has touched every page of its shared memory, so its peak counts them all.
+        record_property("bytes_per_parameter", peaks[-1] / PARAMETERS)
+        assert bound - 0.5 < peaks[-1] / PARAMETERS <= bound
+        assert peaks[-1] - peaks[0] < 1 << 20
+        assert daemon.ask("status")["memory_used_bytes"] == pytest.approx(peaks[-1], rel=0.02)
+        assert own_bytes("RssAnon") - before < 4 * BUCKET + (64 << 20) < 2 * PARAMETERS
+        optimizer.close()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_cuda_holds_four_buckets_and_one_gradient(record_property):
+    model, x = make_model("cuda")
+    warm = offloadd.AdamW([model[0].weight])  # Loads the kernels, whose code takes device memory.
+    model(x).sum().backward()
+    warm.step()
+    warm.close()
+    model.zero_grad()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    allocated, outside = torch.cuda.memory_allocated(), outside_torch()
+    optimizer = offloadd.AdamW(model.parameters())
+    wrapped = offloadd.DataParallel(model, optimizer)
+    for _ in range(4):
+        wrapped(x).sum().backward()
+        optimizer.step()
+    inside, outside = torch.cuda.max_memory_allocated() - allocated, outside_torch() - outside
+    record_property("torch_and_library_bytes", (inside, outside))
+    assert inside < 2 * WIDTH * WIDTH + (2 << 20)
+    assert outside <= 4 * BUCKET + (4 << 20)
+    optimizer.close()
+
+
+def outside_torch():
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()

@@ -1,0 +1,41 @@
+load("@cuda//:defs.bzl", "REQUIRES_NCCL")
+
+cc_library(
+    name = "simulation",
+    testonly = True,
+    srcs = [
+        "kernels.cc",
+        "memory.cc",
+        "nccl.cc",
+        "sabotage.cc",
+        "streams.cc",
+    ],
+    hdrs = [
+        "sabotage.h",
+        "simulation.h",
+    ],
+    copts = ["-fno-strict-aliasing"],
+    linkopts = ["-Wl,--export-dynamic-symbol=nccl*"],
+    target_compatible_with = REQUIRES_NCCL,
+    textual_hdrs = [
+        "//client:device/cuda_device.cc",
+        "//kernels:move_cuda.cu",
+    ],
+    deps = [
+        "//client:device",
+        "//kernels:move_cuda_header",
+    ],
+    alwayslink = True,
+)
+
+cc_test(
+    name = "pipeline_test",
+    srcs = ["pipeline_test.cc"],
+    deps = [
+        ":simulation",
+        "//client:pipeline",
+        "//tests:scenario",
+        "//tests:test_daemon",
+        "@sys//:gtest_main",
+    ],
+)

@@ -13,6 +13,8 @@
 
 namespace offloadd {
 
+inline constexpr int64_t kHugePageBytes = 2 << 20;
+
 constexpr int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 // At least one page, since nothing smaller can be mapped or pinned.
@@ -41,14 +43,23 @@ class Mapping {
  public:
   Mapping() = default;
 
-  // Maps `fd` shared, or anonymous memory if it is -1.
+  // Maps `fd` shared, or anonymous memory if it is -1. `size` is whole pages.
   static StatusOr<Mapping> Create(int fd, int64_t size) {
-    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                      fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
-    if (data == MAP_FAILED) return SystemError(errno, "cannot map ", size, " bytes");
-    for (const int advice : {MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE}) madvise(data, size, advice);
+    // Huge pages need an aligned address, so reserve more and keep the aligned part.
+    const int64_t slack = size < kHugePageBytes ? 0 : kHugePageBytes;
+    void* reserved = mmap(nullptr, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reserved == MAP_FAILED) return SystemError(errno, "cannot map ", size, " bytes");
+    const int64_t before = slack == 0 ? 0 : -reinterpret_cast<intptr_t>(reserved) & (slack - 1);
+    char* data = static_cast<char*>(reserved) + before;
+    if (before > 0) munmap(reserved, before);
+    if (slack > 0) munmap(data + size, slack - before);
     Mapping mapping;
-    mapping.data_ = {static_cast<char*>(data), Unmap{size}};
+    mapping.data_ = {data, Unmap{size}};
+    const int flags = MAP_FIXED | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
+    if (mmap(data, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED) {
+      return SystemError(errno, "cannot map ", size, " bytes");
+    }
+    for (const int advice : {MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE}) madvise(data, size, advice);
     return mapping;
   }
 

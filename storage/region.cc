@@ -17,6 +17,13 @@ StatusOr<Region> Region::Create(const char* name, int64_t bytes) {
 }
 
 Status Region::Populate(int64_t offset, int64_t bytes) const {
+  // Most systems give shared memory huge pages only on this request (Linux 6.1), and only around a
+  // page that exists. Where it is refused, small pages do.
+  constexpr int kCollapse = 25;
+  for (int64_t at = offset; at + kHugePageBytes <= offset + bytes; at += kHugePageBytes) {
+    madvise(At<char>(at), 1, MADV_POPULATE_WRITE);
+    if (madvise(At<char>(at), kHugePageBytes, kCollapse) != 0) break;
+  }
   if (madvise(At<char>(offset), bytes, MADV_POPULATE_WRITE) == 0) return {};
   // Linux before 5.14 does not know the advice.
   if (errno == EINVAL && fallocate(fd(), 0, offset, bytes) == 0) return {};

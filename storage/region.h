@@ -16,7 +16,7 @@ class Region {
   static StatusOr<Region> Create(const char* name, int64_t bytes);
 
   // Backs the pages of [offset, offset + bytes) now, so that a shortage is an error here and not a
-  // stall or a signal in a step. `offset` is a multiple of the page size. Thread-safe.
+  // stall or a signal in a step. `offset` is a multiple of kHugePageBytes. Thread-safe.
   Status Populate(int64_t offset, int64_t bytes) const;
 
   template <typename T>

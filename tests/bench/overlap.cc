@@ -105,7 +105,7 @@ class Trainer {
   offload::Job job_;
 };
 
-void Run(int64_t parameters, int threads) {
+void Measure(int64_t parameters, int threads) {
   const TestDaemon daemon({.threads = threads});
   Trainer trainer(daemon, parameters);
   Samples updates, forwards, overlapped, serial;
@@ -136,7 +136,7 @@ int main(int argc, char** argv) try {
   using offloadd::Machine;
   if (!Machine::Present()) return puts("skipped: there is no GPU") < 0 ? 1 : 0;
   const int threads = argc > 2 ? std::stoi(argv[2]) : offloadd::UsableCpus("") - Machine::kSpareCores;
-  offloadd::Run(offloadd::ParametersFrom(argc, argv), std::max(threads, 1));
+  offloadd::Measure(offloadd::ParametersFrom(argc, argv), std::max(threads, 1));
   return 0;
 } catch (const std::exception& error) {
   return offloadd::Finish(absl::InternalError(error.what()));

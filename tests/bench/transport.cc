@@ -62,7 +62,7 @@ StatusOr<double> TimeGrpc(BareShard& shard, bool up) {
   return SecondsSince(start);
 }
 
-Status Run(int64_t parameters) {
+Status Measure(int64_t parameters) {
   const TestDaemon daemon;
   BareShard shard;
   PlainTcp tcp;
@@ -92,4 +92,4 @@ Status Run(int64_t parameters) {
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) { return offloadd::Finish(offloadd::Run(offloadd::ParametersFrom(argc, argv))); }
+int main(int argc, char** argv) { return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv))); }

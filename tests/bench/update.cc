@@ -85,7 +85,7 @@ StatusOr<double> TimeUpdate(BareShard& shard, int64_t sequence) {
   return SecondsSince(start);
 }
 
-Status Run(int64_t parameters) {
+Status Measure(int64_t parameters) {
   const TestDaemon daemon;
   Pool pool(UsableCpus(""));
   BareShard shard;
@@ -93,6 +93,10 @@ Status Run(int64_t parameters) {
   ASSIGN_OR_RETURN(const Region state, AllocateRegion("limit", 12 * parameters, pool));
   ASSIGN_OR_RETURN(const Region slots, AllocateRegion("limit", 2 * parameters, pool));
   const std::vector<BFloat16> gradient = RandomValues(shard.plan.bucket_elements());
+  // Some memory systems move zeros faster than real data.
+  for (const Region* region : {&state, &slots}) {
+    for (int64_t at = 0; at < region->size(); at += 2 << 20) memcpy(region->At<char>(at), gradient.data(), 2 << 20);
+  }
   Samples limit, update, ratio;
   for (int round = 0; round <= kRounds; ++round) {
     RETURN_IF_ERROR(DeliverAndPrepare(shard, gradient, round + 1));
@@ -115,4 +119,4 @@ Status Run(int64_t parameters) {
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) { return offloadd::Finish(offloadd::Run(offloadd::ParametersFrom(argc, argv))); }
+int main(int argc, char** argv) { return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv))); }

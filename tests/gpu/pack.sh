@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# pack.sh FOLDER: gathers what check.sh needs on a machine with only the driver, Python and torch.
+# pack.sh NAME: puts into NAME.tar.gz all that check.sh needs beside the driver, Python and torch.
 set -euo pipefail
 out=$1
 [[ -x bazel-bin/tests/gpu/gpu_test ]] || { echo "packing needs the CUDA toolkit and NCCL's header" >&2; exit 1; }
@@ -11,6 +11,8 @@ cp -r tests/python "$out/tests"
 cp tests/gpu/{check.sh,train_step.py} "$out"
 "$PYTHON" -m pip install -q --no-compile --target "$out/site" pytest
 find "$out" -name __pycache__ -prune -exec rm -r {} +
-size=$(du -sm --apparent-size "$out" | cut -f1)
-echo "$out has $size MiB. Copy it to the GPU machine and run its check.sh."
+tar -C "$(dirname "$out")" -czf "$out.tar.gz" "$(basename "$out")"
+rm -r "$out"
+size=$(du -m "$out.tar.gz" | cut -f1)
+echo "$out.tar.gz has $size MiB. Unpack it on the GPU machine and run its check.sh."
 ((size < 60))

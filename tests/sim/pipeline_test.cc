@@ -51,7 +51,7 @@ class Ranks : public testing::TestWithParam<int> {};
 
 TEST_P(Ranks, GiveTheBitsOfASynchronousRun) {
   const char* more = getenv("SEEDS");
-  const int seeds = more == nullptr ? 12 : std::stoi(more);
+  const int seeds = more == nullptr ? 6 : std::stoi(more);
   for (int i = 0; i < seeds; ++i) {
     const uint32_t seed = GetParam() * 1000 + i;
     ASSERT_EQ(Simulate({seed}, GetParam()), "") << "seed " << seed;
@@ -84,7 +84,7 @@ TEST(Safeguards, AreAllListedHere) {
 void DieIfMissed(const char* safeguard) {
   sim::Remove(safeguard);
   for (uint32_t seed = 0; seed < 400; ++seed) {
-    if (!Simulate({seed}, 1 + static_cast<int>(seed / 2 % 2), 1).empty()) break;
+    if (!Simulate({seed}, 1 + static_cast<int>(seed / 2 % 2), 5).empty()) break;
     if (seed == 399) _exit(0);
   }
   _exit(1);

@@ -30,8 +30,8 @@ pkg_config_repo(
         "protobuf": ["protobuf"],
     },
     tools = [
-        "protoc",
         "grpc_cpp_plugin",
+        "protoc",
     ],
 )
 

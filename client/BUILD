@@ -27,7 +27,6 @@ cc_library(
     ],
 )
 
-
 cc_library(
     name = "cuda_device",
     srcs = ["device/cuda_device.cc"],

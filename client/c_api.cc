@@ -23,12 +23,18 @@ offload_status Translate(const Status& status) {
   if (status.ok()) return OFFLOAD_OK;
   last_error = std::string(status.message());
   switch (status.code()) {
-    case absl::StatusCode::kInvalidArgument: return OFFLOAD_INVALID;
-    case absl::StatusCode::kResourceExhausted: return OFFLOAD_CAPACITY;
-    case absl::StatusCode::kUnavailable: return OFFLOAD_UNAVAILABLE;
-    case absl::StatusCode::kDataLoss: return OFFLOAD_DATA_LOSS;
-    case absl::StatusCode::kAborted: return OFFLOAD_PEER_LOST;
-    default: return OFFLOAD_FAILED;
+    case absl::StatusCode::kInvalidArgument:
+      return OFFLOAD_INVALID;
+    case absl::StatusCode::kResourceExhausted:
+      return OFFLOAD_CAPACITY;
+    case absl::StatusCode::kUnavailable:
+      return OFFLOAD_UNAVAILABLE;
+    case absl::StatusCode::kDataLoss:
+      return OFFLOAD_DATA_LOSS;
+    case absl::StatusCode::kAborted:
+      return OFFLOAD_PEER_LOST;
+    default:
+      return OFFLOAD_FAILED;
   }
 }
 
@@ -46,7 +52,8 @@ Status Use(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
   const std::lock_guard lock(handle->mutex);
   RETURN_IF_ERROR(handle->fatal);
   Status status = Catching([&] { return call(*handle->job); });
-  if (!absl::IsInvalidArgument(status) && !absl::IsResourceExhausted(status)) handle->fatal = status;
+  if (!absl::IsInvalidArgument(status) && !absl::IsResourceExhausted(status))
+    handle->fatal = status;
   if (absl::IsAborted(status)) handle->job->Abort();
   return status;
 }
@@ -69,7 +76,8 @@ offload_status offload_open(const offload_options* options, const offload_tensor
     *job = nullptr;
     auto handle = std::make_unique<offload_job>();
     ASSIGN_OR_RETURN(handle->job, offloadd::MakeJob(options));
-    Status status = Use(handle.get(), [&](Job& j) { return j.Open(offloadd::ParseTensors(tensors, count)); });
+    Status status =
+        Use(handle.get(), [&](Job& j) { return j.Open(offloadd::ParseTensors(tensors, count)); });
     if (status.ok()) {
       *job = handle.release();
     } else {
@@ -79,7 +87,8 @@ offload_status offload_open(const offload_options* options, const offload_tensor
   }));
 }
 
-offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count, void* stream) {
+offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
+                           void* stream) {
   return Call(job, [&](Job& j) { return j.Add(offloadd::ParseTensors(tensors, count), stream); });
 }
 
@@ -140,7 +149,8 @@ offload_status offload_read(offload_job* job, int64_t tensor, offload_state stat
   });
 }
 
-offload_status offload_write(offload_job* job, int64_t tensor, offload_state state, const float* values) {
+offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
+                             const float* values) {
   return Call(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(state));
     return j.Write(tensor, which, values);

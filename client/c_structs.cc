@@ -65,17 +65,20 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
                     .watch_weights = given.watch_weights != 0};
   if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
   return std::make_unique<Job>(
-      std::make_unique<Rig>(std::move(device), std::move(data), std::move(model), timeout), std::move(job));
+      std::make_unique<Rig>(std::move(device), std::move(data), std::move(model), timeout),
+      std::move(job));
 }
 
 Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count) {
-  if (count < 0 || count > kMaxTensors) return Invalid("a job may have 0 to ", kMaxTensors, " tensors");
+  if (count < 0 || count > kMaxTensors)
+    return Invalid("a job may have 0 to ", kMaxTensors, " tensors");
   std::vector<TensorSpec> specs(count);
   for (int64_t i = 0; i < count; ++i) {
     ASSIGN_OR_RETURN(const auto given, Unpack(tensors, i, "offload_tensor"));
     if (given.name == nullptr || given.dimensions < 0 || given.dimensions > kMaxDimensions ||
         (given.dimensions > 0 && given.shape == nullptr)) {
-      return Invalid("tensor ", i, " needs a name, and a shape of 0 to ", kMaxDimensions, " dimensions");
+      return Invalid("tensor ", i, " needs a name, and a shape of 0 to ", kMaxDimensions,
+                     " dimensions");
     }
     if ((given.flags & ~int64_t{OFFLOAD_SHARDED | OFFLOAD_DUPLICATE}) != 0) {
       return Invalid("tensor ", i, " has unknown flags");
@@ -101,9 +104,12 @@ StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
   }
   if (given.extra_bytes < 0 || given.extra_bytes > kMaxExtraBytes ||
       (given.extra_bytes > 0 && given.extra == nullptr)) {
-    return Invalid("extra has ", given.extra_bytes, " bytes; it must be readable and at most ", kMaxExtraBytes);
+    return Invalid("extra has ", given.extra_bytes, " bytes; it must be readable and at most ",
+                   kMaxExtraBytes);
   }
-  StepOptions step = {.max_grad_norm = given.max_grad_norm, .stream = given.stream, .overflowed = given.overflowed != 0};
+  StepOptions step = {.max_grad_norm = given.max_grad_norm,
+                      .stream = given.stream,
+                      .overflowed = given.overflowed != 0};
   step.prepare.set_loss_scale(given.loss_scale == 0 ? 1 : given.loss_scale);
   if (given.extra_bytes > 0) step.prepare.set_extra(given.extra, given.extra_bytes);
   for (int64_t i = 0; i < given.group_count; ++i) {

@@ -51,8 +51,9 @@ Status Council::Agree(Collective& group, const Status& mine) {
   RETURN_IF_ERROR(mine);
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (all[rank].empty()) continue;
-    return Error(static_cast<absl::StatusCode>(all[rank][0]), &group == &rig_.model() ? "model-parallel " : "",
-                 "rank ", rank, ": ", all[rank].substr(1));
+    return Error(static_cast<absl::StatusCode>(all[rank][0]),
+                 &group == &rig_.model() ? "model-parallel " : "", "rank ", rank, ": ",
+                 all[rank].substr(1));
   }
   return {};
 }
@@ -63,7 +64,8 @@ Status Council::Compare(Collective& group, const std::vector<std::string>& lines
   // Goes one line past the end, where a rank with more lines differs.
   for (size_t first = 0; group.size() > 1 && first <= lines.size(); first += kBlock) {
     std::string hashes;
-    for (size_t i = first; i < first + kBlock; ++i) AppendBytes(hashes, std::hash<std::string>()(line(i)));
+    for (size_t i = first; i < first + kBlock; ++i)
+      AppendBytes(hashes, std::hash<std::string>()(line(i)));
     ASSIGN_OR_RETURN(const auto all, Gather(group, hashes));
     for (size_t i = 0; i < kBlock; ++i) {
       const size_t at = i * sizeof(size_t);
@@ -73,7 +75,8 @@ Status Council::Compare(Collective& group, const std::vector<std::string>& lines
       if (other == all.end()) continue;
       ASSIGN_OR_RETURN(const auto texts, GatherUneven(group, line(first + i)));
       const int64_t rank = other - all.begin();
-      return Invalid("the ranks differ: rank 0 has ", texts[0], " where rank ", rank, " has ", texts[rank]);
+      return Invalid("the ranks differ: rank 0 has ", texts[0], " where rank ", rank, " has ",
+                     texts[rank]);
     }
   }
   return {};

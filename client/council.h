@@ -32,7 +32,8 @@ class Council {
   explicit Council(Rig& rig) : rig_(rig) {}
   Status Start();
 
-  // Each rank's bytes, in rank order. Gather needs them equally long; GatherUneven takes two rounds.
+  // Each rank's bytes, in rank order. Gather needs them equally long; GatherUneven takes two
+  // rounds.
   StatusOr<std::vector<std::string>> Gather(Collective& group, std::string_view mine);
   StatusOr<std::vector<std::string>> GatherUneven(Collective& group, std::string mine);
 

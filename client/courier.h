@@ -36,7 +36,8 @@ class Courier {
   StatusOr<bool> IsOver(Ticket ticket, Seconds patience) {
     std::unique_lock lock(mutex_);
     wanted_ = ticket;
-    const bool over = finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
+    const bool over =
+        finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
     RETURN_IF_ERROR(status_);
     return over;
   }

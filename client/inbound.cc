@@ -11,7 +11,8 @@ void Inbound::Start(Flags updated) {
   segments_ready_ = 0;
   update_seconds_ = 0;
   for (int64_t bucket = 0; bucket < std::ssize(plan_.buckets()); ++bucket) {
-    if (std::ranges::any_of(plan_.buckets()[bucket].pieces, [&](int64_t p) { return IsUpdated(p); })) {
+    if (std::ranges::any_of(plan_.buckets()[bucket].pieces,
+                            [&](int64_t p) { return IsUpdated(p); })) {
       queue_.push_back(bucket);
     }
   }
@@ -62,8 +63,10 @@ Status Inbound::Finish(size_t position) {
   const Bucket& bucket = plan_.buckets()[queue_[position]];
   Rig::Buffer& buffer = rig_.buffer(static_cast<int>(position % kBuffers));
   const Stream stream = rig_.work_stream();
-  RETURN_IF_ERROR(rig_.device().WaitOnStream(stream, buffer.handoff.get(), "weights to reach the device"));
-  if (rig_.lockstep()) RETURN_IF_ERROR(rig_.data().AllGather(buffer.data, bucket.slice.bytes, stream));
+  RETURN_IF_ERROR(
+      rig_.device().WaitOnStream(stream, buffer.handoff.get(), "weights to reach the device"));
+  if (rig_.lockstep())
+    RETURN_IF_ERROR(rig_.data().AllGather(buffer.data, bucket.slice.bytes, stream));
   std::map<DType, std::vector<Move>> moves;
   for (const int64_t index : bucket.pieces) {
     if (!IsUpdated(index)) continue;
@@ -73,7 +76,8 @@ Status Inbound::Finish(size_t position) {
                                      tensor.WeightsAt(piece.tensor_offset), piece.count,
                                      watch_.Rewriting(index)});
   }
-  for (const auto& [dtype, list] : moves) RETURN_IF_ERROR(rig_.device().Run(list, bucket.dtype, dtype, stream));
+  for (const auto& [dtype, list] : moves)
+    RETURN_IF_ERROR(rig_.device().Run(list, bucket.dtype, dtype, stream));
   return rig_.device().Record(buffer.done.get(), stream);
 }
 
@@ -94,7 +98,8 @@ Status Inbound::Wait(int64_t tensor, Stream stream) {
   RETURN_IF_ERROR(FinishThrough(position));
   // If the buffer has moved on, its event stands for a later bucket: safe, but a longer wait.
   if (position < unpacked_) return {};
-  return rig_.device().WaitOnStream(stream, rig_.buffer(static_cast<int>(position % kBuffers)).done.get(),
+  return rig_.device().WaitOnStream(stream,
+                                    rig_.buffer(static_cast<int>(position % kBuffers)).done.get(),
                                     "a layer's weights to be unpacked");
 }
 
@@ -102,7 +107,8 @@ Status Inbound::Drain() {
   if (queue_.empty()) return {};
   const size_t last = queue_.size() - 1;
   RETURN_IF_ERROR(FinishThrough(last));
-  RETURN_IF_ERROR(rig_.AwaitEvent(rig_.buffer(static_cast<int>(last % kBuffers)).done, "all weights to be unpacked"));
+  RETURN_IF_ERROR(rig_.AwaitEvent(rig_.buffer(static_cast<int>(last % kBuffers)).done,
+                                  "all weights to be unpacked"));
   queue_.clear();
   return rig_.data().Poll();
 }

@@ -38,9 +38,9 @@ class Inbound {
   Flags updated_;
   std::vector<int64_t> queue_;  // Buckets with an updated tensor. Empty once drained.
   std::vector<Courier::Ticket> tickets_;
-  size_t finished_ = 0;                // Positions whose unpacking is known to be queued.
-  std::atomic<size_t> unpacked_ = 0;   // Positions whose unpacking is known to be over.
-  int64_t segments_ready_ = 0;         // The courier's.
+  size_t finished_ = 0;               // Positions whose unpacking is known to be queued.
+  std::atomic<size_t> unpacked_ = 0;  // Positions whose unpacking is known to be over.
+  int64_t segments_ready_ = 0;        // The courier's.
   std::atomic<double> update_seconds_ = 0;
 };
 

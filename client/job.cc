@@ -13,13 +13,16 @@ namespace offloadd {
 namespace {
 
 std::string Describe(const TensorSpec& tensor) {
-  return absl::StrCat("tensor ", Quoted(tensor.name()), " [", absl::StrJoin(tensor.description.shape(), ", "),
-                      "] ", NameOf(tensor.dtype()), " with ", NameOf(tensor.slot_dtype()),
-                      " gradients in group ", tensor.description.group(), tensor.sharded ? ", sharded" : "",
+  return absl::StrCat("tensor ", Quoted(tensor.name()), " [",
+                      absl::StrJoin(tensor.description.shape(), ", "), "] ", NameOf(tensor.dtype()),
+                      " with ", NameOf(tensor.slot_dtype()), " gradients in group ",
+                      tensor.description.group(), tensor.sharded ? ", sharded" : "",
                       tensor.duplicate ? ", duplicate" : "");
 }
 
-bool IsEmpty(const TensorSpec& tensor) { return std::ranges::count(tensor.description.shape(), 0) > 0; }
+bool IsEmpty(const TensorSpec& tensor) {
+  return std::ranges::count(tensor.description.shape(), 0) > 0;
+}
 
 }  // namespace
 
@@ -86,12 +89,14 @@ Status Job::CheckIndex(int64_t tensor) const {
   return Invalid("there is no tensor ", tensor, " in a job of ", plan_.tensor_count());
 }
 
-Status Job::CheckArray(const TensorSpec& tensor, const char* role, const void* array, DType dtype) const {
+Status Job::CheckArray(const TensorSpec& tensor, const char* role, const void* array,
+                       DType dtype) const {
   if (IsEmpty(tensor)) return {};
   const bool usable = array != nullptr && reinterpret_cast<uintptr_t>(array) % SizeOf(dtype) == 0;
   Status status = usable ? rig_->device().CheckPointer(array) : Invalid("is null or misaligned");
   if (!absl::IsInvalidArgument(status)) return status;
-  return Invalid("the pointer to the ", role, " of tensor ", Quoted(tensor.name()), " ", status.message());
+  return Invalid("the pointer to the ", role, " of tensor ", Quoted(tensor.name()), " ",
+                 status.message());
 }
 
 Status Job::Add(Tensors tensors, Stream stream) {
@@ -102,7 +107,8 @@ Status Job::Add(Tensors tensors, Stream stream) {
   RETURN_IF_ERROR(watch_.Scan(edited_));
 
   Status status = tensors.status();
-  std::vector<std::string> lines = {absl::StrCat("buckets of ", plan_.bucket_elements(), " elements",
+  std::vector<std::string> lines = {absl::StrCat("buckets of ", plan_.bucket_elements(),
+                                                 " elements",
                                                  options_.accumulate ? " and accumulation" : "")};
   for (size_t i = 0; status.ok() && i < tensors->size(); ++i) {
     const TensorSpec& tensor = (*tensors)[i];
@@ -167,7 +173,8 @@ Status Job::Refresh(Stream stream) {
 
 Status Job::Rebind(int64_t tensor, void* weights) {
   RETURN_IF_ERROR(CheckIndex(tensor));
-  RETURN_IF_ERROR(CheckArray(plan_.tensor(tensor), "weights", weights, plan_.tensor(tensor).dtype()));
+  RETURN_IF_ERROR(
+      CheckArray(plan_.tensor(tensor), "weights", weights, plan_.tensor(tensor).dtype()));
   RETURN_IF_ERROR(inbound_.Drain());
   plan_.set_weights(tensor, weights);
   return {};

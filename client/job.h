@@ -59,7 +59,8 @@ class Job {
   Status Connect();
   Status Extend(std::vector<TensorSpec> tensors);
   Status CheckIndex(int64_t tensor) const;
-  Status CheckArray(const TensorSpec& tensor, const char* role, const void* array, DType dtype) const;
+  Status CheckArray(const TensorSpec& tensor, const char* role, const void* array,
+                    DType dtype) const;
   Status CheckStateCall(int64_t tensor, const float* values) const;
   StatusOr<Ballot> PrepareAndVote(const StatusOr<StepOptions>& options);
   Status Commit(const StepOptions& options, const Ballot& ballot, double unscale, double norm);

@@ -36,8 +36,9 @@ Status Job::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
   RETURN_IF_ERROR(CheckIndex(tensor));
   const TensorSpec& spec = plan_.tensor(tensor);
   if (dtype != spec.dtype() && dtype != spec.slot_dtype()) {
-    return Invalid("tensor ", Quoted(spec.name()), " takes ", NameOf(spec.slot_dtype()), " gradients, not ",
-                   NameOf(dtype), dtype == DType::kFloat32 ? ": set its grad_dtype to float32" : "");
+    return Invalid("tensor ", Quoted(spec.name()), " takes ", NameOf(spec.slot_dtype()),
+                   " gradients, not ", NameOf(dtype),
+                   dtype == DType::kFloat32 ? ": set its grad_dtype to float32" : "");
   }
   RETURN_IF_ERROR(CheckArray(spec, "gradient", grad, dtype));
   RETURN_IF_ERROR(Synchronize());
@@ -63,7 +64,8 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
                  .sent = outbound_.sent(),
                  .edited = edited_,
                  .late = outbound_.LateBuckets()};
-  for (size_t t = 0; t < edited_.size(); ++t) mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
+  for (size_t t = 0; t < edited_.size(); ++t)
+    mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
   const auto prepare = [&]() -> Status {
     RETURN_IF_ERROR(CheckPrepare(options->prepare, plan_.group_count()));
     mine.settings = HashOfSettings(*options, outbound_.history());
@@ -71,7 +73,8 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
     *request.mutable_prepare() = options->prepare;
     request.mutable_prepare()->set_sequence(sequence_ + 1);
     ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
-    if (reply.sum_squares_size() != plan_.segment_count()) return absl::InternalError("a short reply");
+    if (reply.sum_squares_size() != plan_.segment_count())
+      return absl::InternalError("a short reply");
     for (const Piece& piece : plan_.pieces()) {
       if (piece.segment < 0) continue;
       mine.sum_squares[piece.tensor] += reply.sum_squares(static_cast<int>(piece.segment));
@@ -98,7 +101,8 @@ Status Job::Step(StatusOr<StepOptions> options) {
       ASSIGN_OR_RETURN(ballot, PrepareAndVote(options));
     }
   }
-  const double unscale = 1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
+  const double unscale =
+      1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
   ASSIGN_OR_RETURN(const double norm, VoteOnNorm(*rig_, council_, plan_, ballot, unscale));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
@@ -120,7 +124,8 @@ Status Job::Commit(const StepOptions& options, const Ballot& ballot, double unsc
   commit.set_skip(!std::isfinite(norm));
   commit.set_updated(commit.skip() ? Flags(ballot.sent.size(), 0) : ballot.sent);
   // The formula of torch.nn.utils.clip_grad_norm_.
-  const double clip = options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
+  const double clip =
+      options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
   commit.set_scale(commit.skip() ? 0 : unscale * clip);
   ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
   ++sequence_;

@@ -97,7 +97,8 @@ typedef struct offload_tensor {
   const int64_t* shape;
   int32_t dimensions;
   offload_dtype dtype;
-  /* OFFLOAD_FLOAT32 to send, reduce and ship fp32 gradients for 16-bit weights. Default: `dtype`. */
+  /* OFFLOAD_FLOAT32 to send, reduce and ship fp32 gradients for 16-bit weights. Default: `dtype`.
+   */
   offload_dtype grad_dtype;
   int32_t group; /* Index into offload_step_options.groups. */
   int64_t flags;
@@ -120,7 +121,7 @@ typedef struct offload_step_options {
   double loss_scale;    /* Divides the gradients. Default 1. */
   const void* extra;    /* This rank's bytes, kept with the step. At most 16 MiB. */
   int64_t extra_bytes;
-  void* stream; /* The weights are overwritten only after its queued work. */
+  void* stream;       /* The weights are overwritten only after its queued work. */
   int64_t overflowed; /* Skip the step on all ranks, as if a gradient were not finite. */
 } offload_step_options;
 
@@ -129,8 +130,8 @@ typedef struct offload_step_result {
   int64_t number;   /* Steps applied so far. */
   int64_t skipped;  /* 1 if a gradient was not finite, so that nothing changed. */
   double grad_norm; /* Of the unscaled mean over ranks, before clipping. */
-  /* Seconds: the caller's in sending and in offload_step, the daemon's in the update (zero until the
-   * last weight is back), and the caller's in waiting for weights so far. */
+  /* Seconds: the caller's in sending and in offload_step, the daemon's in the update (zero until
+   * the last weight is back), and the caller's in waiting for weights so far. */
   double send_seconds, update_seconds, wait_seconds;
 } offload_step_result;
 
@@ -159,7 +160,8 @@ offload_status offload_discard(offload_job* job, int64_t tensor);
 
 /* Applies the sum of what was sent since the last step, averaged over ranks. A tensor with no
  * gradient on any rank is left alone. Returns once the update has started: until offload_wait or
- * offload_synchronize, the weights must not be read or written. `result` may be NULL. Collective. */
+ * offload_synchronize, the weights must not be read or written. `result` may be NULL. Collective.
+ */
 offload_status offload_step(offload_job* job, const offload_step_options* options,
                             offload_step_result* result);
 

@@ -12,7 +12,8 @@ namespace offload {
 
 class Error : public std::runtime_error {
  public:
-  explicit Error(offload_status status) : std::runtime_error(offload_last_error()), status_(status) {}
+  explicit Error(offload_status status)
+      : std::runtime_error(offload_last_error()), status_(status) {}
   offload_status status() const { return status_; }
 
  private:

@@ -46,14 +46,16 @@ Status Outbound::SendPiece(int64_t index, const char* grad, DType dtype, Stream 
   const Piece& piece = plan_.pieces()[index];
   BucketState& state = buckets_[piece.bucket];
   state.arrival = ++arrivals_;
-  if (rig_.lockstep() && (state.left || filled_[index])) return KeepLate(index, grad, dtype, stream);
+  if (rig_.lockstep() && (state.left || filled_[index]))
+    return KeepLate(index, grad, dtype, stream);
   if (filled_[index]) RETURN_IF_ERROR(Depart(piece.bucket));
   RETURN_IF_ERROR(MakeRoomFor(piece.bucket));
   RETURN_IF_ERROR(TakeBuffer(piece.bucket));
 
   // On the caller's stream, so that the caller may free the gradient at once.
   const Move pack = {grad, PlaceOf(piece), piece.count};
-  RETURN_IF_ERROR(rig_.device().Run({&pack, 1}, dtype, plan_.buckets()[piece.bucket].dtype, stream));
+  RETURN_IF_ERROR(
+      rig_.device().Run({&pack, 1}, dtype, plan_.buckets()[piece.bucket].dtype, stream));
   RETURN_IF_ERROR(rig_.Order(stream, rig_.buffer(state.buffer).handoff, rig_.work_stream(),
                              "a gradient to be packed"));
   MarkFilled(index);
@@ -118,7 +120,8 @@ Status Outbound::ZeroMissing(int64_t bucket) {
     char* begin = PlaceOf(plan_.pieces()[pieces[i]]);
     for (; i < pieces.size() && !filled_[pieces[i]]; ++i) MarkFilled(pieces[i]);
     const Piece& last = plan_.pieces()[pieces[i - 1]];
-    RETURN_IF_ERROR(rig_.device().Zero(begin, PlaceOf(last) + last.count * size - begin, rig_.work_stream()));
+    RETURN_IF_ERROR(
+        rig_.device().Zero(begin, PlaceOf(last) + last.count * size - begin, rig_.work_stream()));
   }
   return {};
 }
@@ -130,9 +133,11 @@ Status Outbound::Depart(int64_t index) {
   Rig::Buffer& buffer = rig_.buffer(state.buffer);
   if (rig_.lockstep()) {
     RETURN_IF_ERROR(ZeroMissing(index));
-    RETURN_IF_ERROR(rig_.data().ReduceScatter(buffer.data, bucket.slice_elements, bucket.dtype, rig_.work_stream()));
+    RETURN_IF_ERROR(rig_.data().ReduceScatter(buffer.data, bucket.slice_elements, bucket.dtype,
+                                              rig_.work_stream()));
   }
-  RETURN_IF_ERROR(rig_.Order(rig_.work_stream(), buffer.handoff, rig_.copy_stream(), "a bucket to be reduced"));
+  RETURN_IF_ERROR(
+      rig_.Order(rig_.work_stream(), buffer.handoff, rig_.copy_stream(), "a bucket to be reduced"));
 
   // The daemon may still be reading these slots for the pass before.
   RETURN_IF_ERROR(rig_.AwaitTicket(state.ticket));
@@ -191,7 +196,8 @@ Status Outbound::Discard(int64_t begin_tensor, int64_t end_tensor) {
   request.mutable_discard()->set_end(end_tensor);
   RETURN_IF_ERROR(rig_.Call(request).status());
   std::fill(sent_.begin() + begin_tensor, sent_.begin() + end_tensor, 0);
-  std::erase_if(late_, [&](const auto& entry) { return sent_[plan_.pieces()[entry.first].tensor] == 0; });
+  std::erase_if(late_,
+                [&](const auto& entry) { return sent_[plan_.pieces()[entry.first].tensor] == 0; });
   history_ = history_ * 1'000'003 + begin_tensor + 1;
   if (end_tensor - begin_tensor == plan_.tensor_count()) history_ = passes_ = 0;
   return {};

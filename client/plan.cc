@@ -10,7 +10,9 @@
 namespace offloadd {
 
 Plan::Plan(int rank, int world_size, int64_t bucket_elements)
-    : rank_(rank), world_size_(world_size), bucket_elements_(RoundUp(bucket_elements, kAlignment * world_size)) {}
+    : rank_(rank),
+      world_size_(world_size),
+      bucket_elements_(RoundUp(bucket_elements, kAlignment * world_size)) {}
 
 Status Plan::CheckNew(const std::vector<TensorSpec>& tensors, std::vector<int64_t>& sizes) const {
   std::unordered_set<std::string_view> names;
@@ -18,7 +20,8 @@ Status Plan::CheckNew(const std::vector<TensorSpec>& tensors, std::vector<int64_
   int64_t most_pieces = std::ssize(pieces_);
   for (const TensorSpec& tensor : tensors) {
     ASSIGN_OR_RETURN(const int64_t size, CheckTensor(tensor.description));
-    if (!names.insert(tensor.name()).second) return Invalid("two tensors are named ", Quoted(tensor.name()));
+    if (!names.insert(tensor.name()).second)
+      return Invalid("two tensors are named ", Quoted(tensor.name()));
     sizes.push_back(size);
     most_pieces += size / bucket_elements_ + 2;
     if (std::ssize(names) > kMaxTensors) return Invalid("a job may have ", kMaxTensors, " tensors");
@@ -73,7 +76,8 @@ void Plan::PlaceSlices(wire::Add& add) {
   int64_t end = 0;
   for (Bucket& bucket : std::span(buckets_).subspan(extents_.back().buckets)) {
     const int64_t size = SizeOf(bucket.dtype);
-    bucket.slice = {static_cast<int>(extents_.size() - 1), RoundUp(end, 64), bucket.slice_elements * size};
+    bucket.slice = {static_cast<int>(extents_.size() - 1), RoundUp(end, 64),
+                    bucket.slice_elements * size};
     end = bucket.slice.offset + bucket.slice.bytes;
     for (const int64_t index : bucket.pieces) {
       Piece& piece = pieces_[index];
@@ -85,7 +89,8 @@ void Plan::PlaceSlices(wire::Add& add) {
       segment.set_offset(piece.tensor_offset + mine.offset);
       segment.set_count(mine.count);
       segment.set_slot_offset(bucket.slice.offset +
-                              (piece.bucket_offset + mine.offset - rank_ * bucket.slice_elements) * size);
+                              (piece.bucket_offset + mine.offset - rank_ * bucket.slice_elements) *
+                                  size);
     }
   }
   add.set_exchange_bytes(end);
@@ -134,7 +139,11 @@ std::vector<Run> Plan::Runs(const Bucket& bucket, absl::FunctionRef<bool(int64_t
     const int64_t start = (piece.bucket_offset + mine.offset) * size;
     if (runs.empty() || runs.back().end_segment != piece.segment) {
       const int64_t in_slice = start - rank_ * bucket.slice.bytes;
-      runs.push_back({piece.segment, 0, {bucket.slice.extent, bucket.slice.offset + in_slice, 0}, in_slice, start});
+      runs.push_back({piece.segment,
+                      0,
+                      {bucket.slice.extent, bucket.slice.offset + in_slice, 0},
+                      in_slice,
+                      start});
     }
     runs.back().end_segment = piece.segment + 1;
     runs.back().slots.bytes = start + mine.count * size - runs.back().buffer_offset;

@@ -14,12 +14,14 @@ struct TensorSpec {
   const std::string& name() const { return description.name(); }
   DType dtype() const { return static_cast<DType>(description.dtype()); }
   DType slot_dtype() const { return static_cast<DType>(description.slot_dtype()); }
-  char* WeightsAt(int64_t element) const { return static_cast<char*>(weights) + element * SizeOf(dtype()); }
+  char* WeightsAt(int64_t element) const {
+    return static_cast<char*>(weights) + element * SizeOf(dtype());
+  }
 
   wire::Tensor description;
   void* weights = nullptr;
-  bool sharded = false;    // OFFLOAD_SHARDED
-  bool duplicate = false;  // OFFLOAD_DUPLICATE
+  bool sharded = false;                    // OFFLOAD_SHARDED
+  bool duplicate = false;                  // OFFLOAD_DUPLICATE
   int64_t first_piece = 0, end_piece = 0;  // Set by the plan.
 };
 

@@ -11,7 +11,10 @@ constexpr Seconds kShutdownPatience(10);
 
 Rig::Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
          std::unique_ptr<Collective> model, Seconds timeout)
-    : device_(std::move(device)), data_(std::move(data)), model_(std::move(model)), timeout_(timeout) {}
+    : device_(std::move(device)),
+      data_(std::move(data)),
+      model_(std::move(model)),
+      timeout_(timeout) {}
 
 Status Rig::Start() {
   ASSIGN_OR_RETURN(work_stream_, device_->NewStream());
@@ -42,10 +45,12 @@ bool Rig::Shutdown() {
 Status Rig::GrowBuffers(int64_t bytes_each) {
   bytes_each = RoundUp(bytes_each, 256);
   if (bytes_each <= buffer_bytes_) return {};
-  // Not cleared: the padding between tensors goes through collectives, but nothing reads the result.
+  // Not cleared: the padding between tensors goes through collectives, but nothing reads the
+  // result.
   ASSIGN_OR_RETURN(memory_, device_->Allocate(bytes_each * kBuffers));
   buffer_bytes_ = bytes_each;
-  for (int i = 0; i < kBuffers; ++i) buffers_[i].data = static_cast<char*>(memory_.get()) + i * bytes_each;
+  for (int i = 0; i < kBuffers; ++i)
+    buffers_[i].data = static_cast<char*>(memory_.get()) + i * bytes_each;
   return {};
 }
 
@@ -71,8 +76,8 @@ Status Rig::CheckPeers(Clock::time_point start, const char* what) {
   RETURN_IF_ERROR(data_->Poll());
   RETURN_IF_ERROR(model_->Poll());
   if (Clock::now() - start < timeout_) return {};
-  return Error(absl::StatusCode::kAborted, "rank ", data_->rank(), " waited ", timeout_.count(), " s for ",
-               what, ": another rank, the device or the daemon is dead or stuck");
+  return Error(absl::StatusCode::kAborted, "rank ", data_->rank(), " waited ", timeout_.count(),
+               " s for ", what, ": another rank, the device or the daemon is dead or stuck");
 }
 
 Status Rig::AwaitEvent(const Owned& event, const char* what) {

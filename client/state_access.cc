@@ -14,7 +14,8 @@ Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
   read.set_state(state);
   for (const Piece& piece : plan_.PiecesOf(tensor)) {
     int64_t longest = 0;
-    for (int r = 0; r < group.size(); ++r) longest = std::max(longest, plan_.ShareOf(piece, r).count);
+    for (int r = 0; r < group.size(); ++r)
+      longest = std::max(longest, plan_.ShareOf(piece, r).count);
     for (int64_t at = 0; at < longest; at += kStride) {
       const auto count_of = [&](int rank) {
         return std::clamp<int64_t>(plan_.ShareOf(piece, rank).count - at, 0, kStride);
@@ -54,7 +55,8 @@ StatusOr<int64_t> StateAccess::WriteFrom(int64_t tensor, wire::State state, DTyp
       write.set_segment(piece.segment);
       write.set_offset(at);
       write.mutable_data()->resize(bytes);
-      RETURN_IF_ERROR(source(write.mutable_data()->data(), piece.tensor_offset + mine.offset + at, bytes));
+      RETURN_IF_ERROR(
+          source(write.mutable_data()->data(), piece.tensor_offset + mine.offset + at, bytes));
       ASSIGN_OR_RETURN(const wire::Reply reply, rig_.Call(request));
       replaced += reply.replaced();
     }
@@ -63,17 +65,21 @@ StatusOr<int64_t> StateAccess::WriteFrom(int64_t tensor, wire::State state, DTyp
 }
 
 Status StateAccess::Write(int64_t tensor, wire::State state, const float* values) {
-  return WriteFrom(tensor, state, DType::kFloat32, false, [&](char* to, int64_t element, int64_t bytes) {
-           memcpy(to, values + element, bytes);
-           return Status();
-         }).status();
+  return WriteFrom(tensor, state, DType::kFloat32, false,
+                   [&](char* to, int64_t element, int64_t bytes) {
+                     memcpy(to, values + element, bytes);
+                     return Status();
+                   })
+      .status();
 }
 
 StatusOr<int64_t> StateAccess::TakeWeights(int64_t tensor, bool merge) {
   const TensorSpec& spec = plan_.tensor(tensor);
-  return WriteFrom(tensor, wire::STATE_MASTER, spec.dtype(), merge, [&](char* to, int64_t element, int64_t bytes) {
-    return rig_.CopyAndAwait(to, spec.WeightsAt(element), bytes, rig_.work_stream());
-  });
+  return WriteFrom(tensor, wire::STATE_MASTER, spec.dtype(), merge,
+                   [&](char* to, int64_t element, int64_t bytes) {
+                     return rig_.CopyAndAwait(to, spec.WeightsAt(element), bytes,
+                                              rig_.work_stream());
+                   });
 }
 
 }  // namespace offloadd

@@ -10,7 +10,8 @@ namespace offloadd {
 // No weights may be on their way back.
 class StateAccess {
  public:
-  StateAccess(Rig& rig, Council& council, const Plan& plan) : rig_(rig), council_(council), plan_(plan) {}
+  StateAccess(Rig& rig, Council& council, const Plan& plan)
+      : rig_(rig), council_(council), plan_(plan) {}
 
   // Collective.
   Status Read(int64_t tensor, wire::State state, float* values);
@@ -25,7 +26,8 @@ class StateAccess {
  private:
   // Fills `to` with `bytes` of the tensor, starting at `element`.
   using Source = absl::FunctionRef<Status(char* to, int64_t element, int64_t bytes)>;
-  StatusOr<int64_t> WriteFrom(int64_t tensor, wire::State state, DType dtype, bool merge, Source source);
+  StatusOr<int64_t> WriteFrom(int64_t tensor, wire::State state, DType dtype, bool merge,
+                              Source source);
 
   Rig& rig_;
   Council& council_;

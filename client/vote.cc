@@ -19,7 +19,8 @@ void Join(Flags& flags, std::string_view& theirs) {
 }
 
 uint64_t IdentityOf(const TensorSpec& tensor) {
-  return std::hash<std::string>()(absl::StrCat(absl::StrJoin(tensor.description.shape(), ","), ":", tensor.name()));
+  return std::hash<std::string>()(
+      absl::StrCat(absl::StrJoin(tensor.description.shape(), ","), ":", tensor.name()));
 }
 
 struct Replica {
@@ -32,8 +33,9 @@ Status NotReplicas(const Plan& plan, uint64_t identity, size_t first_rank, size_
   for (int64_t t = 0; t < plan.tensor_count(); ++t) {
     if (IdentityOf(plan.tensor(t)) == identity) name = Quoted(plan.tensor(t).name());
   }
-  return Invalid("tensor ", name, " has the same name and shape on model-parallel ranks ", first_rank,
-                 " and ", rank, ", so it counts as a replica, but its gradients differ. If each rank "
+  return Invalid("tensor ", name, " has the same name and shape on model-parallel ranks ",
+                 first_rank, " and ", rank,
+                 ", so it counts as a replica, but its gradients differ. If each rank "
                  "holds its own values, set tensor_model_parallel = True on the parameter "
                  "(OFFLOAD_SHARDED in C)");
 }
@@ -70,10 +72,12 @@ StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine) {
   return joint;
 }
 
-StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot, double scale) {
+StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot,
+                            double scale) {
   if (rig.model().size() == 1 || absl::IsAborted(ballot.status)) {
     RETURN_IF_ERROR(ballot.status);
-    return std::sqrt(std::accumulate(ballot.sum_squares.begin(), ballot.sum_squares.end(), 0.0)) * scale;
+    return std::sqrt(std::accumulate(ballot.sum_squares.begin(), ballot.sum_squares.end(), 0.0)) *
+           scale;
   }
   double own = 0;
   std::string replicas;

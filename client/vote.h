@@ -20,9 +20,11 @@ struct Ballot {
 // status is any rank's failure. Collective over the data-parallel group.
 StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine);
 
-// The norm of the gradient times `scale`, over the model-parallel group, which counts replicas once.
-// It is not finite if any gradient is not. Fails on all ranks if one's ballot has. Collective.
-StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot, double scale);
+// The norm of the gradient times `scale`, over the model-parallel group, which counts replicas
+// once. It is not finite if any gradient is not. Fails on all ranks if one's ballot has.
+// Collective.
+StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot,
+                            double scale);
 
 }  // namespace offloadd
 

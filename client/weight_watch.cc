@@ -26,16 +26,18 @@ Status WeightWatch::Scan(Flags& edited) {
   std::map<DType, std::vector<Move>> moves;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const TensorSpec& tensor = plan_.tensor(pieces[i].tensor);
-    moves[tensor.dtype()].push_back({tensor.WeightsAt(pieces[i].tensor_offset), nullptr, pieces[i].count,
-                                     static_cast<uint64_t*>(sums_.get()) + 2 * i});
+    moves[tensor.dtype()].push_back({tensor.WeightsAt(pieces[i].tensor_offset), nullptr,
+                                     pieces[i].count, static_cast<uint64_t*>(sums_.get()) + 2 * i});
   }
   const Stream stream = rig_.work_stream();
-  for (const auto& [dtype, list] : moves) RETURN_IF_ERROR(rig_.device().Run(list, dtype, dtype, stream));
+  for (const auto& [dtype, list] : moves)
+    RETURN_IF_ERROR(rig_.device().Run(list, dtype, dtype, stream));
   std::vector<uint64_t> sums(2 * pieces.size());
   const auto bytes = static_cast<int64_t>(sums.size() * sizeof(uint64_t));
   RETURN_IF_ERROR(rig_.CopyAndAwait(sums.data(), sums_.get(), bytes, stream));
   for (size_t i = 0; i < pieces.size(); ++i) {
-    if (sums[2 * i] != (rewritten_[i] != 0 ? sums[2 * i + 1] : expected_[i])) edited[pieces[i].tensor] = 1;
+    if (sums[2 * i] != (rewritten_[i] != 0 ? sums[2 * i + 1] : expected_[i]))
+      edited[pieces[i].tensor] = 1;
     expected_[i] = sums[2 * i];
     rewritten_[i] = 0;
   }

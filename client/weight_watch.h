@@ -10,7 +10,8 @@ namespace offloadd {
 // compares each piece's fingerprint with the one taken when the piece was last written or checked.
 class WeightWatch {
  public:
-  WeightWatch(Rig& rig, const Plan& plan, bool enabled) : rig_(rig), plan_(plan), enabled_(enabled) {}
+  WeightWatch(Rig& rig, const Plan& plan, bool enabled)
+      : rig_(rig), plan_(plan), enabled_(enabled) {}
 
   bool enabled() const { return enabled_; }
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import offloadd
 import torch
 import transformers
 from tqdm import tqdm
 
-import offloadd
-
+DEFAULT_TOPICS = ("execmodel", "exceptions", "function", "class", "calls")
 MAX_GRAD_NORM = 1.0
 Update = Callable[[], None]
 
@@ -29,28 +29,43 @@ def count(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
-    add("--text", type=Path, help="a UTF-8 file, in place of Python's language reference")
+    add("--text", type=Path, help="a UTF-8 file, in place of parts of Python's manual")
     add("--steps", type=count, default=60, help="optimizer steps")
     add("--batch", type=count, default=2, help="sequences in each step")
     add("--length", type=count, default=128, help="tokens in each sequence")
-    add("--lr", type=float, default=1e-4, help="learning rate")
+    add("--lr", type=float, default=2e-4, help="learning rate")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of the model")
-    add("--compare", nargs="?", const="loss.png", metavar="PNG", help="also run torch's AdamW, and plot both")
+    add(
+        "--compare",
+        nargs="?",
+        const="loss.png",
+        metavar="PNG",
+        help="also run torch's AdamW, and plot both",
+    )
     add("--output", type=Path, help="a folder to save the model in")
     return parser.parse_args()
 
 
 def make_batches(tokenizer: Any, arguments: argparse.Namespace) -> torch.Tensor:
-    text = arguments.text.read_text("utf-8-sig") if arguments.text else "\n".join(topics.values())
+    """Shuffled passes over the text."""
+    text = "\n".join(topics[name] for name in DEFAULT_TOPICS)
+    if arguments.text:
+        text = arguments.text.read_text("utf-8-sig")
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if len(tokens) < arguments.length or arguments.length < 2:
         raise ValueError(f"--length must be from 2 to the text's {len(tokens)} tokens")
-    windows = tokens.unfold(0, arguments.length, 1)
-    chosen = torch.randint(len(windows), (arguments.steps, arguments.batch), generator=torch.Generator().manual_seed(0))
-    return windows[chosen]
+    sequences = tokens.unfold(0, arguments.length, arguments.length)
+    needed, generator = arguments.steps * arguments.batch, torch.Generator().manual_seed(0)
+    passes = [
+        torch.randperm(len(sequences), generator=generator)
+        for _ in range(0, needed, len(sequences))
+    ]
+    return sequences[torch.cat(passes)[:needed]].view(arguments.steps, arguments.batch, -1)
 
 
 def train(label: str, model: torch.nn.Module, update: Update, batches: torch.Tensor) -> list[float]:
@@ -87,7 +102,13 @@ def train_with_offloadd(model: torch.nn.Module, batches: torch.Tensor, lr: float
 
 
 def report(parameters: int, update_seconds: list[float]) -> None:
-    command = [sys.executable, "-c", "import offloadd._commands as c; c.control()", "jobs", "--json"]
+    command = [
+        sys.executable,
+        "-c",
+        "import offloadd._commands as c; c.control()",
+        "jobs",
+        "--json",
+    ]
     jobs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["jobs"]
     shards = itertools.chain.from_iterable(job["shards"] for job in jobs)
     held = min(shard["memory_bytes"] for shard in shards if shard["parameters"] == parameters)
@@ -95,7 +116,9 @@ def report(parameters: int, update_seconds: list[float]) -> None:
     if times := [seconds for seconds in update_seconds if seconds]:
         seconds = statistics.median(times)
         # Each parameter's 14 bytes are read once and written once.
-        print(f"update: {seconds * 1e3:.1f} ms, {28 * parameters / seconds / 1e9:.1f} GB/s read and written")
+        print(
+            f"update: {seconds * 1e3:.1f} ms, {28 * parameters / seconds / 1e9:.1f} GB/s read and written"
+        )
 
 
 def train_with_torch(model: torch.nn.Module, batches: torch.Tensor, lr: float) -> list[float]:
@@ -122,7 +145,9 @@ def plot(ours: list[float], theirs: list[float], title: str, path: str) -> None:
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes = figure.subplots()
     steps = range(1, len(ours) + 1)
-    axes.plot(steps, theirs, color="0.75", linewidth=5, label="torch.optim.AdamW, fp32 master weights")
+    axes.plot(
+        steps, theirs, color="0.75", linewidth=5, label="torch.optim.AdamW, fp32 master weights"
+    )
     axes.plot(steps, ours, color="C0", linewidth=1.5, label="offloadd.AdamW")
     axes.set(xlabel="step", ylabel="training loss", title=title)
     axes.legend(frameon=False)
@@ -136,7 +161,9 @@ def main(arguments: argparse.Namespace) -> None:
     batches = make_batches(tokenizer, arguments).to(arguments.device)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
     if arguments.length > getattr(model.config, "max_position_embeddings", arguments.length):
-        raise ValueError(f"--length is over the model's {model.config.max_position_embeddings} tokens")
+        raise ValueError(
+            f"--length is over the model's {model.config.max_position_embeddings} tokens"
+        )
     model = model.to(arguments.device, torch.bfloat16).train()
     twin = copy.deepcopy(model) if arguments.compare else None
     ours = train_with_offloadd(model, batches, arguments.lr)

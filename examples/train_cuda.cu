@@ -2,8 +2,8 @@
 //
 //   train_cuda [RANKS]
 //
-// Each layer's loss is its mean squared distance from the rank's number, so all weights should go to
-// the mean of those numbers.
+// Each layer's loss is its mean squared distance from the rank's number, so all weights should go
+// to the mean of those numbers.
 #include <cuda_bf16.h>
 #include <nccl.h>
 #include <sys/wait.h>
@@ -43,12 +43,19 @@ float Train(int device, int rank, ncclComm_t communicator) {
   std::vector<offload_tensor> tensors(kLayers);
   for (int layer = 0; layer < kLayers; ++layer) {
     names[layer] = "layer" + std::to_string(layer);
-    tensors[layer] = {.name = names[layer].c_str(), .shape = &kWidth, .dimensions = 1,
-                      .dtype = OFFLOAD_BFLOAT16, .weights = weights + layer * kWidth};
+    tensors[layer] = {.name = names[layer].c_str(),
+                      .shape = &kWidth,
+                      .dimensions = 1,
+                      .dtype = OFFLOAD_BFLOAT16,
+                      .weights = weights + layer * kWidth};
   }
   const offload_collective ranks = {.struct_size = sizeof ranks, .nccl_comm = communicator};
-  offload::Job job({.device = OFFLOAD_CUDA, .device_index = device, .stream = stream, .data_parallel = &ranks,
-                    .bucket_elements = kWidth}, tensors);
+  offload::Job job({.device = OFFLOAD_CUDA,
+                    .device_index = device,
+                    .stream = stream,
+                    .data_parallel = &ranks,
+                    .bucket_elements = kWidth},
+                   tensors);
 
   for (int step = 0; step < kSteps; ++step) {
     // A real forward pass runs each layer right after its wait, while later ones are still updated.
@@ -57,7 +64,8 @@ float Train(int device, int rank, ncclComm_t communicator) {
       Backward<<<kWidth / 256, 256, 0, stream>>>(weights + layer * kWidth, rank + 1, gradient);
       job.Send(layer, gradient, OFFLOAD_BFLOAT16, stream);
     }
-    job.Step({{.lr = 0.05, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-12}}, {.max_grad_norm = 1, .stream = stream});
+    job.Step({{.lr = 0.05, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-12}},
+             {.max_grad_norm = 1, .stream = stream});
   }
   job.Synchronize();
   __nv_bfloat16 first;
@@ -72,8 +80,10 @@ int RunRank(int rank, int ranks, const int id_pipe[2]) {
   if (ranks > devices) setenv("NCCL_HOSTID", std::to_string(rank).c_str(), 1);
   Check(cudaSetDevice(rank % devices));
   ncclUniqueId id;
-  bool ok = rank == 0 ? ncclGetUniqueId(&id) == ncclSuccess : read(id_pipe[0], &id, sizeof id) == sizeof id;
-  for (int other = 1; rank == 0 && other < ranks; ++other) ok = ok && write(id_pipe[1], &id, sizeof id) == sizeof id;
+  bool ok = rank == 0 ? ncclGetUniqueId(&id) == ncclSuccess
+                      : read(id_pipe[0], &id, sizeof id) == sizeof id;
+  for (int other = 1; rank == 0 && other < ranks; ++other)
+    ok = ok && write(id_pipe[1], &id, sizeof id) == sizeof id;
   ncclComm_t communicator = nullptr;
   if (!ok || ncclCommInitRank(&communicator, ranks, id, rank) != ncclSuccess) {
     throw std::runtime_error("NCCL did not start: run with NCCL_DEBUG=WARN");

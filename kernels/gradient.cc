@@ -89,8 +89,9 @@ void WidenAllImpl(const void* from, DType dtype, int64_t count, float* to) {
 
 void AccumulateImpl(const void* gradient, DType dtype, int64_t count, float* sum,
                     UndoRecord& undo) {
-  WithType(dtype,
-           [&]<typename T>(T) { AccumulateAll(static_cast<const T*>(gradient), count, sum, undo); });
+  WithType(dtype, [&]<typename T>(T) {
+    AccumulateAll(static_cast<const T*>(gradient), count, sum, undo);
+  });
 }
 
 }  // namespace offloadd::HWY_NAMESPACE

@@ -47,7 +47,8 @@ __global__ void MoveKernel(const __grid_constant__ Batch batch) {
   const auto* from = static_cast<const From*>(move.from);
   auto* to = static_cast<To*>(move.to);
 
-  const bool aligned = (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % 16 == 0;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % 16 == 0;
   const int64_t wide_end = aligned ? end - end % kLanes : begin;
   uint64_t hash = 0;
   for (int64_t i = begin + int64_t{threadIdx.x} * kLanes; i < wide_end;
@@ -99,9 +100,8 @@ cudaError_t Launch(std::span<const Move> moves, cudaStream_t stream) {
 
 cudaError_t MoveOnCuda(std::span<const Move> moves, DType from, DType to, cudaStream_t stream) {
   return WithType(from, [&](auto source) {
-    return WithType(to, [&](auto target) {
-      return Launch<decltype(source), decltype(target)>(moves, stream);
-    });
+    return WithType(
+        to, [&](auto target) { return Launch<decltype(source), decltype(target)>(moves, stream); });
   });
 }
 

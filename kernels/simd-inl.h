@@ -25,7 +25,8 @@ constexpr int64_t kPrefetchElements = 512;
 template <typename T>
 HWY_INLINE void PrefetchTile(const T* tile) {
   const char* ahead = reinterpret_cast<const char*>(tile + kPrefetchElements);
-  for (size_t byte = 0; byte < kTileElements * sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
+  for (size_t byte = 0; byte < kTileElements * sizeof(T); byte += 64)
+    __builtin_prefetch(ahead + byte);
 }
 
 // SIGKILL stops a thread between two instructions, so ordering the compiler is enough.

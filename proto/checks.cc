@@ -11,7 +11,8 @@ StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor) {
   const auto refuse = [&](const auto&... why) {
     return Invalid("tensor ", Quoted(tensor.name().substr(0, 200)), ": ", why...);
   };
-  if (tensor.name().empty() || std::ssize(tensor.name()) > kMaxNameBytes || !IsUtf8(tensor.name())) {
+  if (tensor.name().empty() || std::ssize(tensor.name()) > kMaxNameBytes ||
+      !IsUtf8(tensor.name())) {
     return refuse("a name is 1 to ", kMaxNameBytes, " bytes of UTF-8");
   }
   if (tensor.dtype() < 1 || tensor.dtype() > 3) return refuse("unknown dtype ", tensor.dtype());

@@ -8,7 +8,9 @@ namespace offloadd {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-inline double SecondsSince(Clock::time_point start) { return Seconds(Clock::now() - start).count(); }
+inline double SecondsSince(Clock::time_point start) {
+  return Seconds(Clock::now() - start).count();
+}
 
 }  // namespace offloadd
 

@@ -38,7 +38,8 @@ struct Endpoint {
 
 // gRPC reads its targets as URIs.
 inline std::string UnixTarget(const std::string& path) {
-  return "unix:" + absl::StrReplaceAll(path, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}, {"//", "/"}});
+  return "unix:" +
+         absl::StrReplaceAll(path, {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}, {"//", "/"}});
 }
 
 }  // namespace offloadd

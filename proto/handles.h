@@ -59,7 +59,8 @@ class Mapping {
     if (mmap(data, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED) {
       return SystemError(errno, "cannot map ", size, " bytes");
     }
-    for (const int advice : {MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE}) madvise(data, size, advice);
+    for (const int advice : {MADV_DONTDUMP, MADV_DONTFORK, MADV_HUGEPAGE})
+      madvise(data, size, advice);
     return mapping;
   }
 

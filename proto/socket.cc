@@ -90,8 +90,9 @@ Status MessageSocket::Poll(int16_t events, int timeout_ms) {
   const Clock::time_point start = Clock::now();
   int ready = poll(fds, 2, timeout_ms);
   while (ready < 0 && errno == EINTR) {
-    ready = poll(fds, 2,
-                 timeout_ms < 0 ? -1 : Milliseconds(Seconds(timeout_ms / 1e3 - SecondsSince(start))));
+    ready =
+        poll(fds, 2,
+             timeout_ms < 0 ? -1 : Milliseconds(Seconds(timeout_ms / 1e3 - SecondsSince(start))));
   }
   if (ready < 0) return SystemError(errno, "poll");
   if (ready == 0) {

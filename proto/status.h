@@ -11,8 +11,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define RETURN_IF_ERROR(expression)                                        \
-  do {                                                                     \
+#define RETURN_IF_ERROR(expression)                                         \
+  do {                                                                      \
     if (absl::Status failure = (expression); !failure.ok()) return failure; \
   } while (false)
 
@@ -20,8 +20,8 @@
 #define OFFLOADD_JOIN(a, b) OFFLOADD_JOIN_INNER(a, b)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
-#define ASSIGN_OR_RETURN(target, expression)                                                  \
-  auto OFFLOADD_JOIN(result_, __LINE__) = (expression);                                       \
+#define ASSIGN_OR_RETURN(target, expression)                                                    \
+  auto OFFLOADD_JOIN(result_, __LINE__) = (expression);                                         \
   if (!OFFLOADD_JOIN(result_, __LINE__).ok()) return OFFLOADD_JOIN(result_, __LINE__).status(); \
   target = *std::move(OFFLOADD_JOIN(result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)

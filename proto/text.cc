@@ -109,7 +109,8 @@ StatusOr<std::string> ReadToken(const std::string& path) {
   token = token.substr(0, token.find('\n'));
   if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
   absl::StripAsciiWhitespace(&token);
-  if (token.size() < 16 || token.size() > 1024 || !std::ranges::all_of(token, absl::ascii_isgraph)) {
+  if (token.size() < 16 || token.size() > 1024 ||
+      !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return Invalid(Quoted(path), " must start with a line of 16 to 1024 visible ASCII characters");
   }
   return token;

@@ -19,8 +19,8 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
     if (bytes > available.bytes) {
       return Error(absl::StatusCode::kResourceExhausted, what, " needs ", FormatBytes(bytes), " (",
                    bytes, " bytes) of host memory, but ", FormatBytes(available.bytes), " (",
-                   available.bytes, " bytes) is available ", available.bound, "; jobs already hold ",
-                   FormatBytes(granted_));
+                   available.bytes, " bytes) is available ", available.bound,
+                   "; jobs already hold ", FormatBytes(granted_));
     }
     granted_ += bytes;
     untouched_ += bytes;

@@ -32,7 +32,8 @@ class Budget {
 
   // If `bytes` fit, calls `allocate`, which must touch them. Otherwise returns kResourceExhausted,
   // in a message that starts with `what` and gives the bytes needed and available.
-  StatusOr<Grant> Admit(int64_t bytes, const std::string& what, absl::FunctionRef<Status()> allocate);
+  StatusOr<Grant> Admit(int64_t bytes, const std::string& what,
+                        absl::FunctionRef<Status()> allocate);
 
   static int64_t BytesOf(const Grant& grant) { return grant ? grant.get_deleter().bytes : 0; }
   int64_t granted() const;

@@ -1,14 +1,15 @@
 #include "server/daemon.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
 #include "kernels/adam.h"
 #include "proto/limits.h"
+#include "proto/log.h"
 #include "proto/text.h"
 #include "server/grpc_server.h"
-#include "proto/log.h"
 #include "server/socket_server.h"
 
 namespace offloadd {
@@ -29,7 +30,8 @@ class SocketClaim {
     if (!fd.valid()) return SystemError(errno, "cannot create ", Quoted(path));
     // A daemon that is leaving removes the file, and a lock on a removed file guards nothing.
     struct stat locked = {};
-    if (flock(fd.get(), LOCK_EX | LOCK_NB) != 0 || fstat(fd.get(), &locked) != 0 || locked.st_nlink == 0) {
+    if (flock(fd.get(), LOCK_EX | LOCK_NB) != 0 || fstat(fd.get(), &locked) != 0 ||
+        locked.st_nlink == 0) {
       return Error(absl::StatusCode::kAlreadyExists, "another daemon is using ", Quoted(socket));
     }
     socket_ = socket;
@@ -39,7 +41,8 @@ class SocketClaim {
 
   ~SocketClaim() {
     if (!lock_.valid()) return;
-    for (const auto& path : {socket_, DescriptorSocketPath(socket_), socket_ + ".lock"}) unlink(path.c_str());
+    for (const auto& path : {socket_, DescriptorSocketPath(socket_), socket_ + ".lock"})
+      unlink(path.c_str());
   }
 
  private:
@@ -62,8 +65,9 @@ class RunningDaemon final : public Daemon {
     sockets_ = std::make_unique<SocketServer>(std::move(listener), registry_);
     const Headroom room = budget_.Available();
     Log("version ", kVersion, " serves ", Quoted(options.socket),
-        options.listen.empty() ? "" : absl::StrCat(" and port ", tcp_port()), " with ", pool_.threads(),
-        " threads (", SimdTargetName(), "); ", FormatBytes(room.bytes), " is available ", room.bound);
+        options.listen.empty() ? "" : absl::StrCat(" and port ", tcp_port()), " with ",
+        pool_.threads(), " threads (", SimdTargetName(), "); ", FormatBytes(room.bytes),
+        " is available ", room.bound);
     return {};
   }
 
@@ -85,6 +89,10 @@ class RunningDaemon final : public Daemon {
 }  // namespace
 
 StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
+  // Keeps the buffers of remote pieces in the heap. Faulting them in anew each time takes a third
+  // of the gRPC transport's speed.
+  mallopt(M_MMAP_THRESHOLD, 4 * kMaxPieceBytes);
+  mallopt(M_TRIM_THRESHOLD, 16 * kMaxPieceBytes);
   auto daemon = std::make_unique<RunningDaemon>(options);
   RETURN_IF_ERROR(daemon->Listen(options));
   return daemon;

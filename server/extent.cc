@@ -7,11 +7,14 @@
 namespace offloadd {
 namespace {
 
-int64_t ChunksIn(int64_t elements) { return RoundUp(elements, Chunk::kElements) / Chunk::kElements; }
+int64_t ChunksIn(int64_t elements) {
+  return RoundUp(elements, Chunk::kElements) / Chunk::kElements;
+}
 
 int64_t RecordBytes(const wire::Add& add, int64_t chunks) {
   return static_cast<int64_t>(add.tensors_size() * sizeof(StepCount) +
-                              add.segments_size() * sizeof(SlotRecord) + chunks * sizeof(ChunkRecord));
+                              add.segments_size() * sizeof(SlotRecord) +
+                              chunks * sizeof(ChunkRecord));
 }
 
 Status Check(const wire::Add& add, const Layout& layout) {
@@ -69,16 +72,17 @@ StatusOr<std::unique_ptr<Extent>> Extent::Create(const wire::Add& add, bool accu
     extent->elements_ += RoundUp(segment.count(), ChunkRange::kAlignment);
     chunks += ChunksIn(segment.count());
   }
-  const auto heap = static_cast<int64_t>(add.SpaceUsedLong() + add.tensors_size() * sizeof(Tensor) +
-                                         add.segments_size() * sizeof(Segment) + chunks * sizeof(Chunk));
+  const auto heap =
+      static_cast<int64_t>(add.SpaceUsedLong() + add.tensors_size() * sizeof(Tensor) +
+                           add.segments_size() * sizeof(Segment) + chunks * sizeof(Chunk));
   const int64_t bytes =
       RamStoreBytes(extent->elements_) + WholePages(add.exchange_bytes()) + heap +
       WholePages(RecordBytes(add, chunks) + static_cast<int64_t>(add.ByteSizeLong())) +
       (accumulate ? extent->accumulator_bytes() : 0);
-  ASSIGN_OR_RETURN(
-      extent->grant_,
-      resources.budget.Admit(bytes, absl::StrCat("the optimizer state of ", parameters, " parameters"),
-                             [&] { return extent->Allocate(add, chunks, accumulate, resources.pool); }));
+  ASSIGN_OR_RETURN(extent->grant_,
+                   resources.budget.Admit(
+                       bytes, absl::StrCat("the optimizer state of ", parameters, " parameters"),
+                       [&] { return extent->Allocate(add, chunks, accumulate, resources.pool); }));
   extent->AppendTo(layout);
   return extent;
 }
@@ -119,8 +123,9 @@ void Extent::AppendTo(Layout& layout) {
                                std::min(Chunk::kElements, s.count() - at), chunk_record++});
     }
     const auto dtype = static_cast<DType>(layout.tensors[s.tensor()].description->slot_dtype());
-    layout.segments.push_back({this, s.tensor(), dtype, s.count(), exchange_.At<char>(s.slot_offset()),
-                               store_offset, first_chunk, std::ssize(layout.chunks), slot_record++});
+    layout.segments.push_back({this, s.tensor(), dtype, s.count(),
+                               exchange_.At<char>(s.slot_offset()), store_offset, first_chunk,
+                               std::ssize(layout.chunks), slot_record++});
     store_offset += RoundUp(s.count(), ChunkRange::kAlignment);
   }
 }

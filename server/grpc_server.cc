@@ -34,7 +34,8 @@ struct Gate {
 
 class InspectionService final : public v1::Offloadd::Service {
  public:
-  InspectionService(const Registry& registry, const Gate& gate) : registry_(registry), gate_(gate) {}
+  InspectionService(const Registry& registry, const Gate& gate)
+      : registry_(registry), gate_(gate) {}
 
   grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* /*request*/,
                          v1::GetStatusResponse* response) override {
@@ -101,7 +102,8 @@ StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const DaemonOp
 
 class RunningServer final : public GrpcServer {
  public:
-  explicit RunningServer(Registry& registry) : inspection_(registry, gate_), sessions_(registry, gate_) {}
+  explicit RunningServer(Registry& registry)
+      : inspection_(registry, gate_), sessions_(registry, gate_) {}
 
   ~RunningServer() override {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
@@ -124,12 +126,14 @@ class RunningServer final : public GrpcServer {
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 3);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                               kKeepaliveMs / 3);
     server_ = builder.BuildAndStart();
     if (!server_) {
-      return Error(absl::StatusCode::kUnavailable, "cannot listen on ",
-                   Quoted(options.listen.empty() ? options.socket : options.listen),
-                   ": the address is in use, or the TLS files are not a PEM certificate and its key");
+      return Error(
+          absl::StatusCode::kUnavailable, "cannot listen on ",
+          Quoted(options.listen.empty() ? options.socket : options.listen),
+          ": the address is in use, or the TLS files are not a PEM certificate and its key");
     }
     if (chmod(options.socket.c_str(), 0600) != 0) return SystemError(errno, Quoted(options.socket));
     return {};

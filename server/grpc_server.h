@@ -9,7 +9,8 @@ namespace offloadd {
 // Serves inspection and remote sessions, on the socket and on TCP if asked, until destroyed.
 class GrpcServer {
  public:
-  static StatusOr<std::unique_ptr<GrpcServer>> Start(const DaemonOptions& options, Registry& registry);
+  static StatusOr<std::unique_ptr<GrpcServer>> Start(const DaemonOptions& options,
+                                                     Registry& registry);
   virtual ~GrpcServer() = default;
   virtual int tcp_port() const = 0;
 };

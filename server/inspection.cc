@@ -84,7 +84,8 @@ Status InspectJob(const Registry& registry, const v1::InspectJobRequest& request
                   v1::InspectJobResponse& response) {
   const Shards shards = ShardsByJob(registry)[request.id()];
   if (shards.empty()) {
-    return Error(absl::StatusCode::kNotFound, "there is no job ", Quoted(request.id().substr(0, 200)));
+    return Error(absl::StatusCode::kNotFound, "there is no job ",
+                 Quoted(request.id().substr(0, 200)));
   }
   std::map<std::pair<int, std::string>, v1::TensorInfo*> seen;
   for (const auto& shard : shards) {

@@ -9,9 +9,9 @@
 #include "absl/strings/numbers.h"
 #include "proto/handles.h"
 #include "proto/limits.h"
+#include "proto/log.h"
 #include "proto/text.h"
 #include "server/daemon.h"
-#include "proto/log.h"
 #include "server/pool.h"
 
 namespace offloadd {
@@ -43,14 +43,30 @@ struct Command {
 Status ApplyFlag(int flag, const std::string& value, Command& command) {
   DaemonOptions& options = command.options;
   switch (flag) {
-    case 's': options.socket = value; break;
-    case 'l': options.listen = value; break;
-    case 'c': options.tls_cert_file = value; break;
-    case 'k': options.tls_key_file = value; break;
-    case 'o': options.token_file = value; break;
-    case 'd': command.on_demand = true; break;
-    case 'h': command.print = kUsage; break;
-    case 'v': command.print = absl::StrCat("offloadd ", kVersion, "\n"); break;
+    case 's':
+      options.socket = value;
+      break;
+    case 'l':
+      options.listen = value;
+      break;
+    case 'c':
+      options.tls_cert_file = value;
+      break;
+    case 'k':
+      options.tls_key_file = value;
+      break;
+    case 'o':
+      options.token_file = value;
+      break;
+    case 'd':
+      command.on_demand = true;
+      break;
+    case 'h':
+      command.print = kUsage;
+      break;
+    case 'v':
+      command.print = absl::StrCat("offloadd ", kVersion, "\n");
+      break;
     case 'm': {
       const auto bytes = ParseBytes(value);
       if (!bytes.ok()) return Invalid("--memory-limit: ", bytes.status().message());
@@ -63,17 +79,24 @@ Status ApplyFlag(int flag, const std::string& value, Command& command) {
         return Invalid("--threads: ", Quoted(value), " is not from 1 to ", Pool::kMaxThreads);
       }
       break;
-    default: return Invalid("see offloadd --help");
+    default:
+      return Invalid("see offloadd --help");
   }
   return {};
 }
 
 StatusOr<Command> Parse(int argc, char** argv) {
-  const option flags[] = {{"socket", 1, nullptr, 's'},     {"listen", 1, nullptr, 'l'},
-                          {"tls-cert", 1, nullptr, 'c'},   {"tls-key", 1, nullptr, 'k'},
-                          {"token-file", 1, nullptr, 'o'}, {"memory-limit", 1, nullptr, 'm'},
-                          {"threads", 1, nullptr, 't'},    {"on-demand", 0, nullptr, 'd'},
-                          {"help", 0, nullptr, 'h'},       {"version", 0, nullptr, 'v'}, {}};
+  const option flags[] = {{"socket", 1, nullptr, 's'},
+                          {"listen", 1, nullptr, 'l'},
+                          {"tls-cert", 1, nullptr, 'c'},
+                          {"tls-key", 1, nullptr, 'k'},
+                          {"token-file", 1, nullptr, 'o'},
+                          {"memory-limit", 1, nullptr, 'm'},
+                          {"threads", 1, nullptr, 't'},
+                          {"on-demand", 0, nullptr, 'd'},
+                          {"help", 0, nullptr, 'h'},
+                          {"version", 0, nullptr, 'v'},
+                          {}};
   Command command;
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     RETURN_IF_ERROR(ApplyFlag(flag, optarg == nullptr ? "" : optarg, command));
@@ -82,7 +105,8 @@ StatusOr<Command> Parse(int argc, char** argv) {
   if (!command.print.empty()) return command;
   if (optind < argc) return Invalid("unexpected argument ", Quoted(argv[optind]));
   if (options.socket.empty()) return Invalid("--socket PATH is required; see offloadd --help");
-  if (options.listen.empty() && !(options.tls_cert_file + options.tls_key_file + options.token_file).empty()) {
+  if (options.listen.empty() &&
+      !(options.tls_cert_file + options.tls_key_file + options.token_file).empty()) {
     return Invalid("--tls-cert, --tls-key and --token-file apply only to --listen");
   }
   return command;

@@ -61,9 +61,11 @@ TEST(Budget, CountsGrantsAgainstTheLimitUntilTheyAreDropped) {
   Budget budget(4 * kGiB, [] { return Headroom{100 * kGiB, "on this host"}; });
   auto first = budget.Admit(3 * kGiB, "a", Succeed);
   ASSERT_TRUE(first.ok());
-  const auto second = budget.Admit(kGiB, "b", [] { return absl::InternalError("must not allocate"); });
+  const auto second =
+      budget.Admit(kGiB, "b", [] { return absl::InternalError("must not allocate"); });
   EXPECT_TRUE(absl::IsResourceExhausted(second.status()));
-  EXPECT_THAT(std::string(second.status().message()), HasSubstr("b needs 1.00 GiB (1073741824 bytes)"));
+  EXPECT_THAT(std::string(second.status().message()),
+              HasSubstr("b needs 1.00 GiB (1073741824 bytes)"));
   first->reset();
   EXPECT_FALSE(budget.Admit(kGiB, "b", [] { return absl::InternalError(""); }).ok());
   EXPECT_EQ(budget.granted(), 0);
@@ -71,7 +73,8 @@ TEST(Budget, CountsGrantsAgainstTheLimitUntilTheyAreDropped) {
 
 TEST(Budget, DoesNotPromiseMemoryThatAnotherJobIsStillTouching) {
   Budget budget(0, [] { return Headroom{4 * kGiB, "on this host"}; });
-  const auto outer = budget.Admit(3 * kGiB, "a", [&] { return budget.Admit(3 * kGiB, "b", Succeed).status(); });
+  const auto outer =
+      budget.Admit(3 * kGiB, "a", [&] { return budget.Admit(3 * kGiB, "b", Succeed).status(); });
   EXPECT_THAT(std::string(outer.status().message()), HasSubstr("b needs"));
 }
 

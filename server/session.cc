@@ -1,7 +1,7 @@
 #include "server/session.h"
 
-#include "proto/text.h"
 #include "proto/log.h"
+#include "proto/text.h"
 
 namespace offloadd {
 
@@ -44,7 +44,8 @@ Status Session::Dispatch(const wire::Request& request, wire::Reply& reply, Outco
     case wire::Request::kAdd: {
       ASSIGN_OR_RETURN(outcome.fd, shard_->Add(request.add()));
       const ShardSummary summary = shard_->Summarize();
-      Log(Label(), " holds ", summary.parameters, " parameters in ", FormatBytes(summary.memory_bytes));
+      Log(Label(), " holds ", summary.parameters, " parameters in ",
+          FormatBytes(summary.memory_bytes));
       return {};
     }
     case wire::Request::kRetract:
@@ -87,7 +88,8 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply) {
   const std::lock_guard lock(registry_.mutex_);
   if (registry_.retired_) return absl::UnavailableError("the daemon is leaving");
   if (registry_.shards_.size() == kMaxSessions) {
-    return Error(absl::StatusCode::kResourceExhausted, "the daemon already holds ", kMaxSessions, " shards");
+    return Error(absl::StatusCode::kResourceExhausted, "the daemon already holds ", kMaxSessions,
+                 " shards");
   }
   registry_.shards_.push_back(shard);
   registry_.used_ = true;

@@ -44,7 +44,8 @@ class Session {
   };
 
   // `client` names the peer in logs and listings.
-  Session(Registry& registry, std::string client) : registry_(registry), client_(std::move(client)) {}
+  Session(Registry& registry, std::string client)
+      : registry_(registry), client_(std::move(client)) {}
   ~Session() { Close("its trainer has gone"); }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;

@@ -85,7 +85,8 @@ TEST_F(SessionTest, RequestsOutOfOrderAreRefusedAndChangeNothing) {
 }
 
 TEST_F(SessionTest, ASkippedStepAdvancesTheSequenceAndClearsTheSum) {
-  Expect({"reserve {}", "deliver { end: 1 number: 1 }", kPrepare, "commit { epoch: 1 sequence: 1 skip: true }"});
+  Expect({"reserve {}", "deliver { end: 1 number: 1 }", kPrepare,
+          "commit { epoch: 1 sequence: 1 skip: true }"});
   EXPECT_EQ(reply_.steps(), 0);
   Expect({"deliver { end: 1 number: 2 }", "prepare { sequence: 2 loss_scale: 1 groups {} }"});
   EXPECT_THAT(reply_.sum_squares(), testing::ElementsAre(4, 0));
@@ -100,33 +101,44 @@ TEST_F(SessionTest, AClientCannotResizeItsExchangeBuffer) {
 
 // Sets one number, at any depth, to a value at some edge.
 void Damage(Message& message, std::mt19937& random) {
-  constexpr int64_t kEdges[] = {0, 1, 2, 3, -1, 63, 140000, 140001, 1 << 20, INT32_MAX, int64_t{1} << 44, INT64_MAX, INT64_MIN};
+  constexpr int64_t kEdges[] = {
+      0,         1,        2, 3, -1, 63, 140000, 140001, 1 << 20, INT32_MAX, int64_t{1} << 44,
+      INT64_MAX, INT64_MIN};
   const auto& set = *message.GetReflection();
   if (message.GetDescriptor()->field_count() == 0) return;
-  const auto* field = message.GetDescriptor()->field(static_cast<int>(random() % message.GetDescriptor()->field_count()));
+  const auto* field = message.GetDescriptor()->field(
+      static_cast<int>(random() % message.GetDescriptor()->field_count()));
   const int64_t edge = kEdges[random() % std::size(kEdges)];
   if (field->is_repeated()) {
     if (set.FieldSize(message, field) == 0) return;
     const int index = static_cast<int>(random() % set.FieldSize(message, field));
-    if (field->message_type() != nullptr) return Damage(*set.MutableRepeatedMessage(&message, field, index), random);
+    if (field->message_type() != nullptr)
+      return Damage(*set.MutableRepeatedMessage(&message, field, index), random);
     return set.SetRepeatedInt64(&message, field, index, edge);
   }
   switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT64: return set.SetInt64(&message, field, edge);
-    case FieldDescriptor::CPPTYPE_INT32: return set.SetInt32(&message, field, static_cast<int32_t>(edge));
-    case FieldDescriptor::CPPTYPE_ENUM: return set.SetEnumValue(&message, field, static_cast<int32_t>(edge));
-    case FieldDescriptor::CPPTYPE_DOUBLE: return set.SetDouble(&message, field, static_cast<double>(edge));
-    case FieldDescriptor::CPPTYPE_STRING: return set.SetString(&message, field, std::string(random() % 5, 1));
-    default: return set.ClearField(&message, field);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return set.SetInt64(&message, field, edge);
+    case FieldDescriptor::CPPTYPE_INT32:
+      return set.SetInt32(&message, field, static_cast<int32_t>(edge));
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return set.SetEnumValue(&message, field, static_cast<int32_t>(edge));
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return set.SetDouble(&message, field, static_cast<double>(edge));
+    case FieldDescriptor::CPPTYPE_STRING:
+      return set.SetString(&message, field, std::string(random() % 5, 1));
+    default:
+      return set.ClearField(&message, field);
   }
 }
 
 TEST_F(SessionTest, DamagedAndShuffledRequestsHarmNoOtherJob) {
   std::vector<wire::Request> script;
-  for (const char* text :
-       {kOpen, kAdd, kPutTwo, "deliver { end: 2 number: 1 }", "reserve {}", "deliver { end: 2 number: 2 }",
-        R"(write { segment: 1 state: STATE_MASTER dtype: 2 data: "abcd" })", kPrepare, kCommit, "await { end: 1 }",
-        "get { size: 4 }", kReadMoment, "count { set: true }", "discard { end: 1 }", "add {}", "retract {}"}) {
+  for (const char* text : {kOpen, kAdd, kPutTwo, "deliver { end: 2 number: 1 }", "reserve {}",
+                           "deliver { end: 2 number: 2 }",
+                           R"(write { segment: 1 state: STATE_MASTER dtype: 2 data: "abcd" })",
+                           kPrepare, kCommit, "await { end: 1 }", "get { size: 4 }", kReadMoment,
+                           "count { set: true }", "discard { end: 1 }", "add {}", "retract {}"}) {
     script.push_back(Parse(text));
   }
   const int64_t granted = budget_.granted();
@@ -137,7 +149,8 @@ TEST_F(SessionTest, DamagedAndShuffledRequestsHarmNoOtherJob) {
     for (size_t i = 0; i < script.size(); ++i) {
       wire::Request request = script[random() % 8 == 0 ? random() % script.size() : i];
       const auto* kind = wire::Request::descriptor()->FindFieldByNumber(request.kind_case());
-      while (random() % 5 == 0) Damage(*wire::Request::GetReflection()->MutableMessage(&request, kind), random);
+      while (random() % 5 == 0)
+        Damage(*wire::Request::GetReflection()->MutableMessage(&request, kind), random);
       other.Handle(request, reply_);
       refused += reply_.code() != 0 ? 1 : 0;
     }

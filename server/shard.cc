@@ -18,8 +18,9 @@ constexpr int64_t kSessionBytes = 4 * kMaxPieceBytes;
 StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, std::string client,
                                                Resources resources) {
   if (open.version() < 1 || open.version() > kProtocolVersion) {
-    return Error(absl::StatusCode::kFailedPrecondition, "the library speaks protocol ", open.version(),
-                 " and this daemon (", kVersion, ") only up to ", kProtocolVersion, ": upgrade it");
+    return Error(absl::StatusCode::kFailedPrecondition, "the library speaks protocol ",
+                 open.version(), " and this daemon (", kVersion, ") only up to ", kProtocolVersion,
+                 ": upgrade it");
   }
   if (open.rank() < 0 || open.rank() >= open.world_size() || open.model_parallel_rank() < 0 ||
       std::ssize(open.program()) > kMaxNameBytes) {
@@ -79,7 +80,8 @@ Status Shard::Retract() {
 void Shard::LayoutChanged() {
   parameters_ = groups_ = 0;
   for (const Segment& segment : layout_.segments) parameters_ += segment.count;
-  for (const Tensor& t : layout_.tensors) groups_ = std::max<int64_t>(groups_, t.description->group() + 1);
+  for (const Tensor& t : layout_.tensors)
+    groups_ = std::max<int64_t>(groups_, t.description->group() + 1);
   prepared_ = false;
   UpdateSummary();
 }
@@ -95,7 +97,7 @@ StatusOr<char*> Shard::ExchangeRange(int64_t extent, int64_t offset, int64_t siz
 Status Shard::Put(const wire::Put& put) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   ASSIGN_OR_RETURN(char* to, ExchangeRange(put.extent(), put.offset(), std::ssize(put.data())));
-  std::ranges::copy(put.data(), to);
+  put.data().copy(to, put.data().size());
   return {};
 }
 
@@ -178,7 +180,8 @@ void Shard::UpdateSummary() {
   for (int i = 0; i < 2; ++i) bytes += prepares_[i].granted_bytes() + commits_[i].granted_bytes();
   const int64_t now = record().sequence & 1;
   const std::lock_guard lock(summary_mutex_);
-  summary_ = {parameters_, bytes, record().steps[now], record().skipped_steps[now],
+  summary_ = {parameters_,         bytes,
+              record().steps[now], record().skipped_steps[now],
               commit_.grad_norm(), summary_.update_seconds};
   if (update_ && update_->seconds() > 0) summary_.update_seconds = update_->seconds();
 }

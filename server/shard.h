@@ -73,13 +73,16 @@ class Shard {
   using Lock = std::unique_lock<std::mutex>;
 
   ShardRecord& record() const { return *records_.At<ShardRecord>(0); }
-  LaneRecord& lane_record(int lane) const { return records_.At<LaneRecord>(sizeof(ShardRecord))[lane]; }
+  LaneRecord& lane_record(int lane) const {
+    return records_.At<LaneRecord>(sizeof(ShardRecord))[lane];
+  }
 
   // Locks the shard, waits for the update in flight, and releases its slots.
   StatusOr<Lock> Settle();
 
   // `tasks` must outlive the work.
-  std::shared_ptr<Work> Start(const Tasks& tasks, std::function<Status(int64_t chunk, int lane)> run);
+  std::shared_ptr<Work> Start(const Tasks& tasks,
+                              std::function<Status(int64_t chunk, int lane)> run);
   void Fold(int64_t index, int lane, int64_t delivery);
   Status Update(int64_t index, int lane);
   Status CheckCommit(const wire::Commit& commit) const;

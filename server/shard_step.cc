@@ -41,7 +41,8 @@ std::shared_ptr<Work> Shard::Start(const Tasks& tasks, std::function<Status(int6
       std::ssize(tasks.starts), [&tasks, run = std::move(run)](int64_t task, int lane) -> Status {
         const size_t end =
             task + 1 < std::ssize(tasks.starts) ? tasks.starts[task + 1] : tasks.chunks.size();
-        for (size_t i = tasks.starts[task]; i < end; ++i) RETURN_IF_ERROR(run(tasks.chunks[i], lane));
+        for (size_t i = tasks.starts[task]; i < end; ++i)
+          RETURN_IF_ERROR(run(tasks.chunks[i], lane));
         return {};
       });
 }
@@ -65,8 +66,9 @@ Status Shard::Reserve() {
   std::vector<Region> regions;
   const auto allocate = [&]() -> Status {
     for (const auto& extent : extents_) {
-      ASSIGN_OR_RETURN(regions.emplace_back(),
-                       AllocateRegion("offloadd-sum", extent->accumulator_bytes(), resources_.pool));
+      ASSIGN_OR_RETURN(
+          regions.emplace_back(),
+          AllocateRegion("offloadd-sum", extent->accumulator_bytes(), resources_.pool));
     }
     return {};
   };
@@ -82,11 +84,13 @@ Status Shard::Reserve() {
     if (segment.record->state() == SlotState::kGradient) tasks.Append(layout_, segment);
   }
   RETURN_IF_ERROR(Start(tasks, [this](int64_t chunk, int lane) {
-                    Fold(chunk, lane, layout_.segments[layout_.chunks[chunk].segment].record->delivery());
+                    Fold(chunk, lane,
+                         layout_.segments[layout_.chunks[chunk].segment].record->delivery());
                     return Status();
                   })->AwaitAll());
   for (const Segment& s : layout_.segments) {
-    if (s.record->state() == SlotState::kGradient) s.record->Set(SlotState::kSummed, s.record->delivery());
+    if (s.record->state() == SlotState::kGradient)
+      s.record->Set(SlotState::kSummed, s.record->delivery());
   }
   return {};
 }
@@ -198,7 +202,9 @@ Status Shard::Commit(const wire::Commit& commit, wire::Reply& reply) {
     RETURN_IF_ERROR(CheckCommit(commit));
     const int64_t before = shard.sequence & 1;
     const int64_t after = 1 - before;
-    const auto updated = [&](int64_t tensor) { return !commit.skip() && commit.updated()[tensor] != 0; };
+    const auto updated = [&](int64_t tensor) {
+      return !commit.skip() && commit.updated()[tensor] != 0;
+    };
     RETURN_IF_ERROR(commits_[after].Store(commit, resources_));
     commit_ = commit;
     update_tasks_ = {};
@@ -234,12 +240,14 @@ Status Shard::Update(int64_t index, int lane) {
       .gradient_scale = group.maximize() ? -commit_.scale() : commit_.scale(),
       .step = tensor.steps[commit_.sequence() & 1],
   };
-  const float* sum = segment.record->state() == SlotState::kSummed ? SumOf(segment, chunk) : nullptr;
+  const float* sum =
+      segment.record->state() == SlotState::kSummed ? SumOf(segment, chunk) : nullptr;
   RETURN_IF_ERROR(segment.extent->store().Modify(
       {segment.store_offset + chunk.offset, chunk.count}, [&](const ChunkState& state) {
-        AdamUpdate(settings,
-                   {state[0], state[1], state[2], sum, SlotOf(segment, chunk), segment.dtype, chunk.count},
-                   lane_record(lane).Begin(index, commit_.sequence()));
+        AdamUpdate(
+            settings,
+            {state[0], state[1], state[2], sum, SlotOf(segment, chunk), segment.dtype, chunk.count},
+            lane_record(lane).Begin(index, commit_.sequence()));
       }));
   Publish(chunk.record->updated, commit_.sequence());
   return {};
@@ -248,7 +256,9 @@ Status Shard::Update(int64_t index, int lane) {
 Status Shard::Await(const wire::Await& await, wire::Reply& reply) {
   if (!update_) return OutOfOrder("no step was committed");
   const Tasks& tasks = update_tasks_;
-  const auto first_segment = [&](size_t start) { return layout_.chunks[tasks.chunks[start]].segment; };
+  const auto first_segment = [&](size_t start) {
+    return layout_.chunks[tasks.chunks[start]].segment;
+  };
   const auto needed = std::ranges::partition_point(
       tasks.starts, [&](size_t start) { return first_segment(start) < await.end(); });
   ASSIGN_OR_RETURN(const int64_t done, update_->Await(needed - tasks.starts.begin()));

@@ -26,7 +26,11 @@ class CApi : public testing::TestWithParam<bool> {
  protected:
   offload_options Options() const { return {.address = daemon_.address(GetParam())}; }
   offload_tensor Weights() {
-    return {.name = "w", .shape = &kCount, .dimensions = 1, .dtype = OFFLOAD_FLOAT32, .weights = weights_};
+    return {.name = "w",
+            .shape = &kCount,
+            .dimensions = 1,
+            .dtype = OFFLOAD_FLOAT32,
+            .weights = weights_};
   }
 
   TestDaemon daemon_;
@@ -86,7 +90,11 @@ TEST_P(CApi, BadTensorsAreNamed) {
     offload_tensor tensor = Weights();
     tensor.name = "x";
     damage(tensor);
-    EXPECT_THAT([&] { offload::Job(Options(), {Weights(), tensor}); }, ThrowsMessage<offload::Error>(HasSubstr(message)));
+    EXPECT_THAT(
+        [&] {
+          offload::Job(Options(), {Weights(), tensor});
+        },
+        ThrowsMessage<offload::Error>(HasSubstr(message)));
   }
 }
 
@@ -95,14 +103,19 @@ TEST_P(CApi, RefusedCallsLeaveTheStepAsItWas) {
   job.Send(0, ones_, OFFLOAD_FLOAT32);
   const offload_step_options unsized = {};
   for (const offload_status status :
-       {offload_send(job.get(), 1, ones_, OFFLOAD_FLOAT32, nullptr), offload_send(job.get(), 0, nullptr, OFFLOAD_FLOAT32, nullptr),
-        offload_send(job.get(), 0, ones_, 0, nullptr), offload_send(nullptr, 0, ones_, OFFLOAD_FLOAT32, nullptr),
-        offload_wait(job.get(), -1, nullptr), offload_read(job.get(), 0, 4, weights_), offload_set_steps(job.get(), 0, -1),
-        offload_step(job.get(), nullptr, nullptr), offload_step(job.get(), &unsized, nullptr)}) {
+       {offload_send(job.get(), 1, ones_, OFFLOAD_FLOAT32, nullptr),
+        offload_send(job.get(), 0, nullptr, OFFLOAD_FLOAT32, nullptr),
+        offload_send(job.get(), 0, ones_, 0, nullptr),
+        offload_send(nullptr, 0, ones_, OFFLOAD_FLOAT32, nullptr),
+        offload_wait(job.get(), -1, nullptr), offload_read(job.get(), 0, 4, weights_),
+        offload_set_steps(job.get(), 0, -1), offload_step(job.get(), nullptr, nullptr),
+        offload_step(job.get(), &unsized, nullptr)}) {
     EXPECT_EQ(status, OFFLOAD_INVALID);
   }
-  EXPECT_THAT([&] { job.Step({}); }, ThrowsMessage<offload::Error>(HasSubstr("settings for 0 groups")));
-  EXPECT_THAT([&] { job.Step({{.lr = -1}}); }, ThrowsMessage<offload::Error>(HasSubstr("lr is -1")));
+  EXPECT_THAT([&] { job.Step({}); },
+              ThrowsMessage<offload::Error>(HasSubstr("settings for 0 groups")));
+  EXPECT_THAT([&] { job.Step({{.lr = -1}}); },
+              ThrowsMessage<offload::Error>(HasSubstr("lr is -1")));
   const offload_step_result result = job.Step({kGroup});
   EXPECT_EQ(result.number, 1);
   EXPECT_EQ(result.grad_norm, 2);
@@ -130,10 +143,11 @@ TEST_P(CApi, ALostDaemonFailsEveryLaterCall) {
 
 TEST_P(CApi, JobsLeaveNoDescriptorsBehind) {
   const auto memfds = [] {
-    return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
-      std::error_code closed;
-      return std::filesystem::read_symlink(entry, closed).string().starts_with("/memfd:");
-    });
+    return std::ranges::count_if(
+        std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
+          std::error_code closed;
+          return std::filesystem::read_symlink(entry, closed).string().starts_with("/memfd:");
+        });
   };
   for (int i = 0; i < 20; ++i) {
     offload::Job job(Options(), {Weights()});

@@ -1,5 +1,5 @@
-/* A C program compiled against version 0.1 of offload.h. It declares what it uses itself, so it goes
- * on testing that release's binary interface whatever the header becomes. */
+/* A C program compiled against version 0.1 of offload.h. It declares what it uses itself, so it
+ * goes on testing that release's binary interface whatever the header becomes. */
 #include <stddef.h>
 #include <stdint.h>
 

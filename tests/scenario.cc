@@ -70,7 +70,9 @@ class Script {
     }
   }
 
-  int Passes(int step) const { return seed_ % 3 == 0 ? 1 : 1 + (step + static_cast<int>(seed_)) % 3; }
+  int Passes(int step) const {
+    return seed_ % 3 == 0 ? 1 : 1 + (step + static_cast<int>(seed_)) % 3;
+  }
   static bool Edits(int step) { return step == 3; }
 
   std::vector<Sending> Pass(int step, int pass, int rank) const {
@@ -80,7 +82,8 @@ class Script {
     for (size_t t = tensors.size(); t-- > 0;) {
       const bool unused = !orderly && (t + step) % 7 == 6;
       const int times = orderly ? 1 : std::array{0, 1, 1, 1, 1, 1, 1, 2}[random() % 8];
-      for (int i = 0; i < times && !unused; ++i) sendings.push_back({t, Integers(tensors[t].count, random)});
+      for (int i = 0; i < times && !unused; ++i)
+        sendings.push_back({t, Integers(tensors[t].count, random)});
     }
     if (!orderly && random() % 3 == 0) std::ranges::shuffle(sendings, random);
     if (step == 1 && pass == 0 && rank == world_size_ - 1 && seed_ % 2 == 1) {
@@ -113,8 +116,10 @@ class Script {
       settings.step = ++x.steps;
       settings.gradient_scale = 1.0 / world_size_ * std::min(1.0, kMaxNorm / (norm + 1e-6));
       UndoRecord undo = {};
-      AdamUpdate(settings, {x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data(), nullptr, sums[t].data(),
-                            DType::kFloat32, x.count}, undo);
+      AdamUpdate(settings,
+                 {x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data(), nullptr, sums[t].data(),
+                  DType::kFloat32, x.count},
+                 undo);
     }
     return norm;
   }
@@ -139,16 +144,17 @@ class Trainer {
  public:
   explicit Trainer(const ScenarioRank& where) : where_(where), script_(where) {
     Cuda(cudaSetDevice(where.device));
-    for (cudaStream_t& stream : streams_) Cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    for (cudaStream_t& stream : streams_)
+      Cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     Cuda(cudaMalloc(reinterpret_cast<void**>(&device_), kDeviceBytes));
     Cuda(cudaHostRegister(pinned_.data(), pinned_.size(), cudaHostRegisterDefault));
   }
 
   ~Trainer() {
     for (cudaStream_t stream : streams_) {
-(void)cudaStreamSynchronize(stream);
-(void)cudaStreamDestroy(stream);
-}
+      (void)cudaStreamSynchronize(stream);
+      (void)cudaStreamDestroy(stream);
+    }
     (void)cudaFree(device_);
     (void)cudaHostUnregister(pinned_.data());
   }
@@ -167,11 +173,15 @@ class Trainer {
         Cuda(cudaMemsetAsync(first.weights, 0, first.count * SizeOf(first.dtype), streams_[0]));
       }
       const offload_step_result result =
-          job.Step({{.lr = kAdam.lr, .beta1 = kAdam.beta1, .beta2 = kAdam.beta2, .eps = kAdam.eps,
+          job.Step({{.lr = kAdam.lr,
+                     .beta1 = kAdam.beta1,
+                     .beta2 = kAdam.beta2,
+                     .eps = kAdam.eps,
                      .weight_decay = kAdam.weight_decay}},
                    {.max_grad_norm = kMaxNorm, .stream = streams_[0]});
       const double norm = script_.Advance(step);
-      Require(std::isfinite(norm) ? result.grad_norm == norm : result.skipped == 1, "the norm differs");
+      Require(std::isfinite(norm) ? result.grad_norm == norm : result.skipped == 1,
+              "the norm differs");
     }
     Check(job);
     // A trainer may leave in the middle of a pass.
@@ -201,16 +211,25 @@ class Trainer {
     std::vector<offload_tensor> described;
     char* next = device_ + 2 * kGradientBytes;
     for (Tensor& t : script_.tensors) {
-      t.weights = std::exchange(next, next + (t.count + t.count % 2) * 4);  // Not always 16-aligned.
+      t.weights =
+          std::exchange(next, next + (t.count + t.count % 2) * 4);  // Not always 16-aligned.
       Upload(t.weights, BytesOf(t.master, t.dtype), streams_[0]);
-      described.push_back({.name = t.name.c_str(), .shape = &t.count, .dimensions = 1,
-                           .dtype = static_cast<int>(t.dtype), .grad_dtype = static_cast<int>(t.grad_dtype),
+      described.push_back({.name = t.name.c_str(),
+                           .shape = &t.count,
+                           .dimensions = 1,
+                           .dtype = static_cast<int>(t.dtype),
+                           .grad_dtype = static_cast<int>(t.grad_dtype),
                            .weights = t.weights});
     }
-    const offload_collective ranks = {.struct_size = sizeof ranks, .nccl_comm = where_.communicator};
-    return {{.address = where_.address, .device = OFFLOAD_CUDA, .device_index = where_.device,
-             .stream = streams_[0], .data_parallel = where_.communicator == nullptr ? nullptr : &ranks,
-             .bucket_elements = script_.bucket_elements, .timeout_seconds = where_.timeout_seconds,
+    const offload_collective ranks = {.struct_size = sizeof ranks,
+                                      .nccl_comm = where_.communicator};
+    return {{.address = where_.address,
+             .device = OFFLOAD_CUDA,
+             .device_index = where_.device,
+             .stream = streams_[0],
+             .data_parallel = where_.communicator == nullptr ? nullptr : &ranks,
+             .bucket_elements = script_.bucket_elements,
+             .timeout_seconds = where_.timeout_seconds,
              .watch_weights = 1},
             described};
   }

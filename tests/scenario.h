@@ -1,5 +1,5 @@
-// A seeded, awkward training run on CUDA, checked bit for bit against a synchronous one. It uses only
-// the C API and the CUDA runtime, so the same code runs in the simulation and on a real GPU.
+// A seeded, awkward training run on CUDA, checked bit for bit against a synchronous one. It uses
+// only the C API and the CUDA runtime, so the same code runs in the simulation and on a real GPU.
 #ifndef TESTS_SCENARIO_H_
 #define TESTS_SCENARIO_H_
 

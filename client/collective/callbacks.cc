@@ -6,10 +6,13 @@ namespace {
 class OneRank final : public Collective {
  public:
   OneRank() : Collective(0, 1) {}
-  Status ReduceScatter(void* /*buffer*/, int64_t /*part_elements*/, DType /*dtype*/, Stream /*stream*/) override {
+  Status ReduceScatter(void* /*buffer*/, int64_t /*part_elements*/, DType /*dtype*/,
+                       Stream /*stream*/) override {
     return {};
   }
-  Status AllGather(void* /*buffer*/, int64_t /*part_bytes*/, Stream /*stream*/) override { return {}; }
+  Status AllGather(void* /*buffer*/, int64_t /*part_bytes*/, Stream /*stream*/) override {
+    return {};
+  }
 };
 
 class Callbacks final : public Collective {

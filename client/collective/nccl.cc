@@ -53,12 +53,13 @@ class Nccl final : public Collective {
 
   // Not ncclAvg, which rounds 1/n to the data type. The daemon scales in fp32.
   Status ReduceScatter(void* buffer, int64_t part_elements, DType dtype, Stream stream) override {
-    return Queued(api_.reduce_scatter(buffer, Mine(buffer, part_elements * SizeOf(dtype)), part_elements,
-                                      NcclType(dtype), kSum, communicator_, stream));
+    return Queued(api_.reduce_scatter(buffer, Mine(buffer, part_elements * SizeOf(dtype)),
+                                      part_elements, NcclType(dtype), kSum, communicator_, stream));
   }
 
   Status AllGather(void* buffer, int64_t part_bytes, Stream stream) override {
-    return Queued(api_.all_gather(Mine(buffer, part_bytes), buffer, part_bytes, kUint8, communicator_, stream));
+    return Queued(api_.all_gather(Mine(buffer, part_bytes), buffer, part_bytes, kUint8,
+                                  communicator_, stream));
   }
 
   Status Poll() override {
@@ -72,11 +73,14 @@ class Nccl final : public Collective {
 
  private:
   // NCCL works in place only with exactly this pointer.
-  void* Mine(void* buffer, int64_t part_bytes) const { return static_cast<char*>(buffer) + rank() * part_bytes; }
+  void* Mine(void* buffer, int64_t part_bytes) const {
+    return static_cast<char*>(buffer) + rank() * part_bytes;
+  }
 
   int State() const {
     int state = kSuccess;
-    const int result = communicator_ == nullptr ? kSuccess : api_.async_error(communicator_, &state);
+    const int result =
+        communicator_ == nullptr ? kSuccess : api_.async_error(communicator_, &state);
     return result == kSuccess ? state : result;
   }
 
@@ -93,7 +97,8 @@ class Nccl final : public Collective {
 
   Status Check(int result) const {
     if (result == kSuccess) return {};
-    return Error(absl::StatusCode::kAborted, "NCCL failed on rank ", rank(), ": ", api_.describe(result));
+    return Error(absl::StatusCode::kAborted, "NCCL failed on rank ", rank(), ": ",
+                 api_.describe(result));
   }
 
   const Api api_;
@@ -112,7 +117,8 @@ StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Seconds timeou
   int size = 0;
   int result = api.rank(communicator, &rank);
   if (result == kSuccess) result = api.count(communicator, &size);
-  if (result != kSuccess) return Invalid("the NCCL communicator is not ready: ", api.describe(result));
+  if (result != kSuccess)
+    return Invalid("the NCCL communicator is not ready: ", api.describe(result));
   return std::make_unique<Nccl>(api, communicator, rank, size, timeout);
 }
 

@@ -34,13 +34,16 @@ StatusOr<Address> FindDaemon(const std::string& text) {
   ASSIGN_OR_RETURN(Address address, Address::Resolve(text));
   if (!address.on_demand) return address;
   std::vector<std::string> live = OnDemandSockets();
-  std::erase_if(live, [](const auto& s) { return !MessageSocket::Connect(DescriptorSocketPath(s)).ok(); });
+  std::erase_if(
+      live, [](const auto& s) { return !MessageSocket::Connect(DescriptorSocketPath(s)).ok(); });
   if (std::ranges::count(live, address.socket) > 0) return address;
   if (live.size() == 1) return Address{.socket = live[0]};
   if (live.empty()) {
-    return absl::UnavailableError("no daemon is running for this user: start a trainer, or give --address");
+    return absl::UnavailableError(
+        "no daemon is running for this user: start a trainer, or give --address");
   }
-  return Invalid("several daemons are running; give --address one of unix:", absl::StrJoin(live, " unix:"));
+  return Invalid("several daemons are running; give --address one of unix:",
+                 absl::StrJoin(live, " unix:"));
 }
 
 class Daemon {
@@ -49,7 +52,8 @@ class Daemon {
       : address_(std::move(address)), channel_(std::move(channel)), stub_(channel_.channel) {}
 
   template <typename Request, typename Response>
-  StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+  StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                      Response*),
                          const Request& request = {}) {
     grpc::ClientContext context;
     channel_.Authorize(context);
@@ -75,7 +79,9 @@ StatusOr<v1::InspectJobResponse> Inspect(Daemon& daemon, std::vector<std::string
   for (const v1::Job& job : list.jobs()) {
     if (job.id().starts_with(words[1])) ids.push_back(job.id());
   }
-  if (ids.empty()) return Error(absl::StatusCode::kNotFound, "no job matches ", Quoted(words[1]), ": see offloadctl jobs");
+  if (ids.empty())
+    return Error(absl::StatusCode::kNotFound, "no job matches ", Quoted(words[1]),
+                 ": see offloadctl jobs");
   if (ids.size() > 1) return Invalid("name one of these jobs: ", absl::StrJoin(ids, " "));
   if (!IsUtf8(words[2])) return Invalid("a tensor's name is UTF-8");
   v1::InspectJobRequest request;
@@ -87,9 +93,11 @@ StatusOr<v1::InspectJobResponse> Inspect(Daemon& daemon, std::vector<std::string
 Status Run(const std::vector<std::string>& words, const std::string& address_text, bool json) {
   const std::string command = words.empty() ? "" : words[0];
   if (command != "status" && command != "jobs" && command != "inspect") {
-    return Invalid(words.empty() ? "no command" : "unknown command " + Quoted(command), ": see offloadctl --help");
+    return Invalid(words.empty() ? "no command" : "unknown command " + Quoted(command),
+                   ": see offloadctl --help");
   }
-  if (words.size() > (command == "inspect" ? 3 : 1)) return Invalid("unexpected argument ", Quoted(words.back()));
+  if (words.size() > (command == "inspect" ? 3 : 1))
+    return Invalid("unexpected argument ", Quoted(words.back()));
   ASSIGN_OR_RETURN(const Address address, FindDaemon(address_text));
   ASSIGN_OR_RETURN(const Channel channel, Channel::Create(address));
   Daemon daemon(address, channel);
@@ -106,17 +114,30 @@ Status Run(const std::vector<std::string>& words, const std::string& address_tex
 }  // namespace offloadd
 
 int main(int argc, char** argv) {
-  const option flags[] = {{"address", 1, nullptr, 'a'}, {"json", 0, nullptr, 'j'}, {"help", 0, nullptr, 'h'},
-                          {"version", 0, nullptr, 'v'}, {}};
+  const option flags[] = {{"address", 1, nullptr, 'a'},
+                          {"json", 0, nullptr, 'j'},
+                          {"help", 0, nullptr, 'h'},
+                          {"version", 0, nullptr, 'v'},
+                          {}};
   std::string address;
   bool json = false;
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     switch (flag) {
-      case 'a': address = optarg; break;
-      case 'j': json = true; break;
-      case 'h': std::cout << offloadd::kUsage; return 0;
-      case 'v': std::cout << "offloadctl " << offloadd::kVersion << "\n"; return 0;
-      default: std::cerr << "offloadctl: see offloadctl --help\n"; return 2;
+      case 'a':
+        address = optarg;
+        break;
+      case 'j':
+        json = true;
+        break;
+      case 'h':
+        std::cout << offloadd::kUsage;
+        return 0;
+      case 'v':
+        std::cout << "offloadctl " << offloadd::kVersion << "\n";
+        return 0;
+      default:
+        std::cerr << "offloadctl: see offloadctl --help\n";
+        return 2;
     }
   }
   const absl::Status status = offloadd::Run({argv + optind, argv + argc}, address, json);

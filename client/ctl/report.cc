@@ -28,11 +28,17 @@ Json ValueOf(const Message& message, const FieldDescriptor* field) {
     return list;
   }
   switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT32: return get.GetInt32(message, field);
-    case FieldDescriptor::CPPTYPE_INT64: return get.GetInt64(message, field);
-    case FieldDescriptor::CPPTYPE_DOUBLE: return get.GetDouble(message, field);
-    case FieldDescriptor::CPPTYPE_STRING: return get.GetString(message, field);
-    default: return nested && get.HasField(message, field) ? ToJson(get.GetMessage(message, field)) : Json();
+    case FieldDescriptor::CPPTYPE_INT32:
+      return get.GetInt32(message, field);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return get.GetInt64(message, field);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return get.GetDouble(message, field);
+    case FieldDescriptor::CPPTYPE_STRING:
+      return get.GetString(message, field);
+    default:
+      return nested && get.HasField(message, field) ? ToJson(get.GetMessage(message, field))
+                                                    : Json();
   }
 }
 
@@ -47,7 +53,8 @@ Json ToJson(const Message& message) {
 }
 
 Table JobHeader() {
-  return {{"JOB", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "STEPS", "SKIPPED", "GRAD NORM", "UPDATE"}};
+  return {{"JOB", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "STEPS", "SKIPPED",
+           "GRAD NORM", "UPDATE"}};
 }
 
 std::string ModelRank(int rank) { return rank == 0 ? "" : StrCat(" (model ", rank, ")"); }
@@ -65,11 +72,12 @@ void AddRows(const v1::Job& job, Table& table) {
 }  // namespace
 
 void Print(const v1::GetStatusResponse& s) {
-  Print({{"offloadd", StrCat(s.version(), ", pid ", s.pid())},
-         {"threads", StrCat(s.threads(), " (", s.simd(), ")")},
-         {"memory", StrCat(FormatBytes(s.memory_used_bytes()), " used, ", FormatBytes(s.memory_available_bytes()),
-                           " available ", s.memory_bound())},
-         {"jobs", StrCat(s.jobs())}});
+  Print(
+      {{"offloadd", StrCat(s.version(), ", pid ", s.pid())},
+       {"threads", StrCat(s.threads(), " (", s.simd(), ")")},
+       {"memory", StrCat(FormatBytes(s.memory_used_bytes()), " used, ",
+                         FormatBytes(s.memory_available_bytes()), " available ", s.memory_bound())},
+       {"jobs", StrCat(s.jobs())}});
 }
 
 void Print(const v1::ListJobsResponse& list) {
@@ -85,10 +93,12 @@ void Print(const v1::InspectJobResponse& job) {
   std::cout << "\n";
   table = {{"TENSOR", "SHAPE", "DTYPE", "GROUP", "STEPS", "ELEMENTS HERE"}};
   for (const v1::TensorInfo& t : job.tensors()) {
-    table.push_back({t.name() + ModelRank(t.model_parallel_rank()), StrCat("[", absl::StrJoin(t.shape(), ", "), "]"),
-                     t.dtype(), StrCat(t.group()), StrCat(t.steps()), StrCat(t.elements_here())});
+    table.push_back({t.name() + ModelRank(t.model_parallel_rank()),
+                     StrCat("[", absl::StrJoin(t.shape(), ", "), "]"), t.dtype(), StrCat(t.group()),
+                     StrCat(t.steps()), StrCat(t.elements_here())});
     if (!t.has_norms()) continue;
-    if (table.size() == 2) table[0].insert(table[0].end(), {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"});
+    if (table.size() == 2)
+      table[0].insert(table[0].end(), {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"});
     for (const double norm : {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()}) {
       table.back().push_back(StrCat(norm));
     }

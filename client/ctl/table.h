@@ -27,7 +27,8 @@ inline void Print(Table table) {
   }
   for (const auto& row : table) {
     for (size_t i = 0; i < row.size(); ++i) {
-      std::cout << row[i] << (i + 1 < row.size() ? std::string(widths[i] - width(row[i]) + 2, ' ') : "\n");
+      std::cout << row[i]
+                << (i + 1 < row.size() ? std::string(widths[i] - width(row[i]) + 2, ' ') : "\n");
     }
   }
 }

@@ -25,15 +25,16 @@ bool ThreadHasContext() {
   using GetContext = int (*)(void**);
   static const auto get = [] {
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<GetContext>(driver == nullptr ? nullptr : dlsym(driver, "cuCtxGetCurrent"));
+    return reinterpret_cast<GetContext>(driver == nullptr ? nullptr
+                                                          : dlsym(driver, "cuCtxGetCurrent"));
   }();
   void* context = nullptr;
   return get == nullptr || get(&context) != 0 || context != nullptr;
 }
 
-// The current device belongs to the thread, and the caller's choice must outlast our calls. A thread
-// that never chose reads as device 0, and going "back" there would create a context on that GPU,
-// which costs it hundreds of MiB for each rank. So only a thread with a context is put back.
+// The current device belongs to the thread, and the caller's choice must outlast our calls. A
+// thread that never chose reads as device 0, and going "back" there would create a context on that
+// GPU, which costs it hundreds of MiB for each rank. So only a thread with a context is put back.
 class OnDevice {
  public:
   explicit OnDevice(int index) {
@@ -73,8 +74,8 @@ class CudaDevice final : public Device {
     int greatest = 0;
     RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "a new stream"));
     cudaStream_t stream = nullptr;
-    RETURN_IF_ERROR(
-        Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest), "a new stream"));
+    RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest),
+                          "a new stream"));
     return Own(stream, cudaStreamDestroy);
   }
 
@@ -100,7 +101,8 @@ class CudaDevice final : public Device {
     const OnDevice on(index_);
     cudaPointerAttributes where = {};
     RETURN_IF_ERROR(Check(cudaPointerGetAttributes(&where, pointer), "looking up a pointer"));
-    if (where.type == cudaMemoryTypeManaged || (where.type == cudaMemoryTypeDevice && where.device == index_)) {
+    if (where.type == cudaMemoryTypeManaged ||
+        (where.type == cudaMemoryTypeDevice && where.device == index_)) {
       return {};
     }
     return Invalid("is not in the memory of CUDA device ", index_);
@@ -158,7 +160,8 @@ StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index) {
   int count = 0;
   const Status status = Check(cudaGetDeviceCount(&count), "looking for a GPU");
   if (!status.ok()) {
-    return Invalid(status.message(), " (this library needs a driver for CUDA ", CUDART_VERSION / 1000, ")");
+    return Invalid(status.message(), " (this library needs a driver for CUDA ",
+                   CUDART_VERSION / 1000, ")");
   }
   if (index < 0 || index >= count) return Invalid("there is no CUDA device ", index, " of ", count);
   return std::make_unique<CudaDevice>(index);

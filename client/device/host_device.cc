@@ -30,7 +30,9 @@ class HostDevice final : public Device {
   }
 
   Status Record(Event /*event*/, Stream /*stream*/) override { return {}; }
-  Status WaitOnStream(Stream /*stream*/, Event /*event*/, const char* /*what*/) override { return {}; }
+  Status WaitOnStream(Stream /*stream*/, Event /*event*/, const char* /*what*/) override {
+    return {};
+  }
   StatusOr<bool> IsDone(Event /*event*/, const char* /*what*/) override { return true; }
 };
 

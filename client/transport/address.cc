@@ -24,7 +24,8 @@ std::string Variable(const char* name) {
 
 // A folder that only this user can enter. Not XDG_RUNTIME_DIR, which goes away at logout.
 StatusOr<std::string> PrivateFolder() {
-  for (const std::string& parent : {Variable("TMPDIR"), std::string("/tmp"), std::string("/dev/shm")}) {
+  for (const std::string& parent :
+       {Variable("TMPDIR"), std::string("/tmp"), std::string("/dev/shm")}) {
     if (!parent.starts_with('/') || parent.size() > 56) continue;  // A socket's path is short.
     const std::string folder = absl::StrCat(parent, "/offloadd-", geteuid());
     mkdir(folder.c_str(), 0700);

@@ -17,8 +17,9 @@ StatusOr<Channel> Channel::Create(const Address& address) {
       ASSIGN_OR_RETURN(tls.pem_root_certs, ReadSmallFile(authority));
       credentials = grpc::SslCredentials(tls);
     } else if (!endpoint.loopback()) {
-      return Invalid("a daemon on another host needs TLS: set OFFLOADD_TLS_CA to the certificate "
-                     "that signed its own, and OFFLOADD_TOKEN_FILE");
+      return Invalid(
+          "a daemon on another host needs TLS: set OFFLOADD_TLS_CA to the certificate "
+          "that signed its own, and OFFLOADD_TOKEN_FILE");
     }
     if (token_file != nullptr && *token_file != '\0') {
       ASSIGN_OR_RETURN(result.token, ReadToken(token_file));
@@ -32,7 +33,8 @@ StatusOr<Channel> Channel::Create(const Address& address) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  const std::string target = address.socket.empty() ? "dns:///" + address.tcp : UnixTarget(address.socket);
+  const std::string target =
+      address.socket.empty() ? "dns:///" + address.tcp : UnixTarget(address.socket);
   result.channel = grpc::CreateCustomChannel(target, credentials, arguments);
   return result;
 }

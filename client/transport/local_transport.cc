@@ -14,7 +14,10 @@ constexpr Seconds kStartPatience(30);
 class LocalTransport final : public Transport {
  public:
   LocalTransport(Address address, MessageSocket socket, Device& device, Seconds timeout)
-      : address_(std::move(address)), socket_(std::move(socket)), device_(device), timeout_(timeout) {}
+      : address_(std::move(address)),
+        socket_(std::move(socket)),
+        device_(device),
+        timeout_(timeout) {}
   ~LocalTransport() override { socket_.Shutdown(); }
 
   using Transport::Open;
@@ -70,7 +73,8 @@ class LocalTransport final : public Transport {
 
 StatusOr<std::unique_ptr<Transport>> TryConnect(const Address& address, const wire::Open& open,
                                                 Device& device, Seconds timeout) {
-  ASSIGN_OR_RETURN(MessageSocket socket, MessageSocket::Connect(DescriptorSocketPath(address.socket)));
+  ASSIGN_OR_RETURN(MessageSocket socket,
+                   MessageSocket::Connect(DescriptorSocketPath(address.socket)));
   auto transport = std::make_unique<LocalTransport>(address, std::move(socket), device, timeout);
   RETURN_IF_ERROR(transport->Open(open));
   return transport;
@@ -84,14 +88,16 @@ StatusOr<std::unique_ptr<Transport>> ConnectLocal(const Address& address, const 
   // More than one try, since an idle daemon may be leaving, or another rank's may be starting.
   const Clock::time_point start = Clock::now();
   for (int tries = 0; address.on_demand && absl::IsUnavailable(transport.status()) &&
-                      Clock::now() - start < kStartPatience; ++tries) {
+                      Clock::now() - start < kStartPatience;
+       ++tries) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20 * tries));
     RETURN_IF_ERROR(StartDaemon(address.socket));
     transport = TryConnect(address, open, device, timeout);
   }
   if (!absl::IsUnavailable(transport.status())) return transport;
-  return Error(absl::StatusCode::kUnavailable, "no daemon answers at ", Printable(address.ToString()),
-               " (", transport.status().message(), "): start one with offloadd --socket PATH");
+  return Error(absl::StatusCode::kUnavailable, "no daemon answers at ",
+               Printable(address.ToString()), " (", transport.status().message(),
+               "): start one with offloadd --socket PATH");
 }
 
 }  // namespace offloadd

@@ -13,8 +13,8 @@ constexpr int64_t kPieceBytes = kMaxPieceBytes;
 constexpr int64_t kPiecesAhead = 8;  // Asked for before the first has come.
 constexpr Seconds kConnectTimeout(30);
 
-// The windows are a small ring of this process's memory, whose bytes travel in pieces. The stream is
-// asynchronous only because that is how gRPC puts a deadline on one read or write.
+// The windows are a small ring of this process's memory, whose bytes travel in pieces. The stream
+// is asynchronous only because that is how gRPC puts a deadline on one read or write.
 class RemoteTransport final : public Transport {
  public:
   RemoteTransport(Address address, Device& device, Seconds timeout)
@@ -35,8 +35,8 @@ class RemoteTransport final : public Transport {
     Status status = Complete(std::min(timeout_, kConnectTimeout));
     if (status.ok()) status = Open(open);
     if (cause_.ok()) return status;
-    return Error(absl::StatusCode::kUnavailable, "no daemon took the job at ", Printable(address_.tcp),
-                 ": ", cause_.message());
+    return Error(absl::StatusCode::kUnavailable, "no daemon took the job at ",
+                 Printable(address_.tcp), ": ", cause_.message());
   }
 
   Status Call(const wire::Request& request, wire::Reply& reply) override {
@@ -87,7 +87,7 @@ class RemoteTransport final : public Transport {
       if (std::ssize(reply_.data()) != std::min(kPieceBytes, range.bytes - at)) {
         return absl::InternalError("the daemon sent a piece of the wrong size");
       }
-      std::ranges::copy(reply_.data(), window + at);
+      reply_.data().copy(window + at, reply_.data().size());
     }
     return {};
   }
@@ -125,7 +125,8 @@ class RemoteTransport final : public Transport {
         context_.TryCancel();
         queue_.Next(&tag, &ok);
       }
-      cause_ = absl::UnavailableError(end.ok() ? "it ended the session" : Printable(end.error_message()));
+      cause_ = absl::UnavailableError(end.ok() ? "it ended the session"
+                                               : Printable(end.error_message()));
     }
     return cause_.ok() ? Status() : Lost(address_, cause_);
   }
@@ -148,7 +149,8 @@ class RemoteTransport final : public Transport {
 
 StatusOr<std::unique_ptr<Transport>> ConnectRemote(const Address& address, const wire::Open& open,
                                                    Device& device, Seconds timeout) {
-  // A forked child inherits gRPC's state without its threads, and a call there hangs both processes.
+  // A forked child inherits gRPC's state without its threads, and a call there hangs both
+  // processes.
   static const pid_t first_user = getpid();
   if (first_user != getpid()) {
     return Invalid("a forked child cannot use a HOST:PORT address after its parent has: spawn it");

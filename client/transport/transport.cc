@@ -25,8 +25,8 @@ Status Transport::StatusOf(const wire::Reply& reply) {
 }
 
 Status Transport::Lost(const Address& address, const Status& cause) {
-  return Error(absl::StatusCode::kDataLoss, "lost the daemon at ", Printable(address.ToString()), " (",
-               cause.message(), "), and with it this job's optimizer state");
+  return Error(absl::StatusCode::kDataLoss, "lost the daemon at ", Printable(address.ToString()),
+               " (", cause.message(), "), and with it this job's optimizer state");
 }
 
 }  // namespace offloadd

@@ -34,7 +34,8 @@ class Samples {
 
   // "median (lower quartile to upper quartile)"
   std::string Summary(double factor = 1) const {
-    return absl::StrFormat("%.2f (%.2f to %.2f)", median() * factor, values_[values_.size() / 4] * factor,
+    return absl::StrFormat("%.2f (%.2f to %.2f)", median() * factor,
+                           values_[values_.size() / 4] * factor,
                            values_[values_.size() * 3 / 4] * factor);
   }
 

@@ -1,6 +1,6 @@
-// How much of the update a trainer waits for. Compute is SIMULATED by sleeping: 32 equal layers whose
-// forward pass is as long as the update, and whose backward pass is twice that. Clipping is active.
-// Built with WITH_CUDA, the weights are on a real GPU and the sleeps are on its stream.
+// How much of the update a trainer waits for. Compute is SIMULATED by sleeping: 32 equal layers
+// whose forward pass is as long as the update, and whose backward pass is twice that. Clipping is
+// active. Built with WITH_CUDA, the weights are on a real GPU and the sleeps are on its stream.
 #include <thread>
 
 #include "offload_cpp.h"
@@ -31,7 +31,9 @@ struct Machine {
     return copy;
   }
   void Compute() {
-    cudaLaunchHostFunc(stream, [](void* time) { std::this_thread::sleep_for(*static_cast<Seconds*>(time)); }, &layer_time);
+    cudaLaunchHostFunc(
+        stream, [](void* time) { std::this_thread::sleep_for(*static_cast<Seconds*>(time)); },
+        &layer_time);
   }
   void Synchronize() const { cudaStreamSynchronize(stream); }
   cudaStream_t stream = nullptr;
@@ -45,7 +47,7 @@ struct Machine {
   void* Copy(const std::vector<BFloat16>& values) { return copies.emplace_back(values).data(); }
   void Compute() const { std::this_thread::sleep_for(layer_time); }
   void Synchronize() const {}
-  std::vector<std::vector<BFloat16>> copies;
+  std::vector<std::vector<BFloat16> > copies;
   void* stream = nullptr;
   Seconds layer_time{};
 };
@@ -53,7 +55,8 @@ struct Machine {
 
 class Trainer {
  public:
-  Trainer(const TestDaemon& daemon, int64_t parameters) : count_(parameters / kLayers), job_(Open(daemon)) {}
+  Trainer(const TestDaemon& daemon, int64_t parameters)
+      : count_(parameters / kLayers), job_(Open(daemon)) {}
 
   // Seconds from the end of backward to the end of the next forward pass.
   double Iterate(bool overlap) {
@@ -64,9 +67,11 @@ class Trainer {
     }
     machine.Synchronize();
     const Clock::time_point start = Clock::now();
-    const offload_step_result result = job_.Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}},
-                                                 {.max_grad_norm = 1, .stream = machine.stream});
-    if (result.grad_norm <= 1 || result.skipped != 0) throw std::runtime_error("the step was not clipped");
+    const offload_step_result result =
+        job_.Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}},
+                  {.max_grad_norm = 1, .stream = machine.stream});
+    if (result.grad_norm <= 1 || result.skipped != 0)
+      throw std::runtime_error("the step was not clipped");
     if (!overlap) job_.Synchronize();
     Forward();
     return SecondsSince(start);
@@ -94,10 +99,16 @@ class Trainer {
     std::vector<offload_tensor> tensors(kLayers);
     for (int i = 0; i < kLayers; ++i) {
       names[i] = absl::StrCat("layer", i);
-      tensors[i] = {.name = names[i].c_str(), .shape = &count_, .dimensions = 1, .dtype = OFFLOAD_BFLOAT16,
+      tensors[i] = {.name = names[i].c_str(),
+                    .shape = &count_,
+                    .dimensions = 1,
+                    .dtype = OFFLOAD_BFLOAT16,
                     .weights = machine.Copy(values)};
     }
-    return {{.address = daemon.address(), .device = Machine::kDevice, .bucket_elements = std::min<int64_t>(count_, 1 << 23)}, tensors};
+    return {{.address = daemon.address(),
+             .device = Machine::kDevice,
+             .bucket_elements = std::min<int64_t>(count_, 1 << 23)},
+            tensors};
   }
 
   const int64_t count_;
@@ -115,17 +126,22 @@ void Measure(int64_t parameters, int threads) {
     const double forward = trainer.Forward();
     const double with = trainer.Iterate(true);
     // Steers the forward pass, with the overshoot of its sleeps, to the length of the update.
-    trainer.machine.layer_time = std::max(Seconds(0), trainer.machine.layer_time + Seconds(update - forward) / kLayers * (round < 0 ? 1 : 0.3));
+    trainer.machine.layer_time =
+        std::max(Seconds(0), trainer.machine.layer_time +
+                                 Seconds(update - forward) / kLayers * (round < 0 ? 1 : 0.3));
     if (round < 0) continue;
     updates.Add(update);
     forwards.Add(forward);
     overlapped.Add((with - forward) / update);
     serial.Add((without - forward) / update);
   }
-  absl::PrintF("%d bf16 parameters on the %s, %d daemon threads; medians (quartiles) of %d rounds\n", parameters,
-               Machine::kDevice == OFFLOAD_CUDA ? "GPU" : "host", threads, kRounds);
-  absl::PrintF("update %s ms, simulated forward %s ms\n", updates.Summary(1e3), forwards.Summary(1e3));
-  absl::PrintF("exposed, in %% of the update: with overlap %s, without %s\n", overlapped.Summary(100), serial.Summary(100));
+  absl::PrintF(
+      "%d bf16 parameters on the %s, %d daemon threads; medians (quartiles) of %d rounds\n",
+      parameters, Machine::kDevice == OFFLOAD_CUDA ? "GPU" : "host", threads, kRounds);
+  absl::PrintF("update %s ms, simulated forward %s ms\n", updates.Summary(1e3),
+               forwards.Summary(1e3));
+  absl::PrintF("exposed, in %% of the update: with overlap %s, without %s\n",
+               overlapped.Summary(100), serial.Summary(100));
 }
 
 }  // namespace
@@ -135,7 +151,8 @@ void Measure(int64_t parameters, int threads) {
 int main(int argc, char** argv) try {
   using offloadd::Machine;
   if (!Machine::Present()) return puts("skipped: there is no GPU") < 0 ? 1 : 0;
-  const int threads = argc > 2 ? std::stoi(argv[2]) : offloadd::UsableCpus("") - Machine::kSpareCores;
+  const int threads =
+      argc > 2 ? std::stoi(argv[2]) : offloadd::UsableCpus("") - Machine::kSpareCores;
   offloadd::Measure(offloadd::ParametersFrom(argc, argv), std::max(threads, 1));
   return 0;
 } catch (const std::exception& error) {

@@ -20,7 +20,8 @@ class PlainTcp {
     socklen_t size = sizeof address;
     const UniqueFd listener(socket(AF_INET, SOCK_STREAM, 0));
     if (bind(listener.get(), generic, size) != 0 || listen(listener.get(), 1) != 0 ||
-        getsockname(listener.get(), generic, &size) != 0 || connect(sender_.get(), generic, size) != 0) {
+        getsockname(listener.get(), generic, &size) != 0 ||
+        connect(sender_.get(), generic, size) != 0) {
       return SystemError(errno, "cannot connect on loopback");
     }
     receiver_ = UniqueFd(accept(listener.get(), nullptr, nullptr));
@@ -33,11 +34,14 @@ class PlainTcp {
     const auto each = [&](const Place& place, auto move) {
       int count = 0;
       for (const Bucket& bucket : plan.buckets()) {
-        if (move(place(bucket, count++ % kBuffers), bucket.slice.bytes) != bucket.slice.bytes) abort();
+        if (move(place(bucket, count++ % kBuffers), bucket.slice.bytes) != bucket.slice.bytes)
+          abort();
       }
     };
     const Clock::time_point start = Clock::now();
-    const std::jthread sending([&] { each(from, [&](char* data, int64_t n) { return send(sender_.get(), data, n, 0); }); });
+    const std::jthread sending([&] {
+      each(from, [&](char* data, int64_t n) { return send(sender_.get(), data, n, 0); });
+    });
     each(to, [&](char* data, int64_t n) { return recv(receiver_.get(), data, n, MSG_WAITALL); });
     return SecondsSince(start);
   }
@@ -56,35 +60,68 @@ StatusOr<double> TimeGrpc(BareShard& shard, bool up) {
   const Clock::time_point start = Clock::now();
   for (const Bucket& bucket : shard.plan.buckets()) {
     char* window = shard.transport->Window(bucket.slice, count++ % kBuffers);
-    RETURN_IF_ERROR(up ? shard.transport->Upload(bucket.slice, window) : shard.transport->Download(bucket.slice, window));
+    RETURN_IF_ERROR(up ? shard.transport->Upload(bucket.slice, window)
+                       : shard.transport->Download(bucket.slice, window));
     RETURN_IF_ERROR(shard.transport->Call(request, reply));
   }
   return SecondsSince(start);
 }
 
+// A daemon in a process of its own, so that the two ends share neither gRPC's threads nor a heap.
+class ForkedDaemon {
+ public:
+  ForkedDaemon() {
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) != 0) abort();
+    const bool child = fork() == 0;
+    link_ = UniqueFd(ends[child ? 1 : 0]);
+    close(ends[child ? 0 : 1]);
+    if (child) {
+      Serve();
+      _exit(0);
+    }
+    recv(link_.get(), address_, sizeof address_ - 1, 0);
+  }
+  const char* address() const { return address_; }
+
+ private:
+  void Serve() {
+    const TestDaemon daemon;
+    send(link_.get(), daemon.address(true), strlen(daemon.address(true)), 0);
+    recv(link_.get(), address_, 1, 0);  // Until the parent is done.
+  }
+  UniqueFd link_;
+  char address_[64] = {};
+};
+
 Status Measure(int64_t parameters) {
-  const TestDaemon daemon;
+  const ForkedDaemon daemon;
   BareShard shard;
   PlainTcp tcp;
-  RETURN_IF_ERROR(shard.Open(daemon.address(true), parameters));
+  RETURN_IF_ERROR(shard.Open(daemon.address(), parameters));
   RETURN_IF_ERROR(tcp.Connect());
   std::vector<BFloat16> whole = RandomValues(parameters);
-  const PlainTcp::Place slots = [&](const Bucket& b, int) { return reinterpret_cast<char*>(whole.data()) + b.slice.offset; };
-  const PlainTcp::Place ring = [&](const Bucket& b, int buffer) { return shard.transport->Window(b.slice, buffer); };
+  const PlainTcp::Place slots = [&](const Bucket& b, int) {
+    return reinterpret_cast<char*>(whole.data()) + b.slice.offset;
+  };
+  const PlainTcp::Place ring = [&](const Bucket& b, int buffer) {
+    return shard.transport->Window(b.slice, buffer);
+  };
   const double gigabytes = 2e-9 * static_cast<double>(parameters);
   absl::PrintF("%.2f GB each way; medians (quartiles) of %d rounds\n", gigabytes, kRounds);
   for (const bool up : {false, true}) {
     Samples plain, grpc, ratio;
     for (int round = 0; round <= kRounds; ++round) {
-      const double theirs = up ? tcp.Time(shard.plan, ring, slots) : tcp.Time(shard.plan, slots, ring);
+      const double theirs =
+          up ? tcp.Time(shard.plan, ring, slots) : tcp.Time(shard.plan, slots, ring);
       ASSIGN_OR_RETURN(const double ours, TimeGrpc(shard, up));
       if (round == 0) continue;
       plain.Add(gigabytes / theirs);
       grpc.Add(gigabytes / ours);
       ratio.Add(theirs / ours);
     }
-    absl::PrintF("%-9s  TCP %s GB/s, gRPC %s GB/s, share %s\n", up ? "gradients" : "weights", plain.Summary(),
-                 grpc.Summary(), ratio.Summary());
+    absl::PrintF("%-9s  TCP %s GB/s, gRPC %s GB/s, share %s\n", up ? "gradients" : "weights",
+                 plain.Summary(), grpc.Summary(), ratio.Summary());
   }
   return {};
 }
@@ -92,4 +129,6 @@ Status Measure(int64_t parameters) {
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) { return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv))); }
+int main(int argc, char** argv) {
+  return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv)));
+}

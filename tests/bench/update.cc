@@ -35,14 +35,16 @@ void Touch(Line* master, Line* exp_avg, Line* exp_avg_sq, Line* slot, int64_t st
 }
 
 // The faster of the loop with and without software prefetching.
-StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots, int64_t parameters) {
+StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots,
+                           int64_t parameters) {
   double best = INFINITY;
   for (const bool prefetch : {false, true}) {
     const Clock::time_point start = Clock::now();
     RETURN_IF_ERROR(pool.Run(parameters / Chunk::kElements, [&](int64_t chunk, int) {
       const int64_t at = chunk * Chunk::kElements;
-      Touch(state.At<Line>(4 * at), state.At<Line>(4 * (parameters + at)), state.At<Line>(4 * (2 * parameters + at)),
-            slots.At<Line>(2 * at), Chunk::kElements / 32, prefetch);
+      Touch(state.At<Line>(4 * at), state.At<Line>(4 * (parameters + at)),
+            state.At<Line>(4 * (2 * parameters + at)), slots.At<Line>(2 * at),
+            Chunk::kElements / 32, prefetch);
       return Status();
     }));
     best = std::min(best, SecondsSince(start));
@@ -50,7 +52,8 @@ StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots,
   return best;
 }
 
-Status DeliverAndPrepare(BareShard& shard, const std::vector<BFloat16>& gradient, int64_t sequence) {
+Status DeliverAndPrepare(BareShard& shard, const std::vector<BFloat16>& gradient,
+                         int64_t sequence) {
   for (const Bucket& bucket : shard.plan.buckets()) {
     memcpy(shard.transport->Window(bucket.slice, 0), gradient.data(), bucket.slice.bytes);
   }
@@ -95,7 +98,8 @@ Status Measure(int64_t parameters) {
   const std::vector<BFloat16> gradient = RandomValues(shard.plan.bucket_elements());
   // Some memory systems move zeros faster than real data.
   for (const Region* region : {&state, &slots}) {
-    for (int64_t at = 0; at < region->size(); at += 2 << 20) memcpy(region->At<char>(at), gradient.data(), 2 << 20);
+    for (int64_t at = 0; at < region->size(); at += 2 << 20)
+      memcpy(region->At<char>(at), gradient.data(), 2 << 20);
   }
   Samples limit, update, ratio;
   for (int round = 0; round <= kRounds; ++round) {
@@ -111,7 +115,8 @@ Status Measure(int64_t parameters) {
   absl::PrintF("%d bf16 parameters, %d threads, %s; medians (quartiles) of %d rounds\n", parameters,
                pool.threads(), SimdTargetName(), kRounds);
   absl::PrintF("memory limit  %s ms, %.1f GB/s\n", limit.Summary(1e3), gigabytes / limit.median());
-  absl::PrintF("update        %s ms, %.1f GB/s\n", update.Summary(1e3), gigabytes / update.median());
+  absl::PrintF("update        %s ms, %.1f GB/s\n", update.Summary(1e3),
+               gigabytes / update.median());
   absl::PrintF("share of the limit  %s\n", ratio.Summary());
   return {};
 }
@@ -119,4 +124,6 @@ Status Measure(int64_t parameters) {
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) { return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv))); }
+int main(int argc, char** argv) {
+  return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv)));
+}

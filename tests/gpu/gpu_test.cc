@@ -1,5 +1,5 @@
-// The simulation's scenario on a real GPU, with real NCCL. Ranks are processes, which share a GPU if
-// there are too few. This process itself never touches CUDA.
+// The simulation's scenario on a real GPU, with real NCCL. Ranks are processes, which share a GPU
+// if there are too few. This process itself never touches CUDA.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <nccl.h>
@@ -31,7 +31,9 @@ ncclComm_t Join(const Rank& me) {
     ncclGetUniqueId(&id);
     std::ofstream(me.id_file).write(id.internal, sizeof id);
   }
-  for (int tries = 0; !std::ifstream(me.id_file).read(id.internal, sizeof id) && tries < 6000; ++tries) usleep(10'000);
+  for (int tries = 0; !std::ifstream(me.id_file).read(id.internal, sizeof id) && tries < 6000;
+       ++tries)
+    usleep(10'000);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = me.size % 2;  // Both kinds are tested.
   ncclComm_t communicator = nullptr;
@@ -52,11 +54,14 @@ int RunRank(const Rank& me) {
   for (uint32_t seed = 0; seed < (dying ? 10'000 : kSeeds / me.size); ++seed) {
     if (dying && seed == 1 && me.rank == me.size - 1) ualarm(50'000, 0);
     const std::string& address = (seed + me.rank) % 3 == 0 ? me.remote : me.local;
-    const std::string failure =
-        RunScenario({seed, me.rank, me.size, me.rank % devices, communicator, address.c_str(), dying ? 10.0 : 60});
+    const std::string failure = RunScenario({seed, me.rank, me.size, me.rank % devices,
+                                             communicator, address.c_str(), dying ? 10.0 : 60});
     if (failure.empty()) continue;
     puts(failure.c_str());
-    return dying && (failure.find("NCCL failed") != std::string::npos || failure.find("waited 10 s") != std::string::npos) ? 0 : 1;
+    return dying && (failure.find("NCCL failed") != std::string::npos ||
+                     failure.find("waited 10 s") != std::string::npos)
+               ? 0
+               : 1;
   }
   ncclCommDestroy(communicator);
   return dying ? 1 : 0;
@@ -68,11 +73,14 @@ std::vector<int> Launch(const char* mode, int size) {
   const std::string id_file = absl::StrCat(testing::TempDir(), "nccl-id-", getpid());
   std::vector<int> results(size);
   for (int rank = 0; rank < size; ++rank) {
-    std::string words[] = {"/proc/self/exe", mode, absl::StrCat(rank), absl::StrCat(size), id_file, daemon.address(), daemon.address(true)};
+    std::string words[] = {"/proc/self/exe",    mode,    absl::StrCat(rank),
+                           absl::StrCat(size),  id_file, daemon.address(),
+                           daemon.address(true)};
     std::vector<char*> arguments;
     for (std::string& word : words) arguments.push_back(word.data());
     arguments.push_back(nullptr);
-    EXPECT_EQ(posix_spawn(&results[rank], arguments[0], nullptr, nullptr, arguments.data(), environ), 0);
+    EXPECT_EQ(
+        posix_spawn(&results[rank], arguments[0], nullptr, nullptr, arguments.data(), environ), 0);
   }
   for (int& result : results) {
     int status = 0;
@@ -104,7 +112,8 @@ TEST(Gpu, ARankWhosePeerIsKilledGetsAnErrorAndCanExit) {
 
 int main(int argc, char** argv) {
   if (argc == 7 && argv[1][0] != '-') {
-    return offloadd::RunRank({argv[1], std::stoi(argv[2]), std::stoi(argv[3]), argv[4], argv[5], argv[6]});
+    return offloadd::RunRank(
+        {argv[1], std::stoi(argv[2]), std::stoi(argv[3]), argv[4], argv[5], argv[6]});
   }
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();

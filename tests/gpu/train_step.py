@@ -4,10 +4,9 @@ import statistics
 import sys
 import time
 
+import offloadd
 import torch
 from torch import nn
-
-import offloadd
 
 LAYERS, WIDTH, LENGTH, BATCH, ROUNDS = 20, 2048, 1024, 16, 5
 
@@ -15,8 +14,14 @@ LAYERS, WIDTH, LENGTH, BATCH, ROUNDS = 20, 2048, 1024, 16, 5
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm1, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.norm1, self.qkv, self.out = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 3 * WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     def forward(self, x):
         heads = self.qkv(self.norm1(x)).view(*x.shape[:2], 3, -1, 128).permute(2, 0, 3, 1, 4)
@@ -95,7 +100,9 @@ def main():
         for name, run in runs.items():
             times[name].append(seconds_per_step(*run, x) * 1e3)
     count = sum(p.numel() for p in model.parameters())
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {count:,} parameters, {BATCH * LENGTH} tokens")
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {count:,} parameters, {BATCH * LENGTH} tokens"
+    )
     for name, (_, *ms) in times.items():
         print(f"{name:30} {statistics.median(ms):7.1f} ms a step ({min(ms):.1f} to {max(ms):.1f})")
 

@@ -8,7 +8,9 @@ STATES = ("master", "exp_avg", "exp_avg_sq")
 
 
 class Reference:
-    def __init__(self, params, kind=torch.optim.AdamW, dtype=torch.float32, max_grad_norm=None, **settings):
+    def __init__(
+        self, params, kind=torch.optim.AdamW, dtype=torch.float32, max_grad_norm=None, **settings
+    ):
         self.params = list(params)
         self.masters = [p.detach().to("cpu", dtype, copy=True) for p in self.params]
         self.optimizer = kind(self.masters, **settings)
@@ -44,7 +46,9 @@ def relative_error(ours, theirs):
 
 def snapshot(optimizer, params):
     params = list(params)
-    return [p.detach().cpu().clone() for p in params] + [optimizer.read(p, s) for p in params for s in STATES]
+    return [p.detach().cpu().clone() for p in params] + [
+        optimizer.read(p, s) for p in params for s in STATES
+    ]
 
 
 def same_bits(first, second):
@@ -66,7 +70,9 @@ class Block(nn.Module):
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).chunk(3, -1)

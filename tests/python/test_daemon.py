@@ -9,12 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import offloadd
 import pytest
 import torch
 from daemons import NATIVE, Daemon, run, wait_until
 from reference import Reference, parameters, randomize_grads
-
-import offloadd
 
 TRAINER = """
 import os, sys, torch, offloadd
@@ -33,7 +32,9 @@ sys.stdin.read()
 
 def start_trainer(*arguments, **options):
     command = [sys.executable, "-c", TRAINER, *arguments]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options
+    )
 
 
 def has_ended(pid):
@@ -60,7 +61,9 @@ def test_trainers_share_one_on_demand_daemon_that_leaves_nothing_behind():
 
 def test_a_killed_trainers_job_is_freed_although_its_fork_lives_on():
     with Daemon() as daemon:
-        trainer = start_trainer("1000", "fork", env={**os.environ, "OFFLOADD_ADDRESS": daemon.address})
+        trainer = start_trainer(
+            "1000", "fork", env={**os.environ, "OFFLOADD_ADDRESS": daemon.address}
+        )
         assert trainer.stdout.readline() == "trained\n"
         trainer.kill()
         wait_until(lambda: daemon.ask("status")["memory_used_bytes"] == 0)
@@ -83,7 +86,9 @@ def test_a_tiny_dev_shm_does_not_matter():
 def test_a_job_that_does_not_fit_is_refused_before_anything_is_allocated():
     huge = torch.nn.Parameter(torch.empty(1_000_000_000, dtype=torch.bfloat16))
     with Daemon("--memory-limit", "4GB") as daemon:
-        with pytest.raises(offloadd.CapacityError, match=r"needs 13\.04 GiB.*3\.69 GiB.*--memory-limit"):
+        with pytest.raises(
+            offloadd.CapacityError, match=r"needs 13\.04 GiB.*3\.69 GiB.*--memory-limit"
+        ):
             offloadd.AdamW([huge], address=daemon.address)
         params = parameters((10,))
         optimizer, reference = offloadd.AdamW(params, address=daemon.address), Reference(params)
@@ -209,7 +214,11 @@ def test_tls_and_the_token(tmp_path, monkeypatch):
 
 def test_the_library_exports_only_its_api_and_needs_no_cuda():
     library = NATIVE / "liboffload.so"
-    symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library], text=True).split()
+    symbols = subprocess.check_output(
+        ["nm", "-D", "--defined-only", "-j", library], text=True
+    ).split()
     assert "offload_open" in symbols
     assert all(symbol.startswith("offload_") for symbol in symbols)
-    assert not re.search("cuda|nccl|grpc|absl|proto", subprocess.check_output(["ldd", library], text=True))
+    assert not re.search(
+        "cuda|nccl|grpc|absl|proto", subprocess.check_output(["ldd", library], text=True)
+    )

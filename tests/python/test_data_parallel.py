@@ -4,13 +4,12 @@ import copy
 import io
 import weakref
 
+import offloadd
 import pytest
 import torch
 from daemons import Daemon
 from reference import Gpt, Reference, same_bits, snapshot
 from torch import nn
-
-import offloadd
 
 
 class Dot(nn.Module):

@@ -3,11 +3,10 @@
 import re
 from pathlib import Path
 
+import offloadd
 import pytest
 import torch
 from daemons import Daemon
-
-import offloadd
 
 LAYERS, WIDTH = 32, 2000
 PARAMETERS = LAYERS * WIDTH * WIDTH  # 128M

@@ -1,9 +1,16 @@
+import offloadd
 import pytest
 import torch
 from daemons import Daemon
-from reference import STATES, Reference, parameters, randomize_grads, relative_error, same_bits, snapshot
-
-import offloadd
+from reference import (
+    STATES,
+    Reference,
+    parameters,
+    randomize_grads,
+    relative_error,
+    same_bits,
+    snapshot,
+)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 UNIT = 2.0**-24  # The largest relative error of one fp32 rounding.
@@ -18,7 +25,9 @@ def joined(tensors):
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
 def test_200_steps_are_as_close_to_fp64_as_torch_is(device, dtype, clip, name, record_property):
     """docs/numerics.md explains the bounds."""
-    params = parameters((1,), (7,), (33, 65), (3, 5, 7), (0, 4), (), (5003,), dtype=dtype, device=device)
+    params = parameters(
+        (1,), (7,), (33, 65), (3, 5, 7), (0, 4), (), (5003,), dtype=dtype, device=device
+    )
     settings = {"lr": 1e-2, "weight_decay": 0.1, "max_grad_norm": clip}
     ours = getattr(offloadd, name)(params, **settings)
     single, double = (
@@ -32,8 +41,14 @@ def test_200_steps_are_as_close_to_fp64_as_torch_is(device, dtype, clip, name, r
         assert ours.last_step.grad_norm == pytest.approx(single.step(), rel=16 * UNIT)
     for state in STATES:
         mine = joined(ours.read(p, state) for p in params)
-        torchs, exact = (joined(r.read(i, state) for i in range(len(params))) for r in (single, double))
-        errors = relative_error(mine, exact), relative_error(torchs, exact), relative_error(mine, torchs)
+        torchs, exact = (
+            joined(r.read(i, state) for i in range(len(params))) for r in (single, double)
+        )
+        errors = (
+            relative_error(mine, exact),
+            relative_error(torchs, exact),
+            relative_error(mine, torchs),
+        )
         record_property(state, [error / UNIT for error in errors])
         assert errors[0] <= 1.25 * errors[1] + UNIT, state
         assert errors[2] <= 2.25 * errors[1] + UNIT, state
@@ -57,7 +72,10 @@ def test_threads_buckets_and_transport_change_no_bit(device):
         optimizer.close()
         return norms, state
 
-    with Daemon("--threads", "1") as one, Daemon("--threads", "5", "--listen", "127.0.0.1:0") as five:
+    with (
+        Daemon("--threads", "1") as one,
+        Daemon("--threads", "5", "--listen", "127.0.0.1:0") as five,
+    ):
         norms, state = train(one.address, None)
         for address in (five.address, five.tcp):
             other_norms, other = train(address, None)
@@ -86,7 +104,11 @@ def test_a_gradient_that_is_not_finite_skips_the_step_visibly(device, bad, caplo
         else:
             reference.step()
         optimizer.step()
-        assert optimizer.last_step.skipped == overflow == same_bits(before, snapshot(optimizer, params))
+        assert (
+            optimizer.last_step.skipped
+            == overflow
+            == same_bits(before, snapshot(optimizer, params))
+        )
     assert optimizer.last_step.number == 2
     assert caplog.text.count("not finite") == 1
     reference.assert_matches(optimizer)

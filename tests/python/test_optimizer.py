@@ -3,13 +3,12 @@
 import copy
 import os
 
+import offloadd
 import pytest
 import torch
 from daemons import Daemon
 from reference import Gpt, Reference, parameters, randomize_grads, same_bits, snapshot
 from torch import nn
-
-import offloadd
 
 
 def step_both(optimizer, reference, params=None):
@@ -24,7 +23,8 @@ def test_stock_schedulers_drive_live_groups(device):
     params = parameters((5, 3), (4,), device=device)
     optimizer, reference = offloadd.AdamW(params), Reference(params)
     schedules = [
-        torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=9) for o in (optimizer, reference.optimizer)
+        torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=9)
+        for o in (optimizer, reference.optimizer)
     ]
     for _ in range(8):
         step_both(optimizer, reference)
@@ -35,7 +35,11 @@ def test_stock_schedulers_drive_live_groups(device):
 
 def test_groups_may_be_empty_differ_or_come_later(device):
     a, b, c = parameters((5,), (6,), (7,), device=device)
-    groups = [{"params": []}, {"params": [a], "lr": torch.tensor(0.1)}, {"params": [b], "maximize": True}]
+    groups = [
+        {"params": []},
+        {"params": [a], "lr": torch.tensor(0.1)},
+        {"params": [b], "maximize": True},
+    ]
     optimizer = offloadd.AdamW(groups)
     references = [Reference([a], lr=0.1), Reference([b], maximize=True)]
     for step in range(8):
@@ -77,7 +81,9 @@ def test_non_contiguous_and_mixed_dtype_parameters(device):
     params = [
         nn.Parameter(whole[:, ::2]),
         nn.Parameter(torch.randn(33, 65, device=device).bfloat16().T),
-        nn.Parameter(torch.randn(2, 3, 4, 5, device=device).half().to(memory_format=torch.channels_last)),
+        nn.Parameter(
+            torch.randn(2, 3, 4, 5, device=device).half().to(memory_format=torch.channels_last)
+        ),
         nn.Parameter(torch.randn(20, device=device).bfloat16()[1:]),
         *parameters((15,), device=device),
     ]

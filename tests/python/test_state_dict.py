@@ -1,11 +1,10 @@
 import io
 from pathlib import Path
 
+import offloadd
 import pytest
 import torch
 from reference import Reference, parameters, randomize_grads, same_bits, snapshot
-
-import offloadd
 
 
 def train(optimizer, params, steps):

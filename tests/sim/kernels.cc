@@ -17,7 +17,9 @@ namespace {
 
 thread_local uint3 blockIdx, threadIdx;
 
-void atomicAdd(unsigned long long* sum, unsigned long long value) { std::atomic_ref(*sum) += value; }
+void atomicAdd(unsigned long long* sum, unsigned long long value) {
+  std::atomic_ref(*sum) += value;
+}
 
 // Points each device pointer in a kernel's argument at the memory behind it.
 template <typename Argument>
@@ -35,16 +37,20 @@ bool MakeReachable(Argument& argument) {
 }
 
 template <typename Argument>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument), Argument argument) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
+                               Argument argument) {
   static_assert(sizeof argument <= 4096, "the limit on a kernel's arguments");
   offloadd::sim::CheckStream(config->stream, offloadd::sim::CurrentDevice());
-  if (config->gridDim.x == 0 || config->blockDim.x > 1024) return offloadd::sim::Fail(cudaErrorInvalidConfiguration);
-  offloadd::sim::Enqueue(config->stream, [=, blocks = config->gridDim.x, threads = config->blockDim.x]() mutable {
-    if (!MakeReachable(argument)) return;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) kernel(argument);
-    }
-  });
+  if (config->gridDim.x == 0 || config->blockDim.x > 1024)
+    return offloadd::sim::Fail(cudaErrorInvalidConfiguration);
+  offloadd::sim::Enqueue(config->stream,
+                         [=, blocks = config->gridDim.x, threads = config->blockDim.x]() mutable {
+                           if (!MakeReachable(argument)) return;
+                           for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+                             for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+                               kernel(argument);
+                           }
+                         });
   return cudaSuccess;
 }
 

@@ -61,7 +61,9 @@ char* Reach(const void* pointer, size_t bytes) {
 
 namespace offloadd::sim {
 
-bool IsDevicePointer(const void* pointer) { return pointer >= device_space && pointer < device_space + kSpace; }
+bool IsDevicePointer(const void* pointer) {
+  return pointer >= device_space && pointer < device_space + kSpace;
+}
 
 char* Backing(const void* pointer, size_t bytes, int device) {
   const std::lock_guard lock(mutex);
@@ -99,7 +101,8 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   allocations[device_space + handed_out] = {bytes, device};
   handed_out += (bytes / 4096 + 2) * 4096;
   device_bytes[device] += static_cast<int64_t>(bytes);
-  counts.peak_device_bytes[device] = std::max(counts.peak_device_bytes[device], device_bytes[device]);
+  counts.peak_device_bytes[device] =
+      std::max(counts.peak_device_bytes[device], device_bytes[device]);
   return cudaSuccess;
 }
 
@@ -125,13 +128,16 @@ cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned flags) {
   const std::lock_guard lock(mutex);
   const auto* start = static_cast<const char*>(pointer);
   const auto next = pinned.lower_bound(start);
-  if (bytes == 0 || Containing(pinned, start, 1) != nullptr || (next != pinned.end() && next->first < start + bytes)) {
+  if (bytes == 0 || Containing(pinned, start, 1) != nullptr ||
+      (next != pinned.end() && next->first < start + bytes)) {
     sim::Violation("an empty range was pinned, or one that is pinned already");
     return sim::Fail(cudaErrorHostMemoryAlreadyRegistered);
   }
   if (flags == cudaHostRegisterPortable) {
-    if ((reinterpret_cast<uintptr_t>(start) | bytes) % getpagesize() != 0) sim::Violation("part of a page was pinned");
-    if (static_cast<int64_t>(bytes) > sim::CurrentSettings().pinnable_bytes) return sim::Fail(cudaErrorMemoryAllocation);
+    if ((reinterpret_cast<uintptr_t>(start) | bytes) % getpagesize() != 0)
+      sim::Violation("part of a page was pinned");
+    if (static_cast<int64_t>(bytes) > sim::CurrentSettings().pinnable_bytes)
+      return sim::Fail(cudaErrorMemoryAllocation);
     counts.pinned_sizes.push_back(static_cast<int64_t>(bytes));
   }
   pinned[start] = {bytes, sim::CurrentDevice()};

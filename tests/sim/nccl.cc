@@ -44,7 +44,8 @@ void Reduce(const std::map<int, Call>& calls) {
     for (size_t i = rank * mine.count; i < (rank + 1) * mine.count; ++i) {
       T sum = {};
       for (const auto& [other, theirs] : calls) {
-        sum = offloadd::Narrow<T>(offloadd::Widen(sum) + offloadd::Widen(reinterpret_cast<T*>(theirs.whole)[i]));
+        sum = offloadd::Narrow<T>(offloadd::Widen(sum) +
+                                  offloadd::Widen(reinterpret_cast<T*>(theirs.whole)[i]));
       }
       reinterpret_cast<T*>(mine.whole)[i] = sum;
     }
@@ -62,7 +63,8 @@ void Perform(const std::map<int, Call>& calls) {
   if (!first.reduces) {
     const size_t bytes = first.count * SizeOf(first.type);
     for (const auto& [from, source] : calls) {
-      for (const auto& [to, target] : calls) memmove(target.whole + from * bytes, source.whole + from * bytes, bytes);
+      for (const auto& [to, target] : calls)
+        memmove(target.whole + from * bytes, source.whole + from * bytes, bytes);
     }
   } else if (first.type == ncclFloat32) {
     Reduce<float>(calls);
@@ -81,14 +83,16 @@ struct ncclComm {
   void CheckCaller() {
     if (aborted) sim::Violation("a communicator was used after its abort");
     if (thread == std::thread::id()) thread = std::this_thread::get_id();
-    if (thread != std::this_thread::get_id()) sim::Violation("a communicator was used from a second thread");
+    if (thread != std::this_thread::get_id())
+      sim::Violation("a communicator was used from a second thread");
   }
 
   ncclResult_t Issue(Call call, const void* whole, const void* part, cudaStream_t stream) {
     CheckCaller();
     sim::CheckStream(stream, rank);
     const size_t bytes = call.count * SizeOf(call.type);
-    if (part != static_cast<const char*>(whole) + rank * bytes) sim::Violation("a collective is not in place");
+    if (part != static_cast<const char*>(whole) + rank * bytes)
+      sim::Violation("a collective is not in place");
     if (deferred) sim::Violation("a collective was issued while another was in progress");
     deferred = [=, this, position = issued++] {
       sim::Enqueue(stream, [=, this]() mutable {

@@ -25,7 +25,8 @@ const TestDaemon& SharedDaemon() {
 }
 
 // Runs `rank_main` on a thread for each rank.
-sim::Report RunRanks(sim::Settings settings, int size, const std::function<void(int, void*)>& rank_main) {
+sim::Report RunRanks(sim::Settings settings, int size,
+                     const std::function<void(int, void*)>& rank_main) {
   sim::Begin(settings);
   const std::vector<void*> communicators = sim::NewCommunicators(size, settings.seed % 5 < 3);
   {
@@ -40,7 +41,8 @@ std::string Simulate(sim::Settings settings, int size, double timeout = 60) {
   std::vector<std::string> failures(size);
   const sim::Report report = RunRanks(settings, size, [&](int rank, void* communicator) {
     const bool remote = (settings.seed + rank) % 3 == 0;
-    failures[rank] = RunScenario({settings.seed, rank, size, rank, communicator, SharedDaemon().address(remote), timeout});
+    failures[rank] = RunScenario(
+        {settings.seed, rank, size, rank, communicator, SharedDaemon().address(remote), timeout});
   });
   const bool blocked = report.blocking_copies > 0 && settings.pinnable_bytes > 0;
   return absl::StrCat(absl::StrJoin(failures, ""), absl::StrJoin(report.violations, "; "),
@@ -123,8 +125,11 @@ class OneTensor {
     options.device_index = rank;
     options.stream = stream_;
     options.data_parallel = &ranks;
-    job.emplace(options, std::vector<offload_tensor>{{.name = "w", .shape = &count, .dimensions = 1,
-                                                      .dtype = OFFLOAD_BFLOAT16, .weights = weights_}});
+    job.emplace(options, std::vector<offload_tensor>{{.name = "w",
+                                                      .shape = &count,
+                                                      .dimensions = 1,
+                                                      .dtype = OFFLOAD_BFLOAT16,
+                                                      .weights = weights_}});
   }
   ~OneTensor() {
     job.reset();
@@ -146,7 +151,8 @@ class OneTensor {
 
 TEST(Pinning, TakesTheExchangeBuffersExactSize) {
   constexpr int64_t kBytes = 129 * 1024 * 1024 + 512 * 1024;
-  const sim::Report report = RunRanks({}, 1, [](int rank, void* c) { OneTensor(rank, c, kBytes / 2, {}); });
+  const sim::Report report =
+      RunRanks({}, 1, [](int rank, void* c) { OneTensor(rank, c, kBytes / 2, {}); });
   EXPECT_THAT(report.pinned_sizes, ElementsAre(kBytes));
   EXPECT_EQ(report.peak_device_bytes[0] - kBytes, 64 << 20) << "four default buckets";
 }
@@ -168,8 +174,10 @@ TEST(Pointers, OnTheHostAreRefusedBeforeAKernelSeesThem) {
   RunRanks({}, 1, [](int rank, void* communicator) {
     OneTensor trainer(rank, communicator, 2, {});
     const uint16_t host[2] = {};
-    EXPECT_EQ(offload_send(trainer.job->get(), 0, host, OFFLOAD_BFLOAT16, nullptr), OFFLOAD_INVALID);
-    EXPECT_THAT(offload_last_error(), HasSubstr("gradient of tensor 'w' is not in the memory of CUDA device 0"));
+    EXPECT_EQ(offload_send(trainer.job->get(), 0, host, OFFLOAD_BFLOAT16, nullptr),
+              OFFLOAD_INVALID);
+    EXPECT_THAT(offload_last_error(),
+                HasSubstr("gradient of tensor 'w' is not in the memory of CUDA device 0"));
     trainer.Train();
   });
 }
@@ -180,12 +188,14 @@ TEST_P(LostRank, EndsTheOthersWaitsAndAbortsTheirCommunicators) {
   const bool reported = GetParam();
   std::barrier together(3);
   const sim::Report report = RunRanks({}, 3, [&](int rank, void* communicator) {
-    OneTensor trainer(rank, communicator, 5000, {.bucket_elements = 500, .timeout_seconds = reported ? 60.0 : 2});
+    OneTensor trainer(rank, communicator, 5000,
+                      {.bucket_elements = 500, .timeout_seconds = reported ? 60.0 : 2});
     trainer.Train();
     trainer.job->Synchronize();
     together.arrive_and_wait();
     if (rank == 1) return reported ? sim::ReportDeath() : void();
-    EXPECT_THAT([&] { trainer.Train(); }, testing::ThrowsMessage<offload::Error>(HasSubstr(reported ? "NCCL failed" : "waited 2 s")));
+    EXPECT_THAT([&] { trainer.Train(); }, testing::ThrowsMessage<offload::Error>(
+                                              HasSubstr(reported ? "NCCL failed" : "waited 2 s")));
     EXPECT_EQ(offload_synchronize(trainer.job->get()), OFFLOAD_PEER_LOST);
     EXPECT_TRUE(sim::WasAborted(communicator));
   });

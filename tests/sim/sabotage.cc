@@ -45,7 +45,9 @@ class Sabotaged final : public Device {
   Status Copy(void* to, const void* from, int64_t bytes, Stream stream) override {
     return intact_->Copy(to, from, bytes, stream);
   }
-  Status Zero(void* to, int64_t bytes, Stream stream) override { return intact_->Zero(to, bytes, stream); }
+  Status Zero(void* to, int64_t bytes, Stream stream) override {
+    return intact_->Zero(to, bytes, stream);
+  }
   Status Run(std::span<const Move> moves, DType from, DType to, Stream stream) override {
     return intact_->Run(moves, from, to, stream);
   }

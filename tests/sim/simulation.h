@@ -1,8 +1,9 @@
 // A SIMULATION of the CUDA runtime and NCCL, linked in place of the real ones under the library's
 // own CUDA and NCCL code. It shows whether that code keeps their rules, and nothing about speed.
 //
-// Each stream is a thread that takes seeded pauses. Device pointers point at memory that faults when
-// host code touches it. The kernels are compiled from their own source, and run thread by thread.
+// Each stream is a thread that takes seeded pauses. Device pointers point at memory that faults
+// when host code touches it. The kernels are compiled from their own source, and run thread by
+// thread.
 #ifndef TESTS_SIM_SIMULATION_H_
 #define TESTS_SIM_SIMULATION_H_
 
@@ -18,7 +19,8 @@ inline constexpr int kDevices = 8;
 
 struct Settings {
   uint32_t seed = 0;
-  int64_t pinnable_bytes = INT64_MAX;  // The largest range that can be pinned, but for the trainer's.
+  int64_t pinnable_bytes =
+      INT64_MAX;  // The largest range that can be pinned, but for the trainer's.
 };
 
 struct Report {

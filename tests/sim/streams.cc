@@ -154,7 +154,8 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
-  if (flags != cudaStreamNonBlocking) sim::Violation("a stream would synchronize with the default one");
+  if (flags != cudaStreamNonBlocking)
+    sim::Violation("a stream would synchronize with the default one");
   *stream = new CUstream_st;
   return cudaSuccess;
 }
@@ -197,7 +198,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const auto reached = event->Latest();
-  const bool done = !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  const bool done =
+      !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   if (!done) std::this_thread::yield();
   return done ? cudaSuccess : cudaErrorNotReady;
 }

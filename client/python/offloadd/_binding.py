@@ -11,9 +11,13 @@ from ._errors import ConfigError
 
 def check(param: torch.Tensor, name: str) -> None:
     if param.dtype not in _capi.DTYPES:
-        raise ConfigError(f"{name!r} is {param.dtype}; offloadd takes float32, bfloat16 and float16")
+        raise ConfigError(
+            f"{name!r} is {param.dtype}; offloadd takes float32, bfloat16 and float16"
+        )
     if param.layout != torch.strided or type(param.data) is not torch.Tensor:
-        raise ConfigError(f"{name!r} is a {type(param.data).__name__} or sparse, not a plain tensor")
+        raise ConfigError(
+            f"{name!r} is a {type(param.data).__name__} or sparse, not a plain tensor"
+        )
     if param.device.type not in ("cpu", "cuda"):
         raise ConfigError(f"{name!r} is on {param.device}; offloadd takes cpu and cuda")
     if "\0" in name:
@@ -33,7 +37,9 @@ class Spec:
     flags: int
 
     @classmethod
-    def of(cls, param: torch.Tensor, name: str, group: int, reduce_dtype: torch.dtype | None) -> "Spec":
+    def of(
+        cls, param: torch.Tensor, name: str, group: int, reduce_dtype: torch.dtype | None
+    ) -> "Spec":
         wide = torch.float32 in (reduce_dtype, getattr(param, "grad_dtype", None))
         grad_dtype = torch.float32 if wide else param.dtype
         # Megatron's names.

@@ -58,13 +58,23 @@ class DataParallel(torch.nn.Module):
     ) -> None:
         super().__init__()
         if not isinstance(optimizer, Adam):
-            raise ConfigError(f"DataParallel needs an offloadd optimizer, not {type(optimizer).__name__}")
+            raise ConfigError(
+                f"DataParallel needs an offloadd optimizer, not {type(optimizer).__name__}"
+            )
         if optimizer._streamer is not None:
-            raise ConfigError("this optimizer already has a DataParallel: wrap all its modules in one")
+            raise ConfigError(
+                "this optimizer already has a DataParallel: wrap all its modules in one"
+            )
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-            raise ConfigError("DataParallel takes the place of DistributedDataParallel: pass its .module")
-        if bucket_size is not None and not (isinstance(bucket_size, (int, float)) and 1 <= bucket_size <= 2**44):
-            raise ConfigError(f"bucket_size must be a positive number of elements, not {bucket_size!r}")
+            raise ConfigError(
+                "DataParallel takes the place of DistributedDataParallel: pass its .module"
+            )
+        if bucket_size is not None and not (
+            isinstance(bucket_size, (int, float)) and 1 <= bucket_size <= 2**44
+        ):
+            raise ConfigError(
+                f"bucket_size must be a positive number of elements, not {bucket_size!r}"
+            )
         self.module = module
         self._optimizer = optimizer
         self._broadcast_buffers = self._buffers_due = broadcast_buffers
@@ -93,7 +103,9 @@ class DataParallel(torch.nn.Module):
     def _align_ranks(self) -> None:
         _ranks.broadcast(self._group, [*self.module.parameters(), *self.module.buffers()])
         listed = {id(param) for param in self._optimizer._params()}
-        strays = [n for n, p in self.module.named_parameters() if p.requires_grad and id(p) not in listed]
+        strays = [
+            n for n, p in self.module.named_parameters() if p.requires_grad and id(p) not in listed
+        ]
         if strays and _ranks.size_of(self._group) > 1:
             _log.warning(
                 "offloadd: %r and %d more are not in the optimizer, so their gradients are not averaged",

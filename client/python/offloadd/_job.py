@@ -92,7 +92,11 @@ class Job:
         self._check(getattr(self._library, "offload_" + name)(self._handle, *arguments))
 
     def stream(self) -> int | None:
-        return torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
+        return (
+            torch.cuda.current_stream(self.device).cuda_stream
+            if self.device.type == "cuda"
+            else None
+        )
 
     def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
         for param, spec in wanted:
@@ -140,7 +144,9 @@ class Job:
         if grad.shape != binding.spec.shape:
             raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
         grad = grad.detach().resolve_neg().contiguous()
-        self.call("send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream())
+        self.call(
+            "send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream()
+        )
         self.holds_gradients = True
 
     def discard_all(self) -> None:

@@ -15,7 +15,6 @@ from ._job import Job, Settings, Wanted
 from ._state import Groups
 
 
-
 def _close_quietly(job: Job) -> None:
     # The script is over, or has dropped the optimizer. It may be failing for a better reason.
     with contextlib.suppress(Error):
@@ -68,7 +67,9 @@ class Link:
         self.settings = dataclasses.replace(self.settings, **changes)
         if job := self.job:
             have = [(key, binding.spec) for key, binding in job.bindings.items()]
-            if have != [(id(p), spec) for p, spec in self.wanted(groups)] or not job.switch_to(self.settings):
+            if have != [(id(p), spec) for p, spec in self.wanted(groups)] or not job.switch_to(
+                self.settings
+            ):
                 self._set_aside(job)
 
     def current(self, groups: Groups) -> Job | None:
@@ -114,7 +115,9 @@ class Link:
 
     def _set_aside(self, job: Job) -> None:
         if job.holds_gradients:
-            raise ConfigError("a parameter's dtype, device or group changed between backward and step()")
+            raise ConfigError(
+                "a parameter's dtype, device or group changed between backward and step()"
+            )
         self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
         self._drop_job()
 

@@ -37,7 +37,13 @@ class LossScale:
             if key not in values:
                 raise ConfigError(f"loss_scale has no setting {key!r}, only {', '.join(values)}")
             values[key] = positive(f"loss_scale[{key!r}]", value)
-        return cls(float(values.pop("initial")), True, values["window"], values["hysteresis"], values["minimum"])
+        return cls(
+            float(values.pop("initial")),
+            True,
+            values["window"],
+            values["hysteresis"],
+            values["minimum"],
+        )
 
     def state(self) -> dict[str, float]:
         return {"scale": self.scale, "clean_steps": self.clean_steps, "overflows": self.overflows}

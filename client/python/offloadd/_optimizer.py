@@ -176,7 +176,9 @@ class Adam(torch.optim.Optimizer):
         job.follow_moves()
         result = self._send_and_step(job, options)
         if result.skipped and self._scale.scale == 1 and not hasattr(self, "found_inf"):
-            _log.warning("offloadd: skipped the step after %d: a gradient is not finite", result.number)
+            _log.warning(
+                "offloadd: skipped the step after %d: a gradient is not finite", result.number
+            )
         if self._scale_unused:
             self._scale_unused = False
             _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
@@ -254,7 +256,9 @@ class Adam(torch.optim.Optimizer):
             raise ConfigError(f"there is no state {state!r}, only {', '.join(_capi.STATES)}")
         job = self._refreshed_job() if state == "master" else self._job()
         if job is None or id(param) not in job.bindings:
-            raise ConfigError("the optimizer has no state for this parameter: it is frozen, or not in it")
+            raise ConfigError(
+                "the optimizer has no state for this parameter: it is frozen, or not in it"
+            )
         return job.read(job.bindings[id(param)], state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -283,7 +287,9 @@ class Adam(torch.optim.Optimizer):
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         for group in self.param_groups:
             group.setdefault("maximize", False)
-            group["decoupled_weight_decay"] = self._decoupled or group.get("decoupled_weight_decay", False)
+            group["decoupled_weight_decay"] = self._decoupled or group.get(
+                "decoupled_weight_decay", False
+            )
         self.state.update((param, {}) for param in self._params())
         self._scale = scale
         self._last = LastStep(number, loss_scale=scale.scale)

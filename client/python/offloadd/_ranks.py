@@ -94,9 +94,13 @@ class Ranks:
 
     def _bytes_at(self, pointer: int, count: int) -> torch.Tensor:
         if self._device.type == "cpu":
-            return torch.frombuffer((ctypes.c_char * count).from_address(pointer), dtype=torch.uint8)
+            return torch.frombuffer(
+                (ctypes.c_char * count).from_address(pointer), dtype=torch.uint8
+            )
         layout = {"shape": (count,), "typestr": "|u1", "data": (pointer, False), "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self._device)
+        return torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=layout), device=self._device
+        )
 
     def _run(
         self,
@@ -121,10 +125,16 @@ class Ranks:
             return 1
         return 0
 
-    def _reduce_scatter(self, _: int, pointer: int, count: int, dtype: int, stream: int | None) -> int:
+    def _reduce_scatter(
+        self, _: int, pointer: int, count: int, dtype: int, stream: int | None
+    ) -> int:
         kind = _DTYPE_OF[dtype]
         return self._run(
-            lambda whole, mine: self._reduce(mine, whole), pointer, count * kind.itemsize, kind, stream
+            lambda whole, mine: self._reduce(mine, whole),
+            pointer,
+            count * kind.itemsize,
+            kind,
+            stream,
         )
 
     def _all_gather(self, _: int, pointer: int, part_bytes: int, stream: int | None) -> int:

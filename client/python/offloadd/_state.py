@@ -23,7 +23,10 @@ def collect(job: Job) -> Entries:
     for key, binding in job.bindings.items():
         if steps := job.steps(binding.index):
             tensors = {state: job.read(binding, state) for state in _capi.STATES}
-            entries[key] = {"step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"), **tensors}
+            entries[key] = {
+                "step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"),
+                **tensors,
+            }
     return entries
 
 
@@ -31,7 +34,9 @@ def _step_dtype(steps: int) -> torch.dtype:
     return torch.float32 if steps <= 1 << 24 else torch.float64
 
 
-def unpack(packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], str]) -> tuple[Entries, int]:
+def unpack(
+    packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], str]
+) -> tuple[Entries, int]:
     """Checks a state dict against `groups`. Returns its entries and how many steps it has had."""
     if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
         raise ConfigError('an optimizer\'s state dict has "state" and "param_groups"')
@@ -51,7 +56,9 @@ def unpack(packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], st
                 _check_entry(entry, param, name_of(groups, number, position))
                 entries[id(param)] = entry
     if unclaimed:
-        raise ConfigError(f"the state dict has state for {next(iter(unclaimed))!r}, which is in no group")
+        raise ConfigError(
+            f"the state dict has state for {next(iter(unclaimed))!r}, which is in no group"
+        )
     _check_count(ours.get("number", 0), "the state dict's step number")
     return entries, max([int(ours.get("number", 0)), *(int(e["step"]) for e in entries.values())])
 

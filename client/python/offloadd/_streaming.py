@@ -55,7 +55,17 @@ class SentGradient(torch.Tensor):
 _HARMLESS = {
     *(
         getattr(torch.Tensor, name).__get__
-        for name in ("device", "dtype", "grad_fn", "is_cuda", "is_sparse", "layout", "ndim", "requires_grad", "shape")
+        for name in (
+            "device",
+            "dtype",
+            "grad_fn",
+            "is_cuda",
+            "is_sparse",
+            "layout",
+            "ndim",
+            "requires_grad",
+            "shape",
+        )
     ),
     *(
         getattr(torch.Tensor, name)
@@ -117,7 +127,9 @@ class Streamer:
     def drop_broken_pass(self) -> None:
         """After a backward that raised, there is no telling which gradients the script has cleared."""
         if self._in_pass and torch._C._current_graph_task_id() < 0:
-            _log.warning("offloadd: a backward pass did not finish, so this step's gradients are dropped")
+            _log.warning(
+                "offloadd: a backward pass did not finish, so this step's gradients are dropped"
+            )
             self.discard()
 
     def _send(self, param: torch.Tensor) -> None:

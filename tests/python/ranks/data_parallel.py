@@ -1,5 +1,6 @@
 import copy
 
+import offloadd
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,15 +9,16 @@ from reference import Gpt, Reference, parameters, relative_error, same_bits, sna
 from torch import nn
 from world import DEVICE, RANK, SIZE, node_address
 
-import offloadd
-
 several = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
 ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 1e-5}
 
 
 def wrap(model, bucket_size=3000, overlap=True, address=None, **settings):
     optimizer = offloadd.AdamW(
-        model.named_parameters(), process_group=dist.group.WORLD, address=address or node_address(), **settings
+        model.named_parameters(),
+        process_group=dist.group.WORLD,
+        address=address or node_address(),
+        **settings,
     )
     return offloadd.DataParallel(model, optimizer, bucket_size, overlap), optimizer
 
@@ -49,7 +51,10 @@ def test_a_gpt_matches_one_process(passes, clip, dtype, reduce_dtype):
 
     def expected(of, step, scale):
         batches = [Gpt.batch(step, r, p, device=DEVICE) for r in range(SIZE) for p in range(passes)]
-        return [g / scale for g in gradients_of(of, [lambda b=b: of(b) / passes * scale for b in batches])]
+        return [
+            g / scale
+            for g in gradients_of(of, [lambda b=b: of(b) / passes * scale for b in batches])
+        ]
 
     for step in range(5):
         scale, overflow = optimizer.last_step.loss_scale, step == 2
@@ -68,7 +73,10 @@ def test_a_gpt_matches_one_process(passes, clip, dtype, reduce_dtype):
             free.step(expected(twin, step, scale))
             for weight, master in zip(twin.parameters(), free.masters, strict=True):
                 weight.data.copy_(master)
-    assert (optimizer.last_step.number, optimizer.last_step.loss_scale) == (4, 128 if scaling else 1)
+    assert (optimizer.last_step.number, optimizer.last_step.loss_scale) == (
+        4,
+        128 if scaling else 1,
+    )
     tied.assert_matches(optimizer, 2 * bound, master_tolerance=10 * bound)
     optimizer.close()
 
@@ -86,7 +94,9 @@ def test_overlap_and_transport_change_no_bit():
         optimizer.close()
         return state
 
-    first, *others = (train(overlap, remote) for overlap in (False, True) for remote in (False, True))
+    first, *others = (
+        train(overlap, remote) for overlap in (False, True) for remote in (False, True)
+    )
     assert all(same_bits(first, other) for other in others)
 
 
@@ -115,7 +125,10 @@ class Experts(nn.Module):
 
     def forward(self, step, rank):
         x = torch.randn(3, 16, generator=torch.Generator().manual_seed(step * 10 + rank)).to(DEVICE)
-        return self.after(self.experts[(step + rank) % 3](self.before(x))).square().mean() * self.single
+        return (
+            self.after(self.experts[(step + rank) % 3](self.before(x))).square().mean()
+            * self.single
+        )
 
 
 class Shared(Gpt):
@@ -139,7 +152,9 @@ def test_unused_early_and_repeated_gradients(kind, bucket_size):
         dist.all_reduce(loss.detach())  # The script's own collective must not meet one of ours.
         probe.load_state_dict(model.state_dict())
         optimizer.step()
-        norm = reference.step(gradients_of(probe, [lambda r=r, s=step: probe(s, r) for r in range(SIZE)]))
+        norm = reference.step(
+            gradients_of(probe, [lambda r=r, s=step: probe(s, r) for r in range(SIZE)])
+        )
         assert optimizer.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
     reference.assert_matches(optimizer)
     optimizer.close()
@@ -147,7 +162,9 @@ def test_unused_early_and_repeated_gradients(kind, bucket_size):
 
 def test_weights_and_buffers_come_from_the_first_rank_of_the_default_group():
     torch.manual_seed(RANK)
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4).requires_grad_(False)).to(DEVICE)
+    model = nn.Sequential(
+        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4).requires_grad_(False)
+    ).to(DEVICE)
     optimizer = offloadd.AdamW(model.parameters(), lr=0, weight_decay=0)
     wrapped = offloadd.DataParallel(model, optimizer)
     wrapped(torch.randn(8, 4, device=DEVICE)).sum().backward()
@@ -186,13 +203,17 @@ def test_the_optimizer_alone_averages_and_its_state_loads_on_one_rank():
     alone = offloadd.AdamW(params)
     alone.load_state_dict(optimizer.state_dict())
     reference.assert_matches(alone)
-    assert relative_error(alone.read(params[1], "exp_avg"), optimizer.read(params[1], "exp_avg")) == 0
+    assert (
+        relative_error(alone.read(params[1], "exp_avg"), optimizer.read(params[1], "exp_avg")) == 0
+    )
 
 
 @several
 def test_ranks_that_differ_are_told_where():
     (a, b, c), last = parameters((3,), (4,), (5,), device=DEVICE), RANK == SIZE - 1
-    with pytest.raises(offloadd.ConfigError, match=rf"'b' \[4\].* rank {SIZE - 1} has tensor 'b' \[5\]"):
+    with pytest.raises(
+        offloadd.ConfigError, match=rf"'b' \[4\].* rank {SIZE - 1} has tensor 'b' \[5\]"
+    ):
         offloadd.AdamW([("a", a), ("b", c if last else b)], process_group=dist.group.WORLD)
     with pytest.raises(offloadd.ConfigError, match="no more tensors"):
         offloadd.AdamW([a] if last else [a, b], process_group=dist.group.WORLD)

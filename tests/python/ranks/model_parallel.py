@@ -1,5 +1,6 @@
 """Four ranks: two data-parallel replicas of a model in two parts."""
 
+import offloadd
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,12 +8,14 @@ from reference import STATES, Reference, parameters, relative_error
 from torch import nn
 from world import DEVICE, RANK, node_address
 
-import offloadd
-
 REPLICA, PART = divmod(RANK, 2)
 MODEL_GROUP = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][REPLICA]
 DATA_GROUP = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][PART]
-GROUPS = {"process_group": DATA_GROUP, "model_parallel_group": MODEL_GROUP, "address": node_address()}
+GROUPS = {
+    "process_group": DATA_GROUP,
+    "model_parallel_group": MODEL_GROUP,
+    "address": node_address(),
+}
 
 
 class AllReduce(torch.autograd.Function):
@@ -37,14 +40,18 @@ class Mlp(nn.Module):
     def __init__(self, whole=None):
         super().__init__()
         self.split = whole is not None
-        self.gain, self.up, self.down, self.bias = parameters((8,), (8, 32), (32, 8), (8,), device=DEVICE)
+        self.gain, self.up, self.down, self.bias = parameters(
+            (8,), (8, 32), (32, 8), (8,), device=DEVICE
+        )
         if self.split:
             for param, value in zip(self.parameters(), part_of(whole.parameters()), strict=True):
                 param.data = value.detach().contiguous().clone()
             self.up.tensor_model_parallel = self.down.tensor_model_parallel = True
 
     def forward(self, step, replica):
-        x = torch.randn(5, 8, generator=torch.Generator().manual_seed(2 * step + replica)).to(DEVICE)
+        x = torch.randn(5, 8, generator=torch.Generator().manual_seed(2 * step + replica)).to(
+            DEVICE
+        )
         x = AllReduce.apply(x * self.gain, False) if self.split else x * self.gain
         y = (x @ self.up).tanh() @ self.down
         return ((AllReduce.apply(y, True) if self.split else y) + self.bias).square().mean()
@@ -65,7 +72,9 @@ def test_a_tensor_parallel_mlp_matches_the_whole_one(overlap):
     for step in range(8):
         loss = wrapped(step, REPLICA)
         assert loss.item() == pytest.approx(whole(step, REPLICA).item(), rel=1e-5)
-        with model.up.register_hook(lambda grad, s=step: grad * torch.inf if (s, RANK) == (3, 3) else grad):
+        with model.up.register_hook(
+            lambda grad, s=step: grad * torch.inf if (s, RANK) == (3, 3) else grad
+        ):
             loss.backward()
         optimizer.step()
         assert optimizer.last_step.skipped == (step == 3)
@@ -85,7 +94,11 @@ def test_a_tensor_parallel_mlp_matches_the_whole_one(overlap):
 def test_pipeline_stages_share_one_norm_and_count_a_tied_weight_once():
     own, extra, tied = parameters((9,), (16,), (4,), device=DEVICE)
     tied.shared = PART == 1
-    named = [("embedding", tied), ("layer0", own)] if PART == 0 else [("layer1", own), ("x", extra), ("head", tied)]
+    named = (
+        [("embedding", tied), ("layer0", own)]
+        if PART == 0
+        else [("layer1", own), ("x", extra), ("head", tied)]
+    )
     optimizer = offloadd.AdamW(named, **GROUPS)
     for _, param in named:
         param.grad = torch.ones_like(param)

@@ -1,10 +1,9 @@
 import sys
 
+import offloadd
 import torch
 import torch.distributed as dist
 from world import DEVICE, RANK
-
-import offloadd
 
 model = torch.nn.Linear(1000, 1, bias=False, device=DEVICE)
 torch.nn.init.ones_(model.weight)

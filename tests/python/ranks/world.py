@@ -15,7 +15,9 @@ if os.environ["TEST_DEVICE"] == "cuda":
         # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
         os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
-dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", timeout=datetime.timedelta(seconds=60))
+dist.init_process_group(
+    "nccl" if DEVICE.type == "cuda" else "gloo", timeout=datetime.timedelta(seconds=60)
+)
 
 
 def node_address(remote=False):

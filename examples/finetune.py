@@ -116,9 +116,7 @@ def report(parameters: int, update_seconds: list[float]) -> None:
     if times := [seconds for seconds in update_seconds if seconds]:
         seconds = statistics.median(times)
         # Each parameter's 14 bytes are read once and written once.
-        print(
-            f"update: {seconds * 1e3:.1f} ms, {28 * parameters / seconds / 1e9:.1f} GB/s read and written"
-        )
+        print(f"update: {seconds * 1e3:.1f} ms, {28 * parameters / seconds / 1e9:.1f} GB/s")
 
 
 def train_with_torch(model: torch.nn.Module, batches: torch.Tensor, lr: float) -> list[float]:

@@ -101,7 +101,8 @@ def main():
             times[name].append(seconds_per_step(*run, x) * 1e3)
     count = sum(p.numel() for p in model.parameters())
     print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {count:,} parameters, {BATCH * LENGTH} tokens"
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
+        f"{count:,} parameters, {BATCH * LENGTH} tokens"
     )
     for name, (_, *ms) in times.items():
         print(f"{name:30} {statistics.median(ms):7.1f} ms a step ({min(ms):.1f} to {max(ms):.1f})")

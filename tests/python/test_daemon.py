@@ -192,7 +192,9 @@ def test_noise_on_the_socket_ends_only_that_connection(daemon, noise):
 
 def test_tls_and_the_token(tmp_path, monkeypatch):
     cert, key, token, wrong = (tmp_path / name for name in ("cert", "key", "token", "wrong"))
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    )
     subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
     token.write_bytes(b"0123456789abcdef\r\n")
     wrong.write_text("0123456789abcdeX")

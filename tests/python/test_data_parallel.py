@@ -250,8 +250,6 @@ def test_a_refused_accumulator_loses_nothing(device):
         wrapped(1.0).backward()
         with pytest.raises(offloadd.CapacityError, match="summing gradients"):
             wrapped(5.0).backward()
-        assert model.weight.grad.unique().tolist() == [5]
-        model.weight.grad = None
         optimizer.step()
         assert optimizer.last_step.grad_norm == 2000
         optimizer.close()

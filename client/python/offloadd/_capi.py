@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -20,7 +20,7 @@ AllGather = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_void_p)
 
 
 class _Sized(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t),)
+    _fields_: ClassVar[tuple[tuple[str, Any], ...]] = (("struct_size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)

@@ -108,7 +108,7 @@ class DataParallel(torch.nn.Module):
         ]
         if strays and _ranks.size_of(self._group) > 1:
             _log.warning(
-                "offloadd: %r and %d more are not in the optimizer, so their gradients are not averaged",
+                "offloadd: %r and %d more are not in the optimizer, so ranks do not average them",
                 strays[0],
                 len(strays) - 1,
             )

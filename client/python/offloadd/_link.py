@@ -73,7 +73,7 @@ class Link:
                 self._set_aside(job)
 
     def current(self, groups: Groups) -> Job | None:
-        """The job, brought up to date; None while nothing trains. Collective if anything changed."""
+        """The job, up to date; None while nothing trains. Collective if anything has changed."""
         if self.closed:
             raise Error("the optimizer is closed")
         with torch._C.DisableTorchFunctionSubclass():

@@ -156,10 +156,10 @@ class Adam(torch.optim.Optimizer):
         self._scale_unused = False
         return loss if self._scale.scale == 1 else loss.float() * self._scale.scale
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Callable[[], Any] | bytes | None = None, *, extra: bytes | None = None
     ) -> Any:
-        """Applies the gradients, or skips them if one is not finite. `extra` is kept with the step."""
+        """Applies the gradients, unless one is not finite. `extra` is kept with the step."""
         loss = None
         if callable(closure):
             with torch.enable_grad():
@@ -262,7 +262,7 @@ class Adam(torch.optim.Optimizer):
         return job.read(job.bindings[id(param)], state)
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict with whole fp32 tensors, plus "master". Collective over `process_group`."""
+        """torch's state dict in whole fp32 tensors, plus "master". Collective, as read() is."""
         stepped = self._last.number or self._link.carried or self._link.closed
         job = self._refreshed_job() if stepped else None
         entries = _state.collect(job) if job else {}
@@ -278,7 +278,7 @@ class Adam(torch.optim.Optimizer):
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes its own state dict or torch's. As in torch, the model's weights are loaded apart."""
+        """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         entries, number = _state.unpack(state_dict, self.param_groups, self._link.name_of)
         for index, group in enumerate(state_dict["param_groups"]):
             _settings_of({"maximize": False, "decoupled_weight_decay": False, **group}, index)

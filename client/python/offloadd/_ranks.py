@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
 from . import _capi
@@ -34,7 +35,7 @@ def broadcast(group: dist.ProcessGroup | None, tensors: list[torch.Tensor]) -> N
     """Gives every rank the first rank's values."""
     tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
     if group is not None and group.size() > 1 and tensors:
-        dist._broadcast_coalesced(group, tensors, 32 << 20, 0)
+        c10d._broadcast_coalesced(group, tensors, 32 << 20, 0)
 
 
 def _method(backend: Any, name: str, older_name: str) -> Any:
@@ -79,7 +80,7 @@ class Ranks:
 
     def _make_twin(self, group: dist.ProcessGroup, backend: Any, timeout: Any) -> Any:
         _twins_made[group.group_name] += 1
-        store = dist.PrefixStore(
+        store = c10d.PrefixStore(
             f"offloadd/{_twins_made[group.group_name]}",
             dist.distributed_c10d._get_process_group_store(group),
         )

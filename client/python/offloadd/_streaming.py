@@ -8,7 +8,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from . import _capi
-from ._errors import ConfigError
+from ._errors import CapacityError, ConfigError
 from ._job import Job
 
 _log = logging.getLogger("offloadd")
@@ -125,17 +125,24 @@ class Streamer:
             self._place_stand_ins(self._job)
 
     def drop_broken_pass(self) -> None:
-        """After a backward that raised, there is no telling which gradients the script has cleared."""
+        """After a backward that raised, nothing shows which gradients the script has cleared."""
         if self._in_pass and torch._C._current_graph_task_id() < 0:
             _log.warning(
-                "offloadd: a backward pass did not finish, so this step's gradients are dropped"
+                "offloadd: a backward pass was cut short, so the step's gradients are dropped"
             )
             self.discard()
 
     def _send(self, param: torch.Tensor) -> None:
-        if self._job is not None and param.grad is not None:
+        if self._job is None or param.grad is None:
+            return
+        try:
             self._job.send(self._job.bindings[id(param)], param.grad)
-            param.grad = None
+        except CapacityError:
+            if self._in_pass:  # There is no room to add this pass to the earlier ones, which stay.
+                self._in_pass, param.grad = False, None
+                self._place_stand_ins(self._job)
+            raise
+        param.grad = None
 
     def _place_stand_ins(self, job: Job) -> None:
         for key, stand_in in self._stand_ins.items():

@@ -40,7 +40,7 @@ def gradients_of(model, losses):
 @pytest.mark.parametrize("clip", [None, 0.5])
 @pytest.mark.parametrize("passes", [1, 4])
 def test_a_gpt_matches_one_process(passes, clip, dtype, reduce_dtype):
-    """`tied` is fed gradients taken at our weights, which gives tight bounds. `free` trains alone."""
+    """`tied` gets gradients taken at our weights, for tight bounds. `free` trains alone."""
     model = Gpt().to(DEVICE, dtype)
     probe, twin = copy.deepcopy(model), copy.deepcopy(model)
     settings = {"lr": 3e-3, "eps": 1e-4, "max_grad_norm": clip}
@@ -114,7 +114,7 @@ def test_four_passes_with_no_sync_give_their_mean():
 
 
 class Experts(nn.Module):
-    """Each rank uses its own expert, and none uses the last. They run against their listed order."""
+    """Each rank uses its own expert, none the last. Layers run against their listed order."""
 
     def __init__(self):
         super().__init__()

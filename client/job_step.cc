@@ -106,7 +106,7 @@ Status Job::Step(StatusOr<StepOptions> options) {
   ASSIGN_OR_RETURN(const double norm, VoteOnNorm(*rig_, council_, plan_, ballot, unscale));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
-  const Status committed = Commit(*options, ballot, unscale, norm);
+  Status committed = Commit(*options, ballot, unscale, norm);
   if (absl::IsInvalidArgument(committed) || absl::IsResourceExhausted(committed)) {
     return absl::InternalError(committed.message());
   }

@@ -28,7 +28,8 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
     model(x).sum().backward()  # Brings in torch's own buffers.
     model.zero_grad()
     with Daemon() as daemon:
-        before = own_bytes("RssAnon")
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = own_bytes("VmHWM")
         optimizer = offloadd.AdamW(model.parameters(), address=daemon.address)
         wrapped = offloadd.DataParallel(model, optimizer)
         peaks = []
@@ -43,7 +44,9 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
         assert bound - 0.5 < peaks[-1] / PARAMETERS <= bound
         assert peaks[-1] - peaks[0] < 1 << 20
         assert daemon.ask("status")["memory_used_bytes"] == pytest.approx(peaks[-1], rel=0.02)
-        assert own_bytes("RssAnon") - before < 4 * BUCKET + (64 << 20) < 2 * PARAMETERS
+        private = own_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
+        record_property("trainer_bytes", private)
+        assert private < 4 * BUCKET + (96 << 20) < 2 * PARAMETERS
         optimizer.close()
 
 

@@ -1,4 +1,6 @@
 import offloadd
+import os
+
 import pytest
 import torch
 from daemons import Daemon
@@ -134,3 +136,16 @@ def test_dynamic_loss_scale_has_hysteresis_a_window_and_a_floor():
     assert list(scales(1, 1, inf, inf, inf)) == [32768, 65536, 65536, 32768, 16384]
     with pytest.raises(offloadd.Error, match="lowest loss scale"):
         list(scales(inf))
+
+
+def test_a_tensor_of_more_than_2_to_the_31_elements(device):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 64 << 30:
+        pytest.skip("needs 64 GiB of RAM")
+    weight = torch.nn.Parameter(torch.ones(2**31 + 33, dtype=torch.bfloat16, device=device))
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[-1], weight.grad[0] = 3, -4
+    optimizer = offloadd.AdamW([weight], lr=0.5, weight_decay=0)
+    optimizer.step()
+    optimizer.close()
+    assert optimizer.last_step.grad_norm == 5
+    assert (weight[0], weight[-1], weight[1:-1].min(), weight[1:-1].max()) == (1.5, 0.5, 1, 1)

@@ -101,6 +101,11 @@ class Job:
     def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
         for param, spec in wanted:
             _binding.check(param, spec.name)
+            if self._data and getattr(param, "allreduce", True) is False:  # Megatron's mark.
+                raise ConfigError(
+                    f"{spec.name!r} is an expert of this rank alone (allreduce = False), but "
+                    "process_group would average it: split experts over model_parallel_group"
+                )
             if spec.device != self.device:
                 raise ConfigError(
                     f"{spec.name!r} is on {spec.device} and other parameters are on {self.device}: "

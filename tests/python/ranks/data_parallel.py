@@ -217,6 +217,9 @@ def test_ranks_that_differ_are_told_where():
         offloadd.AdamW([("a", a), ("b", c if last else b)], process_group=dist.group.WORLD)
     with pytest.raises(offloadd.ConfigError, match="no more tensors"):
         offloadd.AdamW([a] if last else [a, b], process_group=dist.group.WORLD)
+    c.allreduce = False
+    with pytest.raises(offloadd.ConfigError, match="expert of this rank alone"):
+        offloadd.AdamW([c], process_group=dist.group.WORLD)
     optimizer = offloadd.AdamW([a], lr=0.5 if last else 0.1, process_group=dist.group.WORLD)
     a.grad = torch.ones_like(a)
     with pytest.raises(offloadd.ConfigError, match="differ in this step's settings"):

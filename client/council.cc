@@ -58,6 +58,28 @@ Status Council::Agree(Collective& group, const Status& mine) {
   return {};
 }
 
+StatusOr<bool> Council::Announce(Intent intent, bool has_passes) {
+  constexpr const char* kNames[] = {"runs a backward pass", "steps", "reads the optimizer's state",
+                                    "adds tensors"};
+  ASSIGN_OR_RETURN(const auto all,
+                   Gather(rig_.data(), std::string{static_cast<char>(intent), has_passes}));
+  const auto intent_of = [&](size_t rank) { return static_cast<Intent>(all[rank][0] & 3); };
+  const auto trains = [&](size_t rank) { return intent_of(rank) <= Intent::kStep; };
+  bool pass = false;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (intent_of(rank) != intent_of(0) && !(trains(rank) && trains(0))) {
+      return Invalid("rank 0 ", kNames[static_cast<int>(intent_of(0))], " while rank ", rank, " ",
+                     kNames[static_cast<int>(intent_of(rank))],
+                     ": all ranks must make that call together");
+    }
+    if (all[rank][1] != all[0][1]) {
+      return Invalid("only one of ranks 0 and ", rank, " has discarded this step's gradients");
+    }
+    pass |= intent_of(rank) == Intent::kPass;
+  }
+  return pass;
+}
+
 Status Council::Compare(Collective& group, const std::vector<std::string>& lines) {
   constexpr size_t kBlock = 512;
   const auto line = [&](size_t i) { return i < lines.size() ? lines[i] : "no more tensors"; };

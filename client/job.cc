@@ -103,6 +103,7 @@ Status Job::Add(Tensors tensors, Stream stream) {
   if (outbound_.in_pass()) return Invalid("tensors cannot be added inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->AwaitCourier());
+  RETURN_IF_ERROR(council_.Announce(Council::Intent::kAdd).status());
   RETURN_IF_ERROR(rig_->FollowCaller(stream));
   RETURN_IF_ERROR(watch_.Scan(edited_));
 
@@ -187,7 +188,10 @@ Status Job::CheckStateCall(int64_t tensor, const float* values) const {
 
 Status Job::Read(int64_t tensor, wire::State state, float* values) {
   RETURN_IF_ERROR(CheckStateCall(tensor, values));
+  if (rig_->lockstep() && outbound_.in_pass())
+    return Invalid("state cannot be read inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
+  RETURN_IF_ERROR(council_.Announce(Council::Intent::kRead).status());
   return state_.Read(tensor, state, values);
 }
 

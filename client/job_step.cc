@@ -103,7 +103,8 @@ Status Job::Step(StatusOr<StepOptions> options) {
   }
   const double unscale =
       1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
-  ASSIGN_OR_RETURN(const double norm, VoteOnNorm(*rig_, council_, plan_, ballot, unscale));
+  ASSIGN_OR_RETURN(const double norm,
+                   VoteOnNorm(*rig_, council_, plan_, ballot, unscale, sequence_ == 0));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
   Status committed = Commit(*options, ballot, unscale, norm);

@@ -151,8 +151,9 @@ offload_status offload_add(offload_job* job, const offload_tensor* tensors, int6
 offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
                             void* stream);
 
-/* Ends a backward pass. With several ranks and several passes per step, call it after each pass,
- * even one that sent nothing. A lone pass is ended by offload_step. Collective. */
+/* Ends a backward pass, as offload_step also does. With several ranks, call it between the passes
+ * of a step, and before any collective of your own that follows one. Ranks may make different
+ * numbers of passes: one that reaches offload_step first adds zeros to the others'. */
 offload_status offload_end_pass(offload_job* job);
 
 /* Forgets what was sent since the last step for one tensor or OFFLOAD_ALL. Collective. */

@@ -25,6 +25,11 @@ Status Outbound::ReserveAccumulators() {
 
 Status Outbound::BeginPass() {
   if (in_pass_) return {};
+  RETURN_IF_ERROR(council_.Announce(Council::Intent::kPass, passes_ > 0).status());
+  return JoinPass();
+}
+
+Status Outbound::JoinPass() {
   if (rig_.lockstep() && passes_ > 0) RETURN_IF_ERROR(ReserveAccumulators());
   in_pass_ = true;
   return {};
@@ -186,7 +191,14 @@ Status Outbound::EndPass() {
   return {};
 }
 
-Status Outbound::Flush() { return in_pass_ || passes_ == 0 ? EndPass() : Status(); }
+Status Outbound::Flush() {
+  while (true) {
+    if (in_pass_) RETURN_IF_ERROR(EndPass());
+    ASSIGN_OR_RETURN(const bool more, council_.Announce(Council::Intent::kStep, passes_ > 0));
+    if (!more) return {};
+    RETURN_IF_ERROR(JoinPass());
+  }
+}
 
 Status Outbound::Discard(int64_t begin_tensor, int64_t end_tensor) {
   if (in_pass_) RETURN_IF_ERROR(EndPass());

@@ -27,7 +27,7 @@ class Outbound {
   Status Discard(int64_t begin_tensor, int64_t end_tensor);
   bool in_pass() const { return in_pass_; }
 
-  // Ends the step's last pass, unless the caller has.
+  // Ends this rank's last pass, and sends zeros in those that other ranks still make. Collective.
   Status Flush();
 
   const Flags& sent() const { return sent_; }
@@ -53,6 +53,7 @@ class Outbound {
   };
 
   Status BeginPass();
+  Status JoinPass();
   Status ReserveAccumulators();
   Status SendPiece(int64_t index, const char* grad, DType dtype, Stream stream);
   Status KeepLate(int64_t index, const char* grad, DType dtype, Stream stream);

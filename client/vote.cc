@@ -25,8 +25,20 @@ uint64_t IdentityOf(const TensorSpec& tensor) {
 
 struct Replica {
   uint64_t identity;
+  uint64_t weights;  // A hash of the first ones, or zero.
   double sum_squares;
 };
+
+StatusOr<uint64_t> SampleWeights(Rig& rig, const Plan& plan, int64_t tensor) {
+  if (plan.PiecesOf(tensor).empty()) return 0;
+  const Piece& last = plan.PiecesOf(tensor).back();
+  const TensorSpec& spec = plan.tensor(tensor);
+  std::string bytes(
+      std::min<int64_t>(last.tensor_offset + last.count, 1 << 16) * SizeOf(spec.dtype()), 0);
+  RETURN_IF_ERROR(
+      rig.CopyAndAwait(bytes.data(), spec.weights, std::ssize(bytes), rig.work_stream()));
+  return std::hash<std::string>()(bytes);
+}
 
 Status NotReplicas(const Plan& plan, uint64_t identity, size_t first_rank, size_t rank) {
   std::string name = "of another stage";
@@ -35,7 +47,7 @@ Status NotReplicas(const Plan& plan, uint64_t identity, size_t first_rank, size_
   }
   return Invalid("tensor ", name, " has the same name and shape on model-parallel ranks ",
                  first_rank, " and ", rank,
-                 ", so it counts as a replica, but its gradients differ. If each rank "
+                 ", so it counts as a replica, but its weights or gradients differ. If each rank "
                  "holds its own values, set tensor_model_parallel = True on the parameter "
                  "(OFFLOAD_SHARDED in C)");
 }
@@ -73,7 +85,7 @@ StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine) {
 }
 
 StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot,
-                            double scale) {
+                            double scale, bool first_step) {
   if (rig.model().size() == 1 || absl::IsAborted(ballot.status)) {
     RETURN_IF_ERROR(ballot.status);
     return std::sqrt(std::accumulate(ballot.sum_squares.begin(), ballot.sum_squares.end(), 0.0)) *
@@ -88,7 +100,8 @@ StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const 
     } else if (plan.tensor(t).sharded) {
       own += sum;
     } else {
-      AppendBytes(replicas, Replica{IdentityOf(plan.tensor(t)), sum});
+      ASSIGN_OR_RETURN(const uint64_t weights, first_step ? SampleWeights(rig, plan, t) : 0);
+      AppendBytes(replicas, Replica{IdentityOf(plan.tensor(t)), weights, sum});
     }
   }
   std::string bytes(1, ballot.status.ok() ? 0 : 1);
@@ -97,18 +110,20 @@ StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const 
 
   double total = 0;
   Status mismatch;
-  std::unordered_map<uint64_t, std::pair<size_t, double>> counted;
+  std::unordered_map<uint64_t, std::pair<size_t, Replica>> counted;
   for (size_t rank = 0; rank < all.size(); ++rank) {
     std::string_view theirs = all[rank];
     if (TakeBytes<char>(theirs) != 0) return council.Agree(rig.model(), ballot.status);
     total += TakeBytes<double>(theirs);
     while (!theirs.empty()) {
-      const auto [identity, sum] = TakeBytes<Replica>(theirs);
-      const auto [entry, first] = counted.try_emplace(identity, rank, sum);
-      total += first ? sum : 0 * sum;
-      const auto [first_rank, first_sum] = entry->second;
-      if (mismatch.ok() && std::abs(sum - first_sum) > 2 * kReplicaTolerance * first_sum) {
-        mismatch = NotReplicas(plan, identity, first_rank, rank);
+      const auto replica = TakeBytes<Replica>(theirs);
+      const auto [entry, is_first] = counted.try_emplace(replica.identity, rank, replica);
+      total += is_first ? replica.sum_squares : 0 * replica.sum_squares;
+      const auto& [first_rank, first] = entry->second;
+      if (mismatch.ok() &&
+          (replica.weights != first.weights || std::abs(replica.sum_squares - first.sum_squares) >
+                                                   2 * kReplicaTolerance * first.sum_squares)) {
+        mismatch = NotReplicas(plan, replica.identity, first_rank, rank);
       }
     }
   }

@@ -23,8 +23,9 @@ StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine);
 // The norm of the gradient times `scale`, over the model-parallel group, which counts replicas
 // once. It is not finite if any gradient is not. Fails on all ranks if one's ballot has.
 // Collective.
+// Replicas are refused if their gradients differ, or at the `first_step` their weights.
 StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const Ballot& ballot,
-                            double scale);
+                            double scale, bool first_step);
 
 }  // namespace offloadd
 

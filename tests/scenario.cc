@@ -70,8 +70,9 @@ class Script {
     }
   }
 
-  int Passes(int step) const {
-    return seed_ % 3 == 0 ? 1 : 1 + (step + static_cast<int>(seed_)) % 3;
+  int Passes(int step, int rank) const {
+    const int most = seed_ % 3 == 0 ? 1 : 1 + (step + static_cast<int>(seed_)) % 3;
+    return seed_ % 5 == 1 && (rank + step) % 2 == 1 ? most - 1 : most;
   }
   static bool Edits(int step) { return step == 3; }
 
@@ -95,8 +96,8 @@ class Script {
   // Takes the synchronous run through a step, and returns its norm.
   double Advance(int step) {
     std::vector<Floats> sums(tensors.size());
-    for (int pass = 0; pass < Passes(step); ++pass) {
-      for (int rank = 0; rank < world_size_; ++rank) {
+    for (int rank = 0; rank < world_size_; ++rank) {
+      for (int pass = 0; pass < Passes(step, rank); ++pass) {
         for (const auto& [t, gradient] : Pass(step, pass, rank)) {
           sums[t].resize(gradient.size());
           std::ranges::transform(sums[t], gradient, sums[t].begin(), std::plus());
@@ -162,11 +163,12 @@ class Trainer {
   void Run() {
     offload::Job job = Open();
     for (int step = 0; step < kSteps; ++step) {
-      for (int pass = 0; pass < script_.Passes(step); ++pass) {
+      for (int pass = 0; pass < script_.Passes(step, where_.rank); ++pass) {
         Forward(job, step);
         Backward(job, script_.Pass(step, pass, where_.rank));
-        if (script_.Passes(step) > 1) job.EndPass();
+        if (script_.Passes(step, where_.rank) > 1) job.EndPass();
       }
+      if (script_.Passes(step, where_.rank) == 0) job.Wait(0, streams_[0]);
       Look(0);  // Backward reads weights after its last gradient has gone.
       if (Script::Edits(step)) {
         const Tensor& first = script_.tensors[0];

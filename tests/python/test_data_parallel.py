@@ -152,6 +152,7 @@ def test_training_goes_on_after_a_backward_that_raised(device):
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)
+    assert b"offloadd" not in file.getvalue()
     file.seek(0)
     return torch.load(file, weights_only=False)
 
@@ -166,6 +167,9 @@ def saved_and_loaded(model):
         lambda model: copy.deepcopy(model).weight,
         lambda model: saved_and_loaded(model).weight,
         lambda model: model.cpu().weight,
+        lambda model: next(model.parameters()) * 1,
+        lambda model: torch.as_tensor(model.weight, dtype=torch.float64),
+        lambda model: torch.vmap(torch.abs)(model.weight),
     ],
 )
 def test_every_look_at_the_weights_sees_the_new_ones(device, look):
@@ -174,7 +178,7 @@ def test_every_look_at_the_weights_sees_the_new_ones(device, look):
     wrapped(1.0).backward()
     optimizer.step()
     optimizer.zero_grad()
-    assert type(model.weight) is not nn.Parameter, "the update should still be in flight"
+    assert type(next(model.parameters())) is not nn.Parameter, "it should still be in flight"
     seen = look(model)
     assert seen.max().item() == pytest.approx(0.5)
     assert type(seen) in (torch.Tensor, nn.Parameter)
@@ -253,3 +257,43 @@ def test_a_refused_accumulator_loses_nothing(device):
         optimizer.step()
         assert optimizer.last_step.grad_norm == 2000
         optimizer.close()
+
+
+def test_a_second_optimizer_takes_over_from_one_that_was_not_closed(device):
+    model = Dot(4).to(device)
+    wrapped, first = wrap(model)
+    wrapped(1.0).backward()
+    first.step()
+    wrapped, second = wrap(model)
+    wrapped(3.0).backward()
+    second.step()
+    assert second.last_step.grad_norm == 6
+    assert first.state_dict()["state"][0]["step"] == 1
+    with pytest.raises(offloadd.ConfigError, match="taken over"):
+        first.step()
+    wrapped(3.0).backward()
+    second.step()
+    first.close()
+    assert type(next(model.parameters())) is not nn.Parameter, "it should still be in flight"
+
+
+def test_autograd_grad_sends_nothing_and_backward_with_inputs_does(device):
+    model = Dot(4).to(device)
+    wrapped, optimizer = wrap(model)
+    assert torch.autograd.grad(wrapped(9.0), [model.weight])[0].tolist() == [9] * 4
+    assert model.weight.grad is None
+    wrapped(3.0).backward(inputs=[model.weight])
+    torch.autograd.grad(wrapped(9.0), [model.weight])
+    optimizer.step()
+    assert optimizer.last_step.grad_norm == 6
+
+
+def test_the_model_may_be_cast_once_its_gradients_are_cleared(device):
+    model = Dot(4).to(device)
+    wrapped, optimizer = wrap(model)
+    wrapped(9.0).backward()
+    model.zero_grad()
+    model.bfloat16()
+    wrapped(3.0).backward()
+    optimizer.step()
+    assert optimizer.last_step.grad_norm == 6

@@ -1,6 +1,6 @@
-import offloadd
 import os
 
+import offloadd
 import pytest
 import torch
 from daemons import Daemon

@@ -245,3 +245,20 @@ def test_a_refused_call_loses_nothing():
     assert same_bits(before, snapshot(optimizer, params))
     step_both(optimizer, reference)
     reference.assert_matches(optimizer)
+
+
+def test_two_parameters_on_one_memory_are_refused():
+    (encoder,) = parameters((3, 4))
+    with pytest.raises(offloadd.ConfigError, match="'a' and 'b' share memory"):
+        offloadd.AdamW([("a", encoder), ("b", nn.Parameter(encoder.T))])
+
+
+def test_a_step_spoils_only_the_graphs_of_what_it_updated():
+    a, b = parameters((3,), (3,))
+    optimizer = offloadd.AdamW([a, b])
+    first, stale, other = (p.square().sum() for p in (a, a, b))
+    first.backward()
+    optimizer.step()
+    other.backward()
+    with pytest.raises(RuntimeError, match="inplace"):
+        stale.backward()

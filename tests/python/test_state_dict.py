@@ -4,7 +4,9 @@ from pathlib import Path
 import offloadd
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from reference import Reference, parameters, randomize_grads, same_bits, snapshot
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 
 def train(optimizer, params, steps):
@@ -115,3 +117,23 @@ def test_format_1_loads():
     assert optimizer.param_groups[0]["lr"] == 0.125
     for state, value in {"master": 0.87375, "exp_avg": 0.05, "exp_avg_sq": 0.00025}.items():
         assert optimizer.read(weight, state).tolist() == pytest.approx([value] * 3)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torch_distributed_checkpoint_resumes_with_the_same_bits(tmp_path):
+    def start():
+        model = torch.nn.Linear(5, 3).bfloat16()
+        return model, offloadd.AdamW(model.parameters())
+
+    model, optimizer = start()
+    train(optimizer, list(model.parameters()), range(3))
+    optimizer.zero_grad()
+    dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=tmp_path)
+    fresh, resumed = start()
+    state = dict(enumerate(get_state_dict(fresh, resumed)))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(fresh, resumed, model_state_dict=state[0], optim_state_dict=state[1])
+    for stepper, module in ((optimizer, model), (resumed, fresh)):
+        train(stepper, list(module.parameters()), [3])
+    assert resumed.last_step.number == 4
+    assert same_bits(snapshot(optimizer, model.parameters()), snapshot(resumed, fresh.parameters()))

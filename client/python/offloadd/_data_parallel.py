@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _pending, _ranks
+from . import _ranks
 from ._errors import ConfigError
 from ._optimizer import Adam
 from ._streaming import Streamer
@@ -89,16 +89,12 @@ class DataParallel(torch.nn.Module):
             module,
             data_group=self._group if _ranks.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=int(bucket_size or 0),
-            overlap=overlap,
+            overlapped=module if overlap else None,
         )
         optimizer._job()
         self._streamer = optimizer._streamer = Streamer(optimizer._params)
         optimizer._job()
         self._align_ranks()
-        if overlap:
-            for part in module.modules():
-                if part._parameters and not isinstance(part, torch.jit.ScriptModule):
-                    part.register_forward_pre_hook(_pending.resolve_own)
 
     def _align_ranks(self) -> None:
         _ranks.broadcast(self._group, [*self.module.parameters(), *self.module.buffers()])

@@ -1,10 +1,7 @@
 """An open job of the library, in terms of torch parameters."""
 
-import collections
 import ctypes
-import functools
 import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,15 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _binding, _capi, _pending
+from . import _binding, _capi
 from ._binding import Binding, Spec
 from ._errors import CapacityError, ConfigError, Error
 from ._ranks import Ranks, broadcast, size_of
+from ._returns import Returns
 
 Wanted = Sequence[tuple[torch.Tensor, Spec]]
-
-# How long a rank may leave returning weights untouched before a thread takes them in.
-_IDLE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -29,24 +24,21 @@ class Settings:
     data_group: dist.ProcessGroup | None
     model_group: dist.ProcessGroup | None
     bucket_size: int = 0
-    overlap: bool = False
+    overlapped: torch.nn.Module | None = None  # The model whose weights come back after step().
 
 
 class Job:
-    def __init__(self, settings: Settings, wanted: Wanted) -> None:
+    def __init__(self, settings: Settings, wanted: Wanted, device: torch.device) -> None:
         self.settings = settings
-        self.device = wanted[0][1].device
+        self.device = device
         self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
         self._library = _capi.library()
         self._owner = os.getpid()
         self._handle = ctypes.c_void_p()
-        self.holds_gradients = False
+        self.sent: list[torch.Tensor] = []  # Parameters with a gradient since the last step.
         self.healthy = True
-        self._returning = False  # Weights of the last step may not be in place.
-        self._waits = 0
-        self._closing = threading.Event()
-        self._helper: threading.Thread | None = None
-        self._data = self._lend(settings.data_group, twin=settings.overlap)
+        self._returns = Returns(self)
+        self._data = self._lend(settings.data_group, twin=settings.overlapped is not None)
         self._model = self._lend(settings.model_group, twin=False)
         options = _capi.Options(
             address=None if settings.address is None else os.fsencode(settings.address),
@@ -67,8 +59,7 @@ class Job:
             self.close()
             raise
         if self._data and self._data.has_twin:
-            self._helper = threading.Thread(target=self._help, name="offloadd", daemon=True)
-            self._helper.start()
+            self._returns.start_helper()
 
     def _lend(self, group: dist.ProcessGroup | None, twin: bool) -> Ranks | None:
         return Ranks(group, self.device, twin) if group and size_of(group) > 1 else None
@@ -111,6 +102,7 @@ class Job:
                     f"{spec.name!r} is on {spec.device} and other parameters are on {self.device}: "
                     "use one optimizer for each device"
                 )
+        _binding.check_apart([*((b.param, b.spec) for b in self.bindings.values()), *wanted])
         new = [Binding(p, spec, len(self.bindings) + i) for i, (p, spec) in enumerate(wanted)]
         return new, (_capi.Tensor * len(new))(*(binding.describe() for binding in new))
 
@@ -122,7 +114,9 @@ class Job:
 
     def switch_to(self, settings: Settings) -> bool:
         """Takes on new settings if that needs no new job."""
-        if self._data or replace(settings, overlap=False) != self.settings:
+        if self._model:  # Opening spans that group, so one stage cannot decide alone.
+            return False
+        if self._data or replace(settings, overlapped=None) != self.settings:
             return settings == self.settings
         self.settings = settings
         return True
@@ -152,69 +146,25 @@ class Job:
         self.call(
             "send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream()
         )
-        self.holds_gradients = True
+        self.sent.append(binding.param)
 
     def discard_all(self) -> None:
         self.call("discard", _capi.ALL)
-        self.holds_gradients = False
+        self.sent = []
 
     def step(self, options: _capi.StepOptions) -> _capi.StepResult:
         options.stream = self.stream()
         result = _capi.StepResult()
         self.call("step", options, result)
-        self.holds_gradients = False
-        if result.skipped:
-            return result
-        torch.autograd.graph.increment_version([b.param for b in self.bindings.values()])
-        self._waits += 1
-        self._returning = True
-        if self.settings.overlap:
-            self._defer()
-        else:
-            self.synchronize()
+        sent, self.sent = self.sent, []
+        if not result.skipped:
+            everyone = [binding.param for binding in self.bindings.values()]
+            torch.autograd.graph.increment_version(everyone if self._data else sent)
+            self._returns.begin(self.settings.overlapped)
         return result
 
-    def _defer(self) -> None:
-        # A view made earlier would be read without a wait, so its weights cannot be deferred.
-        storages = {key: b.param.untyped_storage() for key, b in self.bindings.items()}
-        ours = collections.Counter[int]()
-        for key, binding in self.bindings.items():
-            ours[storages[key]._cdata] += 1 if binding.copied else 2
-        for key, binding in self.bindings.items():
-            storage = storages[key]._cdata
-            if torch._C._storage_Use_Count(storage) > ours[storage] + 1:
-                self._wait(binding)
-            else:
-                _pending.mark(binding.param, functools.partial(self._wait, binding))
-
-    def _wait(self, binding: Binding) -> None:
-        self._waits += 1
-        self.call("wait", binding.index, self.stream())
-        _pending.unmark(binding.param)
-        binding.copy_out()
-
     def synchronize(self) -> None:
-        if not self._returning:
-            return
-        self._waits += 1
-        self.call("synchronize")
-        self._returning = False
-        for binding in self.bindings.values():
-            # Not one that has arrived already: the script may have edited it since.
-            if _pending.unmark(binding.param) or not self.settings.overlap:
-                binding.copy_out()
-
-    def _help(self) -> None:
-        """Does this rank's part of the all-gathers if its script is busy elsewhere.
-
-        Otherwise a rank that saves the model alone would wait for ever on ranks in a barrier.
-        """
-        seen = -1
-        while not self._closing.wait(_IDLE_SECONDS):
-            if self._returning and seen == self._waits:
-                # The library keeps a failure, and the script's next call reports it.
-                self._library.offload_synchronize(self._handle)
-            seen = self._waits
+        self._returns.synchronize()
 
     def steps(self, index: int) -> int:
         count = ctypes.c_int64()
@@ -233,16 +183,9 @@ class Job:
     def close(self) -> None:
         if os.getpid() != self._owner:
             return
-        self._closing.set()
-        if self._helper and self._helper is not threading.current_thread():
-            self._helper.join()
         try:
-            if self.healthy:
-                self.synchronize()
+            self._returns.close()
         finally:
-            self._returning = False
-            for binding in self.bindings.values():
-                _pending.unmark(binding.param)
             self._library.offload_close(self._handle)
             self._handle = ctypes.c_void_p()
             self.bindings = {}

@@ -83,8 +83,10 @@ class Link:
                 self._set_aside(job)
             elif new := [item for item in wanted if id(item[0]) not in job.bindings]:
                 job.add(new)
-        if self.job is None and wanted:
-            self._open(wanted)
+        params = [param for group in groups for param in group["params"]]
+        # A frozen pipeline stage has nothing to train, but the others wait for its vote.
+        if self.job is None and (wanted or (params and self.settings.model_group)):
+            self._open(wanted, wanted[0][1].device if wanted else params[0].device)
         return self.job
 
     def load(self, groups: Groups, entries: _state.Entries, number: int) -> None:
@@ -114,15 +116,15 @@ class Link:
         return dataclasses.replace(spec, name=binding.spec.name) != binding.spec
 
     def _set_aside(self, job: Job) -> None:
-        if job.holds_gradients:
+        if job.sent:
             raise ConfigError(
                 "a parameter's dtype, device or group changed between backward and step()"
             )
         self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
         self._drop_job()
 
-    def _open(self, wanted: Wanted) -> None:
-        self.job = Job(self.settings, wanted)
+    def _open(self, wanted: Wanted, device: torch.device) -> None:
+        self.job = Job(self.settings, wanted, device)
         self._finalizer = weakref.finalize(self, _close_quietly, self.job)
         if self.carried or self.number:
             _state.restore(self.job, self.carried, self.number)

@@ -5,21 +5,20 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 from . import _capi, _ranks, _state
+from ._edit_watch import EditWatch
 from ._errors import ConfigError, Error
 from ._job import Job, Settings
 from ._last_step import LastStep, Seconds
 from ._link import Link
 from ._loss_scale import LossScale, positive
-
-if TYPE_CHECKING:
-    from ._streaming import Streamer
+from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
 
@@ -95,6 +94,7 @@ class Adam(torch.optim.Optimizer):
         self._scale_unused = self._scale.scale != 1
         self._last = LastStep(loss_scale=self._scale.scale)
         self._streamer: Streamer | None = None
+        self._edits = EditWatch()
         self._link = Link(Settings(address, process_group, model_parallel_group), reduce_dtype)
         defaults = {
             "lr": lr,
@@ -118,6 +118,8 @@ class Adam(torch.optim.Optimizer):
         return [param for group in self.param_groups for param in group["params"]]
 
     def _job(self) -> Job | None:
+        if self._streamer:
+            self._streamer.notice_zero_grad()
         job = self._link.current(self.param_groups)
         if job and self._streamer:
             self._streamer.watch(job)
@@ -137,8 +139,14 @@ class Adam(torch.optim.Optimizer):
         except Error:
             self.param_groups.pop()
             raise
-        # Tools that find no state here run a dummy step to make some.
-        self.state.update((param, {}) for param in param_group["params"])
+        Streamer.evict_from(param_group["params"])
+        if _ranks.size_of(self._link.settings.data_group) > 1:
+            self._edits.watch(param_group["params"])
+
+    def _note_state(self) -> None:
+        """torch.distributed.checkpoint runs a dummy step if, and only if, it finds no state."""
+        if self._last.number and not self.state:
+            self.state.update((param, {}) for param in self._params())
 
     @property
     def last_step(self) -> LastStep:
@@ -188,6 +196,7 @@ class Adam(torch.optim.Optimizer):
             self._last = LastStep(
                 result.number, result.grad_norm, bool(result.skipped), self._scale.scale, extra
             )
+            self._note_state()
         return loss
 
     def _step_options(self, extra: bytes | None) -> _capi.StepOptions:
@@ -206,6 +215,7 @@ class Adam(torch.optim.Optimizer):
     def _send_and_step(self, job: Job, options: _capi.StepOptions) -> _capi.StepResult:
         if self._streamer:
             return self._streamer.step(options)
+        self._edits.check(self._params())
         listed = {id(param) for param in self._params()}
         try:
             for key, binding in reversed(job.bindings.items()):
@@ -238,6 +248,7 @@ class Adam(torch.optim.Optimizer):
             if self._streamer:
                 self._streamer.detach()
                 self._streamer = None
+            self._edits.close()
             self._link.close()
 
     def _refreshed_job(self) -> Job | None:
@@ -290,9 +301,9 @@ class Adam(torch.optim.Optimizer):
             group["decoupled_weight_decay"] = self._decoupled or group.get(
                 "decoupled_weight_decay", False
             )
-        self.state.update((param, {}) for param in self._params())
         self._scale = scale
         self._last = LastStep(number, loss_scale=scale.scale)
+        self._note_state()
 
     def __getstate__(self) -> NoReturn:
         raise ConfigError("the state is in the daemon, so a copy would lack it: use state_dict()")

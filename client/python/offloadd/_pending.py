@@ -1,9 +1,11 @@
 """Makes any use of a parameter wait while its new weights are on their way.
 
 Such a parameter's class is swapped for a subclass that intercepts torch's functions, and swapped
-back at its first use. That catches what module hooks miss: borrowed weights, state_dict(), logging.
+back at its first use. C++ extensions and a few of torch's constructors get past that, so taking the
+parameter from its module waits too. Module hooks would miss weights that another module borrows.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -72,11 +74,9 @@ def mark(param: torch.Tensor, wait: Callable[[], None]) -> None:
     param.__class__ = _pending_class(kind)
 
 
-def unmark(param: torch.Tensor) -> bool:
-    """Returns whether it was marked."""
+def unmark(param: torch.Tensor) -> None:
     if entry := _waits.pop(id(param), None):
         param.__class__ = entry[0]
-    return entry is not None
 
 
 def resolve(param: torch.Tensor | None) -> None:
@@ -84,8 +84,30 @@ def resolve(param: torch.Tensor | None) -> None:
         entry[1]()
 
 
-def resolve_own(module: torch.nn.Module, _: object) -> None:
-    """A forward pre-hook. C++ extensions read weights without passing through torch's functions."""
-    if not torch.compiler.is_compiling():
-        for param in module._parameters.values():
-            resolve(param)
+class _WaitingParameters(dict[str, Any]):
+    """Takes the place of a module's `_parameters`, where `module.weight` looks."""
+
+    original: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        param = super().__getitem__(name)
+        resolve(param)
+        return param
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, iter(self.items())
+
+
+def guard(module: torch.nn.Module) -> None:
+    original = module._parameters
+    if type(original) in (dict, collections.OrderedDict) and original:
+        vars(module)["_parameters"] = waiting = _WaitingParameters(original)
+        waiting.original = original
+
+
+def unguard(module: torch.nn.Module) -> None:
+    waiting = module._parameters
+    if isinstance(waiting, _WaitingParameters):
+        waiting.original.clear()
+        waiting.original.update(waiting.items())
+        vars(module)["_parameters"] = waiting.original

@@ -1,6 +1,7 @@
 """Sends each gradient during backward, and frees it."""
 
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -75,6 +76,9 @@ _HARMLESS = {
 }
 
 
+_owners: "weakref.WeakValueDictionary[int, Streamer]" = weakref.WeakValueDictionary()
+
+
 class Streamer:
     """Brackets each backward pass, so that all ranks make the same collectives in it."""
 
@@ -85,8 +89,12 @@ class Streamer:
         self._stand_ins: dict[int, SentGradient] = {}
         self._placed: list[torch.Tensor] = []  # Parameters that were given their stand-in.
         self._in_pass = False
+        self._sending = False  # The pass is more than a torch.autograd.grad().
+        self._evicted = False
 
     def watch(self, job: Job) -> None:
+        if self._evicted:
+            return
         if job is not self._job:
             self.detach()
             self._job = job
@@ -97,6 +105,18 @@ class Streamer:
                     binding.param.register_post_accumulate_grad_hook(self._send),  # type: ignore[no-untyped-call]
                 ]
                 self._stand_ins[key] = SentGradient.of(binding.param)
+                _owners[key] = self
+
+    @staticmethod
+    def evict_from(params: list[torch.Tensor]) -> None:
+        """An earlier optimizer's hooks would take these gradients from a new one."""
+        for param in params:
+            owner = _owners.get(id(param))
+            if owner is not None and id(param) in owner._hooks:
+                if owner._job and owner._job.healthy:
+                    owner._job.synchronize()
+                owner._evicted = True
+                owner.detach()
 
     def detach(self) -> None:
         self._lift_stand_ins()
@@ -112,7 +132,7 @@ class Streamer:
             return
         self._job.synchronize()
         self._follow_script(self._job)
-        self._in_pass = True
+        self._in_pass, self._sending = True, torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
     def _end_pass(self) -> None:
@@ -120,9 +140,11 @@ class Streamer:
             return
         self._in_pass = False
         try:
-            self._job.call("end_pass")
+            if self._sending:
+                self._job.call("end_pass")
         finally:
-            self._place_stand_ins(self._job)
+            if self._sending or self._job.sent:
+                self._place_stand_ins(self._job)
 
     def drop_broken_pass(self) -> None:
         """After a backward that raised, nothing shows which gradients the script has cleared."""
@@ -135,6 +157,7 @@ class Streamer:
     def _send(self, param: torch.Tensor) -> None:
         if self._job is None or param.grad is None:
             return
+        self._sending = True
         try:
             self._job.send(self._job.bindings[id(param)], param.grad)
         except CapacityError:
@@ -154,23 +177,25 @@ class Streamer:
 
     def _lift_stand_ins(self) -> list[torch.Tensor]:
         """Returns the parameters whose gradient the script has cleared or replaced."""
-        cleared = []
+        cleared = [param for param in self._placed if self._is_cleared(param)]
         for param in self._placed:
-            stand_in = self._stand_ins[id(param)]
-            if param.grad is not stand_in or stand_in.zeroed:
-                cleared.append(param)
-            if param.grad is stand_in:
+            if param.grad is self._stand_ins[id(param)]:
                 param.grad = None
         self._placed = []
         return cleared
 
+    def _is_cleared(self, param: torch.Tensor) -> bool:
+        stand_in = self._stand_ins[id(param)]
+        return param.grad is not stand_in or stand_in.zeroed
+
+    def notice_zero_grad(self) -> None:
+        if self._placed and all(self._is_cleared(param) for param in self._placed):
+            self.discard()
+
     def _follow_script(self, job: Job) -> None:
-        cleared = self._lift_stand_ins()
-        if len(cleared) == len(self._stand_ins):
-            job.discard_all()
-        else:
-            for param in cleared:
-                job.call("discard", job.bindings[id(param)].index)
+        self.notice_zero_grad()
+        for param in self._lift_stand_ins():
+            job.call("discard", job.bindings[id(param)].index)
 
     def discard(self) -> None:
         if self._job is not None and self._job.healthy:
@@ -180,7 +205,8 @@ class Streamer:
 
     def step(self, options: _capi.StepOptions) -> _capi.StepResult:
         job = self._job
-        assert job is not None
+        if job is None:
+            raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
         self.drop_broken_pass()
         self._follow_script(job)
         listed = {id(param) for param in self._listed()}

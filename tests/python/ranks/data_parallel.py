@@ -246,3 +246,36 @@ def test_one_ranks_refusal_or_lost_daemon_reaches_all():
         with pytest.raises(offloadd.DataLossError, match="lost the daemon"):
             optimizer.step()
         optimizer.close()
+
+
+def test_ranks_may_make_different_numbers_of_passes_and_take_gradients_alone():
+    model = nn.Linear(100, 1, bias=False, device=DEVICE)
+    wrapped, optimizer = wrap(model)
+    x = torch.ones(100, device=DEVICE)
+    for _ in range(2):
+        for _ in range(RANK):
+            with wrapped.no_sync():
+                wrapped(x).backward()
+        wrapped(x).backward()
+        if RANK == 0:
+            torch.autograd.grad(model(x), [model.weight])
+        optimizer.step()
+        assert optimizer.last_step.grad_norm == pytest.approx(10 * (SIZE + 1) / 2)
+    optimizer.close()
+
+
+@several
+def test_a_collective_call_on_one_rank_and_clipping_on_each_are_named(caplog):
+    (weight,) = parameters((4,), device=DEVICE)
+    optimizer = offloadd.AdamW([weight], process_group=dist.group.WORLD)
+    weight.sum().backward()
+    optimizer.step()
+    assert "max_grad_norm" not in caplog.text
+    nn.utils.clip_grad_norm_([weight], 1.0)
+    with pytest.raises(offloadd.ConfigError, match="rank 0 reads .* while rank 1 steps"):
+        optimizer.state_dict() if RANK == 0 else optimizer.step()
+    optimizer.zero_grad()
+    weight.sum().backward()
+    nn.utils.clip_grad_norm_([weight], 1.0)
+    optimizer.step()
+    assert "max_grad_norm" in caplog.text

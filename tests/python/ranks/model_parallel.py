@@ -106,12 +106,24 @@ def test_pipeline_stages_share_one_norm_and_count_a_tied_weight_once():
     assert optimizer.last_step.grad_norm == pytest.approx((9 + 9 + 16 + 4) ** 0.5)
 
 
-def test_shards_that_share_a_name_but_are_not_marked_are_refused():
-    (weight,) = parameters((4,), device=DEVICE)
+@pytest.mark.parametrize("differing", ["weights", "gradients"])
+def test_shards_that_share_a_name_but_are_not_marked_are_refused(differing):
+    weight = nn.Parameter(torch.full((4,), PART * (differing == "weights"), device=DEVICE).float())
     optimizer = offloadd.AdamW([("weight", weight)], **GROUPS)
-    weight.grad = torch.full_like(weight, PART + 1)
+    weight.grad = torch.full_like(weight, 1 + PART * (differing == "gradients"))
     with pytest.raises(offloadd.ConfigError, match=r"'weight'.*tensor_model_parallel"):
         optimizer.step()
     weight.tensor_model_parallel = True
     optimizer.step()
-    assert optimizer.last_step.grad_norm == pytest.approx(20**0.5)
+    assert optimizer.last_step.grad_norm**2 == pytest.approx(8 if differing == "weights" else 20)
+
+
+def test_a_frozen_stage_votes_and_stages_are_wrapped_together():
+    stage = nn.Linear(4, 1, device=DEVICE).requires_grad_(PART == 1)
+    groups = [{"params": [stage.bias]}, {"params": [stage.weight]}]
+    optimizer = offloadd.AdamW(groups, model_parallel_group=MODEL_GROUP)
+    loss = offloadd.DataParallel(stage, optimizer)(torch.ones(4, device=DEVICE))
+    if PART == 1:
+        loss.backward()
+    optimizer.step()
+    assert optimizer.last_step.grad_norm == pytest.approx(5**0.5)

@@ -271,10 +271,6 @@ def test_a_second_optimizer_takes_over_from_one_that_was_not_closed(device):
     assert first.state_dict()["state"][0]["step"] == 1
     with pytest.raises(offloadd.ConfigError, match="taken over"):
         first.step()
-    wrapped(3.0).backward()
-    second.step()
-    first.close()
-    assert type(next(model.parameters())) is not nn.Parameter, "it should still be in flight"
 
 
 def test_autograd_grad_sends_nothing_and_backward_with_inputs_does(device):

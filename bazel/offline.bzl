@@ -18,7 +18,7 @@ def _forward(*rules):
 def offline_builtin_repos():
     """Declares the stand-ins."""
     _shim(name = "rules_cc", files = {
-        "cc/defs.bzl": _forward("cc_library", "cc_toolchain", "cc_toolchain_suite"),
+        "cc/defs.bzl": _forward("cc_binary", "cc_library", "cc_toolchain", "cc_toolchain_suite"),
     })
     _shim(name = "rules_python", files = {
         "python/defs.bzl": _forward("py_binary", "py_library", "py_test", "py_runtime"),

@@ -3,6 +3,7 @@
 
 CACHE=${OFFLOADD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/offloadd}
 VENV=$CACHE/venv
+PYTHON=${PYTHON:-python3}
 
 say() { printf '== %s\n' "$*" >&2; }
 die() { printf 'run: %s\n' "$*" >&2; exit 1; }
@@ -70,12 +71,32 @@ conda_install() {
   return 1
 }
 
-# Sets BAZEL (the command) and BAZEL_FLAGS. Bazel 8 and later cannot build without downloads.
-need_bazel() {
+# A machine with an NVIDIA driver but no toolkit gets the compiler from NVIDIA's wheels.
+need_cuda() {
+  local home=$CACHE/cuda
+  [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]] && return
+  [[ ${OFFLOADD_CUDA:-$([[ -e /dev/nvidiactl || -e /dev/dxg ]] && echo 1)} == 1 ]] || return 0
+  if [[ ! -e $home/nvidia/cu13/lib64 ]]; then
+    say "Installing the CUDA 13.0 compiler into $home"
+    need_venv "$home/venv"
+    env -u PYTHONPATH "$home/venv/bin/pip" install -q --upgrade --target "$home" \
+      nvidia-{cuda-nvcc,cuda-runtime,cuda-crt,cuda-cccl,nvvm}'==13.0.*' >&2
+    ln -s lib "$home/nvidia/cu13/lib64"
+  fi
+  export CUDA_HOME=$home/nvidia/cu13
+}
+
+need_bazel_packages() {
   need_packages g++ make pkgconf dpkg-dev libgrpc++-dev libgrpc-dev protobuf-compiler \
     protobuf-compiler-grpc libprotobuf-dev libabsl-dev libtbb-dev libhwy-dev libgtest-dev \
     libgmock-dev nlohmann-json3-dev libc-ares-dev libre2-dev libssl-dev zlib1g-dev
+}
+
+# Sets BAZEL (the command) and BAZEL_FLAGS. Bazel 8 and later cannot build without downloads.
+need_bazel() {
+  need_bazel_packages
   need_pic_archive
+  need_cuda
   BAZEL_FLAGS=(--repo_env=OFFLOADD_PIC_DEPS="$PIC_ARCHIVE" --repo_env=CC=/usr/bin/gcc)
   if [[ $(timeout 20 bazel --version 2>/dev/null) == "bazel 7."* ]]; then
     BAZEL=(bazel)
@@ -88,25 +109,28 @@ need_bazel() {
   else
     need_packages bazel-bootstrap default-jdk-headless
     BAZEL=(/usr/bin/bazel)
-    BAZEL_FLAGS+=(--host_javabase=@local_jdk//:jdk)
+    # This build's sandbox prints a trace of every action.
+    BAZEL_FLAGS+=(--host_javabase=@local_jdk//:jdk --spawn_strategy=local)
   fi
   BAZEL+=(--max_idle_secs=900)
 }
 
-# need_python PACKAGE...: a virtual environment that sees the torch of python3, if it has one.
+need_venv() {
+  [[ -x $1/bin/pip ]] && return
+  "$PYTHON" -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+  env -u PYTHONPATH "$PYTHON" -m venv "$1"
+}
+
+# need_python PACKAGE...: a virtual environment that sees the torch of $PYTHON, if it has one.
 need_python() {
-  local python=${PYTHON:-python3} torch_home stamp
-  command -v "$python" >/dev/null || need_packages python3
-  torch_home=$("$python" -c 'import importlib.util as u, os.path as p
+  local torch_home stamp
+  torch_home=$("$PYTHON" -c 'import importlib.util as u, os.path as p
 s = u.find_spec("torch")
-print(p.dirname(p.dirname(s.origin)) if s else "")')
+print(p.dirname(p.dirname(s.origin)) if s else "")' 2>/dev/null) || true
   [[ -z $torch_home ]] || VENV=$CACHE/venv-$(cksum <<<"$torch_home" | cut -d' ' -f1)
-  if [[ ! -x $VENV/bin/pip ]]; then
-    "$python" -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
-    "$python" -m venv "$VENV"
-    [[ -z $torch_home ]] ||
-      echo "$torch_home" >"$("$VENV/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
-  fi
+  need_venv "$VENV"
+  [[ -z $torch_home ]] ||
+    echo "$torch_home" >"$("$VENV/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
   stamp=$VENV/installed-$(cksum <<<"$*" | cut -d' ' -f1)
   [[ -f $stamp ]] && return
   say "Installing $* into $VENV"

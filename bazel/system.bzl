@@ -49,6 +49,8 @@ pkg_config_repo = repository_rule(
 
 _CUDA_BUILD = """
 package(default_visibility = ["//visibility:public"])
+constraint_setting(name = "toolkit")
+constraint_value(name = "missing", constraint_setting = ":toolkit")  # No platform has it.
 cc_library(
     name = "headers",
     hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/*", "include/nv/**"], allow_empty = True),
@@ -79,8 +81,8 @@ def _cuda_impl(ctx):
         "NVCC = %r" % nvcc,
         "ARCHITECTURES = %r" % architectures,
         "HAVE_CUDA = %r" % found,
-        "REQUIRES_CUDA = %r" % ([] if found else ["@platforms//:incompatible"]),
-        "REQUIRES_NCCL = %r" % ([] if nccl else ["@platforms//:incompatible"]),
+        "REQUIRES_CUDA = %r" % ([] if found else ["@cuda//:missing"]),
+        "REQUIRES_NCCL = %r" % ([] if nccl else ["@cuda//:missing"]),
     ]))
     ctx.file("BUILD", _CUDA_BUILD.format(home = home))
 

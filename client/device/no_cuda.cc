@@ -4,8 +4,8 @@ namespace offloadd {
 
 StatusOr<std::unique_ptr<Device>> NewCudaDevice(int /*index*/) {
   return Invalid(
-      "this liboffload was built where there was no CUDA toolkit: install one, point CUDA_HOME at "
-      "it, and build again");
+      "this liboffload was built on a machine with no GPU and no CUDA toolkit: build it again "
+      "here, or with OFFLOADD_CUDA=1");
 }
 
 }  // namespace offloadd

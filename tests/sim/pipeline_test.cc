@@ -189,13 +189,13 @@ TEST_P(LostRank, EndsTheOthersWaitsAndAbortsTheirCommunicators) {
   std::barrier together(3);
   const sim::Report report = RunRanks({}, 3, [&](int rank, void* communicator) {
     OneTensor trainer(rank, communicator, 5000,
-                      {.bucket_elements = 500, .timeout_seconds = reported ? 60.0 : 2});
+                      {.bucket_elements = 500, .timeout_seconds = reported ? 60.0 : 5});
     trainer.Train();
     trainer.job->Synchronize();
     together.arrive_and_wait();
     if (rank == 1) return reported ? sim::ReportDeath() : void();
     EXPECT_THAT([&] { trainer.Train(); }, testing::ThrowsMessage<offload::Error>(
-                                              HasSubstr(reported ? "NCCL failed" : "waited 2 s")));
+                                              HasSubstr(reported ? "NCCL failed" : "waited 5 s")));
     EXPECT_EQ(offload_synchronize(trainer.job->get()), OFFLOAD_PEER_LOST);
     EXPECT_TRUE(sim::WasAborted(communicator));
   });

@@ -26,7 +26,8 @@ def offline_builtin_repos():
     _shim(name = "bazel_skylib", files = {"./bzl_library.bzl": "def bzl_library(**kwargs): pass\n"})
     _shim(name = "rules_license", files = {"rules/license.bzl": "def license(**kwargs): pass\n"})
     _shim(name = "remote_coverage_tools", files = {
-        "./BUILD.bazel": "[filegroup(name = n) for n in ('coverage_report_generator', 'lcov_merger')]\n",
+        "./BUILD.bazel": "[filegroup(name = n, visibility = ['//visibility:public'])" +
+                         " for n in ('coverage_report_generator', 'lcov_merger')]\n",
     })
     if not native.bazel_version.startswith("7."):  # Debian's Bazel 4
         _shim(name = "rules_java", files = {"java/defs.bzl": _forward(

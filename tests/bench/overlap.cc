@@ -15,7 +15,7 @@
 namespace offloadd {
 namespace {
 
-constexpr int kRounds = 15;
+constexpr int kRounds = 21;
 
 #ifdef WITH_CUDA
 struct Machine {
@@ -123,17 +123,17 @@ void Measure(int64_t parameters, int threads) {
   for (int round = -3; round < kRounds; ++round) {
     const double without = trainer.Iterate(false);
     const double update = trainer.update_seconds();
+    const double serial_forward = trainer.Forward();
+    // Makes the forward pass, with the overshoot of its sleeps, as long as the update just was.
+    Seconds& layer_time = trainer.machine.layer_time;
+    layer_time = std::max(Seconds(0), layer_time + Seconds(update - serial_forward) / kLayers);
     const double forward = trainer.Forward();
     const double with = trainer.Iterate(true);
-    // Steers the forward pass, with the overshoot of its sleeps, to the length of the update.
-    trainer.machine.layer_time =
-        std::max(Seconds(0), trainer.machine.layer_time +
-                                 Seconds(update - forward) / kLayers * (round < 0 ? 1 : 0.3));
     if (round < 0) continue;
     updates.Add(update);
     forwards.Add(forward);
     overlapped.Add((with - forward) / update);
-    serial.Add((without - forward) / update);
+    serial.Add((without - serial_forward) / update);
   }
   absl::PrintF(
       "%d bf16 parameters on the %s, %d daemon threads; medians (quartiles) of %d rounds\n",

@@ -34,6 +34,6 @@ class EditWatch:
             self._warned = True
             logging.getLogger("offloadd").warning(
                 "offloadd: gradients were changed after backward, but process_group averages them "
-                "only in step(). Unless DDP has averaged them already, clip_grad_norm_ has used this "
-                "rank's norm: give the optimizer max_grad_norm= instead."
+                "only in step(). Unless DDP has averaged them already, clip_grad_norm_ has used "
+                "this rank's norm: give the optimizer max_grad_norm= instead."
             )

@@ -160,7 +160,8 @@ class Job:
         if not result.skipped:
             everyone = [binding.param for binding in self.bindings.values()]
             torch.autograd.graph.increment_version(everyone if self._data else sent)
-            self._returns.begin(self.settings.overlapped)
+            may_defer = self._data is None or self._data.has_twin
+            self._returns.begin(self.settings.overlapped if may_defer else None)
         return result
 
     def synchronize(self) -> None:

@@ -15,6 +15,7 @@ from . import _capi
 from ._errors import ConfigError
 
 _DTYPE_OF = {number: dtype for dtype, number in _capi.DTYPES.items()}
+_NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2")
 _twins_made: collections.Counter[str] = collections.Counter()
 
 
@@ -58,7 +59,7 @@ class Ranks:
         self.timeout_seconds: float = min(timeout.total_seconds(), 1e6) if timeout else 0
         self.error: BaseException | None = None  # From the last callback that failed.
         self._device, self._rank, self._size = device, group.rank(), group.size()
-        self._twin = self._make_twin(group, backend, timeout) if twin else None
+        self._twin: Any = self._make_twin(group, backend, timeout) if twin else None
         chosen = self._twin or backend
         self._reduce = _method(chosen, "reduce_scatter_single", "_reduce_scatter_base")
         self._gather = _method(chosen, "all_gather_single", "_allgather_base")
@@ -74,8 +75,8 @@ class Ranks:
         return self._twin is not None
 
     def close(self, healthy: bool) -> None:
-        if self._twin is not None and self._twin.name() == "nccl":
-            self._twin.shutdown() if healthy else self._twin.abort()
+        if type(self._twin).__name__ in _NCCL_BACKENDS:
+            (_method(self._twin, "shutdown", "_shutdown") if healthy else self._twin.abort)()
         self._twin = self._reduce = self._gather = None
 
     def _make_twin(self, group: dist.ProcessGroup, backend: Any, timeout: Any) -> Any:
@@ -87,11 +88,12 @@ class Ranks:
         kind: Any = type(backend)
         if kind.__name__ == "ProcessGroupGloo":
             return kind(store, self._rank, self._size, timeout)
-        if kind.__name__ != "ProcessGroupNCCL":
+        if kind.__name__ not in _NCCL_BACKENDS:
             return None
         options = kind.Options(is_high_priority_stream=True)
         options._timeout = timeout
-        return kind(store, self._rank, self._size, options)
+        device = () if kind.__name__ == "ProcessGroupNCCL" else (self._device,)
+        return kind(store, self._rank, self._size, options, *device)
 
     def _bytes_at(self, pointer: int, count: int) -> torch.Tensor:
         if self._device.type == "cpu":

@@ -272,7 +272,7 @@ def test_a_collective_call_on_one_rank_and_clipping_on_each_are_named(caplog):
     optimizer.step()
     assert "max_grad_norm" not in caplog.text
     nn.utils.clip_grad_norm_([weight], 1.0)
-    with pytest.raises(offloadd.ConfigError, match="rank 0 reads .* while rank 1 runs"):
+    with pytest.raises(offloadd.ConfigError, match=r"rank 0 reads .* while rank 1 runs"):
         optimizer.state_dict() if RANK == 0 else optimizer.step()
     optimizer.zero_grad()
     weight.sum().backward()

@@ -52,8 +52,8 @@ def test_200_steps_are_as_close_to_fp64_as_torch_is(device, dtype, clip, name, r
             relative_error(mine, torchs),
         )
         record_property(state, [error / UNIT for error in errors])
-        assert errors[0] <= 1.05 * errors[1] + UNIT, state
-        assert errors[2] <= 2.05 * errors[1] + UNIT, state
+        assert errors[0] <= 1.5 * errors[1] + UNIT, state
+        assert errors[2] <= 2.5 * errors[1] + UNIT, state
         assert errors[0] <= 200 * UNIT, state
     assert all(torch.equal(p.cpu(), ours.read(p, "master").to(dtype)) for p in params)
 

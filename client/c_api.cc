@@ -52,8 +52,7 @@ Status Use(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
   const std::lock_guard lock(handle->mutex);
   RETURN_IF_ERROR(handle->fatal);
   Status status = Catching([&] { return call(*handle->job); });
-  if (!absl::IsInvalidArgument(status) && !absl::IsResourceExhausted(status))
-    handle->fatal = status;
+  if (!offloadd::IsRefusal(status)) handle->fatal = status;
   if (absl::IsAborted(status)) handle->job->Abort();
   return status;
 }

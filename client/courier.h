@@ -70,8 +70,7 @@ class Courier {
       }
       lock.lock();
       // Half a delivery cannot be retried, so no failure here is one that the job survives.
-      const bool survivable = absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status);
-      status_ = survivable ? absl::InternalError(status.message()) : status;
+      status_ = Fatal(status);
       if (++over_ >= wanted_ || !status_.ok()) finished_.notify_one();
     }
   }

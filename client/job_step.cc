@@ -107,10 +107,7 @@ Status Job::Step(StatusOr<StepOptions> options) {
                    VoteOnNorm(*rig_, council_, plan_, ballot, unscale, sequence_ == 0));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
-  Status committed = Commit(*options, ballot, unscale, norm);
-  if (absl::IsInvalidArgument(committed) || absl::IsResourceExhausted(committed)) {
-    return absl::InternalError(committed.message());
-  }
+  Status committed = Fatal(Commit(*options, ballot, unscale, norm));
   last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
   return committed;
 }

@@ -25,6 +25,9 @@ inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get
 // Either end of a TCP connection gives up on a peer that has been silent for twice this long.
 inline constexpr int kKeepaliveMs = 30'000;
 
+// The daemon's exit status when another has its socket: the library has lost a race to start one.
+inline constexpr int kSocketTaken = 3;
+
 inline std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
 
 }  // namespace offloadd

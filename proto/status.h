@@ -41,6 +41,16 @@ Status Error(absl::StatusCode code, const Parts&... parts) {
   return {code, absl::StrCat(parts...)};
 }
 
+// A refusal has changed nothing, so the job can go on after it.
+inline bool IsRefusal(const Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status);
+}
+
+// For a failure in work that is already half done.
+inline Status Fatal(const Status& status) {
+  return IsRefusal(status) ? absl::InternalError(status.message()) : status;
+}
+
 // The failure of a system call. Running out of anything is kResourceExhausted.
 template <typename... Parts>
 Status SystemError(int number, const Parts&... parts) {

@@ -31,9 +31,6 @@ Holds and updates the optimizer state of this node's trainers.
   --help, --version
 )";
 
-// The exit status by which the library learns that it lost a race to start the daemon.
-constexpr int kSocketTaken = 3;
-
 struct Command {
   DaemonOptions options;
   bool on_demand = false;  // Started by the library: detach, and leave when idle.

@@ -9,7 +9,6 @@
 namespace offloadd {
 namespace {
 
-constexpr int64_t kPieceBytes = kMaxPieceBytes;
 constexpr int64_t kPiecesAhead = 8;  // Asked for before the first has come.
 constexpr Seconds kConnectTimeout(30);
 
@@ -64,9 +63,9 @@ class RemoteTransport final : public Transport {
   Status Upload(const SlotRange& range, const char* window) override {
     wire::Put& put = *put_.mutable_put();
     put.set_extent(range.extent);
-    for (int64_t at = 0; at < range.bytes; at += kPieceBytes) {
+    for (int64_t at = 0; at < range.bytes; at += kMaxPieceBytes) {
       put.set_offset(range.offset + at);
-      put.mutable_data()->assign(window + at, std::min(kPieceBytes, range.bytes - at));
+      put.mutable_data()->assign(window + at, std::min(kMaxPieceBytes, range.bytes - at));
       RETURN_IF_ERROR(Write(put_));
     }
     return {};
@@ -77,14 +76,15 @@ class RemoteTransport final : public Transport {
     wire::Get& get = *request.mutable_get();
     get.set_extent(range.extent);
     int64_t asked = 0;
-    for (int64_t at = 0; at < range.bytes; at += kPieceBytes) {
-      for (; asked < std::min(range.bytes, at + kPiecesAhead * kPieceBytes); asked += kPieceBytes) {
+    for (int64_t at = 0; at < range.bytes; at += kMaxPieceBytes) {
+      for (; asked < std::min(range.bytes, at + kPiecesAhead * kMaxPieceBytes);
+           asked += kMaxPieceBytes) {
         get.set_offset(range.offset + asked);
-        get.set_size(std::min(kPieceBytes, range.bytes - asked));
+        get.set_size(std::min(kMaxPieceBytes, range.bytes - asked));
         RETURN_IF_ERROR(Write(request));
       }
       RETURN_IF_ERROR(Read(reply_));
-      if (std::ssize(reply_.data()) != std::min(kPieceBytes, range.bytes - at)) {
+      if (std::ssize(reply_.data()) != std::min(kMaxPieceBytes, range.bytes - at)) {
         return absl::InternalError("the daemon sent a piece of the wrong size");
       }
       reply_.data().copy(window + at, reply_.data().size());

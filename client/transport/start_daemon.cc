@@ -11,13 +11,13 @@
 #include "absl/strings/ascii.h"
 #include "client/transport/address.h"
 #include "proto/handles.h"
+#include "proto/limits.h"
 #include "proto/text.h"
 
 namespace offloadd {
 namespace {
 
 constexpr int kStartTimeoutMs = 60'000;
-constexpr int kSocketTaken = 3;  // The daemon's exit status.
 
 // Beside the library, in an installed prefix, in Bazel's tree, or else on PATH.
 std::string DaemonProgram() {

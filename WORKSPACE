@@ -28,6 +28,7 @@ pkg_config_repo(
             "protobuf",
         ],
         "protobuf": ["protobuf"],
+        "uring": ["liburing"],
     },
     tools = [
         "grpc_cpp_plugin",

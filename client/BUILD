@@ -77,6 +77,31 @@ cc_library(
 )
 
 cc_library(
+    name = "line",
+    srcs = [
+        "transport/connection.h",
+        "transport/grpc_connection.cc",
+        "transport/line.cc",
+        "transport/shard_reader.cc",
+        "transport/socket_connection.cc",
+    ],
+    hdrs = [
+        "transport/line.h",
+        "transport/shard_reader.h",
+    ],
+    visibility = [
+        "//client/ctl:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":channel",
+        "//proto:checks",
+        "//proto:session_grpc",
+        "//proto:socket",
+    ],
+)
+
+cc_library(
     name = "transport",
     srcs = [
         "transport/local_transport.cc",
@@ -85,11 +110,8 @@ cc_library(
     ],
     hdrs = ["transport/transport.h"],
     deps = [
-        ":channel",
         ":device",
-        "//proto:checks",
-        "//proto:session_grpc",
-        "//proto:socket",
+        ":line",
     ],
 )
 
@@ -107,6 +129,7 @@ cc_library(
     deps = [
         ":collective",
         ":transport",
+        "//storage:checkpoint",
     ],
     alwayslink = True,
 )

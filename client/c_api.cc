@@ -13,6 +13,12 @@ struct offload_job {
   std::mutex mutex;
   std::unique_ptr<Job> job;
   Status fatal;
+  std::vector<offload_group> groups;  // What offload_restored gave out.
+};
+
+struct offload_saving {
+  const pid_t owner = getpid();
+  std::shared_ptr<offloadd::Saving> saving;
 };
 
 namespace {
@@ -33,6 +39,8 @@ offload_status Translate(const Status& status) {
       return OFFLOAD_DATA_LOSS;
     case absl::StatusCode::kAborted:
       return OFFLOAD_PEER_LOST;
+    case offloadd::kFileError:
+      return OFFLOAD_STORAGE;
     default:
       return OFFLOAD_FAILED;
   }
@@ -66,6 +74,18 @@ offloadd::StatusOr<offloadd::wire::State> ParseState(offload_state state) {
   return static_cast<offloadd::wire::State>(state);
 }
 
+offload_status Close(offload_job* job, Job::Ending ending) {
+  if (job == nullptr || job->owner != getpid()) return OFFLOAD_OK;
+  const std::unique_ptr<offload_job> handle(job);
+  // An earlier failure was reported when it happened.
+  Status status = job->fatal.ok() ? Use(job, [](Job& j) { return j.Synchronize(); }) : Status();
+  status.Update(Catching([&] {
+    Job::Close(std::move(job->job), job->fatal.ok() ? ending : Job::Ending::kBroken);
+    return Status();
+  }));
+  return Translate(status);
+}
+
 }  // namespace
 
 offload_status offload_open(const offload_options* options, const offload_tensor* tensors,
@@ -80,7 +100,9 @@ offload_status offload_open(const offload_options* options, const offload_tensor
     if (status.ok()) {
       *job = handle.release();
     } else {
-      Job::Close(std::move(handle->job), false);
+      // A shard that this call made has nothing worth its name.
+      const bool frees = !handle->job->attached() && !absl::IsDataLoss(status);
+      Job::Close(std::move(handle->job), frees ? Job::Ending::kFree : Job::Ending::kBroken);
     }
     return status;
   }));
@@ -176,17 +198,42 @@ offload_status offload_set_steps(offload_job* job, int64_t tensor, int64_t steps
   });
 }
 
-offload_status offload_close(offload_job* job) {
-  if (job == nullptr || job->owner != getpid()) return OFFLOAD_OK;
-  const std::unique_ptr<offload_job> handle(job);
-  // An earlier failure was reported when it happened.
-  Status status = job->fatal.ok() ? Use(job, [](Job& j) { return j.Synchronize(); }) : Status();
-  status.Update(Catching([&] {
-    Job::Close(std::move(job->job), job->fatal.ok());
-    return Status();
-  }));
-  return Translate(status);
+offload_status offload_save(offload_job* job, const char* folder,
+                            const offload_step_options* settings, offload_saving** saving) {
+  auto started = std::make_unique<offload_saving>();
+  if (saving != nullptr) *saving = nullptr;
+  const offload_status status = Call(job, [&](Job& j) -> Status {
+    const auto given =
+        settings == nullptr ? std::nullopt : std::optional(offloadd::ParseStep(settings));
+    ASSIGN_OR_RETURN(started->saving, j.Save(folder, given));
+    return {};
+  });
+  if (status != OFFLOAD_OK) return status;
+  if (saving == nullptr) return offload_save_wait(started.release());
+  *saving = started.release();
+  return OFFLOAD_OK;
 }
+
+offload_status offload_save_wait(offload_saving* saving) {
+  if (saving == nullptr) return Translate(Invalid("the save is null"));
+  if (saving->owner != getpid()) return Translate(Invalid("a forked child cannot wait for a save"));
+  return Translate(std::unique_ptr<offload_saving>(saving)->saving->Wait());
+}
+
+offload_status offload_load(offload_job* job, const char* folder, void* stream) {
+  return Call(job, [&](Job& j) { return j.Load(folder, stream); });
+}
+
+offload_status offload_restored(offload_job* job, offload_source* source,
+                                offload_step_options* settings) {
+  return Call(job, [&](Job& j) {
+    if (source != nullptr) *source = j.source();
+    return offloadd::WriteSettings(j.settings(), job->groups, settings);
+  });
+}
+
+offload_status offload_close(offload_job* job) { return Close(job, Job::Ending::kFree); }
+offload_status offload_detach(offload_job* job) { return Close(job, Job::Ending::kKeep); }
 
 const char* offload_last_error() { return last_error.c_str(); }
 

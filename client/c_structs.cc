@@ -1,27 +1,39 @@
 #include "client/c_structs.h"
 
 #include <algorithm>
+#include <cfloat>
 
 #include "proto/limits.h"
 
 namespace offloadd {
 namespace {
 
-// Structs grow only at their end. When one does, its first size must replace sizeof(T) in the lower
-// bound here and in CheckResult.
+// Structs grow only at their end. This is the size that one had in the first release.
+template <typename T>
+constexpr size_t kFirstSize = sizeof(T);
+template <>
+constexpr size_t kFirstSize<offload_options> = offsetof(offload_options, name);
+template <>
+constexpr size_t kFirstSize<offload_tensor> = offsetof(offload_tensor, alias);
+template <>
+constexpr size_t kFirstSize<offload_step_options> = offsetof(offload_step_options, notes);
+
 template <typename T>
 StatusOr<T> Unpack(const T* array, int64_t index, const char* type) {
   if (array == nullptr) return Invalid("the pointer to ", type, " is null");
   const size_t size = array->struct_size;
-  if (size < sizeof(T) || size > 4096) return Invalid("set struct_size to sizeof(", type, ")");
+  if (size < kFirstSize<T> || size > 4096) return Invalid("set struct_size to sizeof(", type, ")");
   const char* bytes = reinterpret_cast<const char*>(array) + index * size;
-  if (std::any_of(bytes + sizeof(T), bytes + size, [](char byte) { return byte != 0; })) {
+  const size_t known = std::min(size, sizeof(T));
+  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
     return Invalid(type, " sets a field that liboffload ", kVersion, " does not know");
   }
-  T value;
-  memcpy(&value, bytes, sizeof value);
+  T value = {};
+  memcpy(&value, bytes, known);
   return value;
 }
+
+std::string Text(const char* text) { return text == nullptr ? "" : text; }
 
 StatusOr<std::unique_ptr<Collective>> MakeCollective(const offload_collective* given, bool reduces,
                                                      bool cuda, Seconds timeout) {
@@ -49,6 +61,7 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
   if (!(given.timeout_seconds >= 0 && given.timeout_seconds <= 1e6)) {
     return Invalid("timeout_seconds must be between 0 and 1e6");
   }
+  if (!wire::Storage_IsValid(given.storage)) return Invalid("unknown storage ", given.storage);
   const Seconds timeout(given.timeout_seconds > 0 ? given.timeout_seconds : 1800);
   const auto* data_group = given.data_parallel;
   const auto* model_group = given.model_parallel;
@@ -59,10 +72,17 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
     return Invalid("the data-parallel and model-parallel groups are the same");
   }
   ASSIGN_OR_RETURN(auto device, cuda ? NewCudaDevice(given.device_index) : NewHostDevice());
-  JobOptions job = {.address = given.address == nullptr ? "" : given.address,
+  JobOptions job = {.address = Text(given.address),
                     .stream = given.stream,
                     .accumulate = given.accumulate != 0,
-                    .watch_weights = given.watch_weights != 0};
+                    .watch_weights = given.watch_weights != 0,
+                    .storage = static_cast<wire::Storage>(given.storage),
+                    .name = Text(given.name),
+                    .resume_folder = Text(given.resume_folder)};
+  job.attach = !job.name.empty() && (given.resume != 0 || !job.resume_folder.empty());
+  if (given.resume != 0 && !job.attach && job.resume_folder.empty()) {
+    return Invalid("resuming needs the job's name, or a folder of checkpoints");
+  }
   if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
   return std::make_unique<Job>(
       std::make_unique<Rig>(std::move(device), std::move(data), std::move(model), timeout),
@@ -85,6 +105,7 @@ Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count) {
     }
     wire::Tensor& description = specs[i].description;
     description.set_name(given.name);
+    description.set_alias(Text(given.alias));
     description.mutable_shape()->Add(given.shape, given.shape + given.dimensions);
     description.set_dtype(given.dtype);
     description.set_slot_dtype(given.grad_dtype == 0 ? given.dtype : given.grad_dtype);
@@ -107,9 +128,10 @@ StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
     return Invalid("extra has ", given.extra_bytes, " bytes; it must be readable and at most ",
                    kMaxExtraBytes);
   }
-  StepOptions step = {.max_grad_norm = given.max_grad_norm,
-                      .stream = given.stream,
-                      .overflowed = given.overflowed != 0};
+  StepOptions step = {.stream = given.stream, .overflowed = given.overflowed != 0};
+  // A bound that no float reaches never clips.
+  step.prepare.set_max_grad_norm(given.max_grad_norm < FLT_MAX ? given.max_grad_norm : 0);
+  step.prepare.set_notes(Text(given.notes));
   step.prepare.set_loss_scale(given.loss_scale == 0 ? 1 : given.loss_scale);
   if (given.extra_bytes > 0) step.prepare.set_extra(given.extra, given.extra_bytes);
   for (int64_t i = 0; i < given.group_count; ++i) {
@@ -124,6 +146,29 @@ StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
     group.set_maximize(settings.maximize != 0);
   }
   return step;
+}
+
+Status WriteSettings(const wire::Prepare& settings, std::vector<offload_group>& groups,
+                     offload_step_options* to) {
+  if (to == nullptr) return {};
+  if (to->struct_size < kFirstSize<offload_step_options>) {
+    return Invalid("set struct_size to sizeof(offload_step_options)");
+  }
+  groups.clear();
+  for (const wire::Group& g : settings.groups()) {
+    groups.push_back({sizeof(offload_group), g.lr(), g.beta1(), g.beta2(), g.eps(),
+                      g.weight_decay(), g.decoupled() ? 0 : 1, g.maximize() ? 1 : 0});
+  }
+  const offload_step_options options = {.struct_size = to->struct_size,
+                                        .groups = groups.data(),
+                                        .group_count = std::ssize(groups),
+                                        .max_grad_norm = settings.max_grad_norm(),
+                                        .loss_scale = settings.loss_scale(),
+                                        .extra = settings.extra().data(),
+                                        .extra_bytes = std::ssize(settings.extra()),
+                                        .notes = settings.notes().c_str()};
+  memcpy(to, &options, std::min(to->struct_size, sizeof options));
+  return {};
 }
 
 Status CheckResult(const offload_step_result* to) {

@@ -13,7 +13,9 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options);
 Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count);
 StatusOr<StepOptions> ParseStep(const offload_step_options* options);
 
-// `to` may be null.
+// `to` may be null. What WriteSettings writes points into `settings` and `groups`.
+Status WriteSettings(const wire::Prepare& settings, std::vector<offload_group>& groups,
+                     offload_step_options* to);
 Status CheckResult(const offload_step_result* to);
 void WriteResult(offload_step_result result, offload_step_result* to);
 

@@ -43,6 +43,24 @@ StatusOr<std::vector<std::string>> Council::GatherUneven(Collective& group, std:
   return all;
 }
 
+StatusOr<Council::Grid> Council::GatherAll(std::string mine) {
+  ASSIGN_OR_RETURN(const auto row, GatherUneven(rig_.data(), std::move(mine)));
+  std::string packed;
+  for (const std::string& item : row) {
+    AppendBytes(packed, item.size());
+    packed += item;
+  }
+  ASSIGN_OR_RETURN(const auto rows, GatherUneven(rig_.model(), std::move(packed)));
+  Grid grid;
+  for (std::string_view rest : rows) {
+    for (grid.emplace_back(); !rest.empty(); rest.remove_prefix(grid.back().back().size())) {
+      const auto size = TakeBytes<size_t>(rest);
+      grid.back().emplace_back(rest.substr(0, size));
+    }
+  }
+  return grid;
+}
+
 Status Council::Agree(Collective& group, const Status& mine) {
   if (absl::IsAborted(mine)) return mine;  // The others cannot be reached.
   std::string text;
@@ -60,10 +78,12 @@ Status Council::Agree(Collective& group, const Status& mine) {
 
 StatusOr<bool> Council::Announce(Intent intent, bool has_passes) {
   constexpr const char* kNames[] = {"runs a backward pass", "steps", "reads the optimizer's state",
-                                    "adds tensors"};
+                                    "adds tensors",         "saves", "loads"};
   ASSIGN_OR_RETURN(const auto all,
                    Gather(rig_.data(), std::string{static_cast<char>(intent), has_passes}));
-  const auto intent_of = [&](size_t rank) { return static_cast<Intent>(all[rank][0] & 3); };
+  const auto intent_of = [&](size_t rank) {
+    return static_cast<Intent>(std::clamp<int>(all[rank][0], 0, std::size(kNames) - 1));
+  };
   const auto trains = [&](size_t rank) { return intent_of(rank) <= Intent::kStep; };
   bool pass = false;
   for (size_t rank = 0; rank < all.size(); ++rank) {

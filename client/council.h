@@ -40,11 +40,16 @@ class Council {
   // Returns `mine` if it is a failure, else the first other rank's failure with that rank named.
   Status Agree(Collective& group, const Status& mine);
 
+  // These two span both groups. GatherAll is indexed by model-parallel and then data-parallel rank.
+  using Grid = std::vector<std::vector<std::string>>;
+  StatusOr<Grid> GatherAll(std::string mine);
+  Status AgreeAll(const Status& mine) { return Agree(rig_.model(), Agree(rig_.data(), mine)); }
+
   // Comes before each series of data-parallel collectives. Ranks that mean to do different things
   // get an error here, instead of collectives that do not match. Returns whether any rank begins a
   // pass, which the ranks that are stepping must then join. `has_passes`: the step has had one
   // before.
-  enum class Intent : char { kPass, kStep, kRead, kAdd };
+  enum class Intent : char { kPass, kStep, kRead, kAdd, kSave, kLoad };
   StatusOr<bool> Announce(Intent intent, bool has_passes = false);
 
   // Refuses with the first line on which two ranks differ.

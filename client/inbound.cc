@@ -5,10 +5,10 @@
 
 namespace offloadd {
 
-void Inbound::Start(Flags updated) {
+void Inbound::Start(Flags updated, bool ready) {
   updated_ = std::move(updated);
   finished_ = unpacked_ = 0;
-  segments_ready_ = 0;
+  segments_ready_ = ready ? plan_.segment_count() : 0;
   update_seconds_ = 0;
   for (int64_t bucket = 0; bucket < std::ssize(plan_.buckets()); ++bucket) {
     if (std::ranges::any_of(plan_.buckets()[bucket].pieces,

@@ -15,7 +15,8 @@ class Inbound {
   Inbound(Rig& rig, const Plan& plan, WeightWatch& watch) : rig_(rig), plan_(plan), watch_(watch) {}
 
   // Call after a commit, with the buffers free and the work stream behind the caller's.
-  void Start(Flags updated);
+  // `ready`: the slots hold the weights already, and no update is waited for.
+  void Start(Flags updated, bool ready = false);
 
   Status Wait(int64_t tensor, Stream stream);
 

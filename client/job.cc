@@ -1,4 +1,4 @@
-// Opening, growing and closing a job, and the access to its state. The steps are in job_step.cc.
+// Opening, growing and closing a job, and the access to its state.
 #include "client/job.h"
 
 #include <algorithm>
@@ -34,43 +34,71 @@ Job::Job(std::unique_ptr<Rig> rig, JobOptions options)
       watch_(*rig_, plan_, options_.watch_weights),
       outbound_(*rig_, council_, plan_, options_.accumulate),
       inbound_(*rig_, plan_, watch_),
-      state_(*rig_, council_, plan_) {}
+      state_(*rig_, council_, plan_) {
+  settings_.set_loss_scale(1);
+}
 
 Status Job::Open(Tensors tensors) {
   RETURN_IF_ERROR(rig_->Start());
   RETURN_IF_ERROR(council_.Start());
-  Status status = council_.Agree(rig_->data(), Connect());
-  if (status.ok()) status = Add(std::move(tensors), options_.stream);
-  return council_.Agree(rig_->model(), status);
+  RETURN_IF_ERROR(CompareOptions());
+  if (options_.attach || !options_.resume_folder.empty()) return Resume(std::move(tensors));
+  return OpenNew(std::move(tensors), wire::MODE_CREATE);
 }
 
-Status Job::Connect() {
-  std::string id;
-  AppendBytes(id, uint64_t{std::random_device()()} << 32 | std::random_device()());
-  for (Collective* group : {&rig_->data(), &rig_->model()}) {
-    ASSIGN_OR_RETURN(const auto ids, council_.Gather(*group, id));
-    id = ids[0];
+// Also settles on an id.
+Status Job::CompareOptions() {
+  std::string mine;
+  AppendBytes(mine, uint64_t{std::random_device()()} << 32 | std::random_device()());
+  absl::StrAppend(&mine, "job ", Quoted(options_.name), options_.attach ? ", attaching" : "",
+                  options_.resume_folder.empty() ? "" : ", resuming from a folder");
+  ASSIGN_OR_RETURN(const Council::Grid all, council_.GatherAll(mine));
+  std::string_view first = all[0][0];
+  identity_.set_job_id(TakeBytes<uint64_t>(first));
+  for (const auto& stage : all) {
+    for (const std::string& theirs : stage) {
+      if (theirs.substr(sizeof(uint64_t)) == first) continue;
+      return Invalid("the ranks differ: one opens ", std::string(first), " and another ",
+                     theirs.substr(sizeof(uint64_t)));
+    }
   }
-  std::string_view id_bytes = id;
-  wire::Open open;
-  open.set_version(kProtocolVersion);
-  open.set_job_id(TakeBytes<uint64_t>(id_bytes));
-  open.set_program(std::string(program_invocation_short_name).substr(0, 200));
-  open.set_rank(rig_->data().rank());
-  open.set_world_size(rig_->data().size());
-  open.set_model_parallel_rank(rig_->model().rank());
-  open.set_accumulate(options_.accumulate);
+  return CheckJobName(options_.name);
+}
+
+Status Job::OpenNew(Tensors tensors, wire::Mode mode) {
+  // All shards exist before any takes memory, so that those on one node can share it.
+  RETURN_IF_ERROR(council_.AgreeAll(Connect(mode)));
+  return council_.Agree(rig_->model(), Add(std::move(tensors), options_.stream));
+}
+
+Status Job::Connect(wire::Mode mode) {
+  identity_.set_version(kProtocolVersion);
+  identity_.set_mode(mode);
+  identity_.set_name(options_.name);
+  identity_.set_program(std::string(program_invocation_short_name).substr(0, 200));
+  identity_.set_rank(rig_->data().rank());
+  identity_.set_world_size(rig_->data().size());
+  identity_.set_model_parallel_rank(rig_->model().rank());
+  identity_.set_model_parallel_size(rig_->model().size());
+  identity_.set_accumulate(options_.accumulate);
+  identity_.set_storage(options_.storage);
+  identity_.set_bucket_elements(plan_.bucket_elements());
+  identity_.set_timeout_seconds(rig_->timeout().count());
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address));
-  const auto connect = address.socket.empty() ? ConnectRemote : ConnectLocal;
-  ASSIGN_OR_RETURN(auto transport, connect(address, open, rig_->device(), rig_->timeout()));
+  ASSIGN_OR_RETURN(auto transport,
+                   offloadd::Connect(address, identity_, rig_->device(), rig_->timeout()));
   rig_->set_transport(std::move(transport));
   return {};
 }
 
-void Job::Close(std::unique_ptr<Job> job, bool healthy) {
-  if (healthy) {
+void Job::Close(std::unique_ptr<Job> job, Ending ending) {
+  if (job->saving_) {
+    if (ending == Ending::kBroken) job->saving_->Cancel();
+    job->saving_->Wait().IgnoreError();
+  }
+  if (ending != Ending::kBroken && job->rig_->connected()) {
     wire::Request request;
-    request.mutable_close();
+    request.mutable_close()->set_keep(ending == Ending::kKeep);
     job->rig_->Call(request).IgnoreError();
   }
   if (!job->rig_->Shutdown()) {
@@ -84,8 +112,8 @@ void Job::Abort() {
   rig_->model().Abort();
 }
 
-Status Job::CheckIndex(int64_t tensor) const {
-  if (tensor >= 0 && tensor < plan_.tensor_count()) return {};
+StatusOr<int64_t> Job::IndexOf(int64_t tensor) const {
+  if (tensor >= 0 && tensor < plan_.tensor_count()) return plan_index_[tensor];
   return Invalid("there is no tensor ", tensor, " in a job of ", plan_.tensor_count());
 }
 
@@ -99,38 +127,49 @@ Status Job::CheckArray(const TensorSpec& tensor, const char* role, const void* a
                  status.message());
 }
 
+Status Job::CheckTensors(const Tensors& tensors) const {
+  RETURN_IF_ERROR(tensors.status());
+  for (const TensorSpec& tensor : *tensors) {
+    RETURN_IF_ERROR(CheckTensor(tensor.description).status());
+    RETURN_IF_ERROR(CheckArray(tensor, "weights", tensor.weights, tensor.dtype()));
+  }
+  return {};
+}
+
 Status Job::Add(Tensors tensors, Stream stream) {
   if (outbound_.in_pass()) return Invalid("tensors cannot be added inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->AwaitCourier());
   RETURN_IF_ERROR(council_.Announce(Council::Intent::kAdd).status());
   RETURN_IF_ERROR(rig_->FollowCaller(stream));
-  RETURN_IF_ERROR(watch_.Scan(edited_));
+  RETURN_IF_ERROR(ScanForEdits());
+  RETURN_IF_ERROR(council_.Agree(rig_->data(), CheckTensors(tensors)));
 
-  Status status = tensors.status();
   std::vector<std::string> lines = {absl::StrCat("buckets of ", plan_.bucket_elements(),
                                                  " elements",
                                                  options_.accumulate ? " and accumulation" : "")};
-  for (size_t i = 0; status.ok() && i < tensors->size(); ++i) {
-    const TensorSpec& tensor = (*tensors)[i];
-    status = CheckTensor(tensor.description).status();
-    if (status.ok()) status = CheckArray(tensor, "weights", tensor.weights, tensor.dtype());
-    if (rig_->lockstep()) lines.push_back(Describe(tensor));
+  for (size_t i = 0; rig_->lockstep() && i < tensors->size(); ++i) {
+    lines.push_back(Describe((*tensors)[i]));
   }
-  RETURN_IF_ERROR(council_.Agree(rig_->data(), status));
   RETURN_IF_ERROR(council_.Compare(rig_->data(), lines));
 
   const int64_t first = plan_.tensor_count();
   RETURN_IF_ERROR(Extend(*std::move(tensors)));
+  PlanGrew();
+  RETURN_IF_ERROR(watch_.Scan(edited_));
+  WriteBatch batch(*rig_);
+  for (int64_t tensor = first; tensor < plan_.tensor_count(); ++tensor) {
+    plan_index_.push_back(tensor);
+    RETURN_IF_ERROR(Fatal(state_.TakeWeights(tensor, false, batch)));
+    edited_[tensor] = 0;
+  }
+  return Fatal(batch.Flush());
+}
+
+void Job::PlanGrew() {
   outbound_.PlanGrew();
   edited_.resize(plan_.tensor_count());
   master_written_.resize(plan_.tensor_count());
-  RETURN_IF_ERROR(watch_.Scan(edited_));
-  for (int64_t tensor = first; tensor < plan_.tensor_count(); ++tensor) {
-    RETURN_IF_ERROR(state_.TakeWeights(tensor, false).status());
-    edited_[tensor] = 0;
-  }
-  return {};
 }
 
 // Grows the plan and the shard on all ranks, or on none.
@@ -145,35 +184,57 @@ Status Job::Extend(std::vector<TensorSpec> tensors) {
   status = council_.Agree(rig_->data(), status);
   if (status.ok()) return {};
   if (planned) plan_.UndoAppend();
-  if (admitted) RETURN_IF_ERROR(rig_->transport().Retract());
+  if (admitted) RETURN_IF_ERROR(rig_->transport().Retract(request.add().number()));
   return status;
 }
 
+Status Job::ScanForEdits() {
+  RETURN_IF_ERROR(watch_.Scan(edited_));
+  edits_weights_ |= has_stepped_ && edited_.find('\1') != Flags::npos;
+  return {};
+}
+
+Status Job::CheckEdits() const {
+  const size_t tensor = edited_.find('\1');
+  if (!just_resumed_ || edits_weights_ || tensor == Flags::npos) return {};
+  return Invalid("the weights of ", Quoted(plan_.tensor(static_cast<int64_t>(tensor)).name()),
+                 " were overwritten after the job resumed at step ", last_step_.number,
+                 ", which would undo its training. Load or initialize the model's weights before "
+                 "making the optimizer");
+}
+
 Status Job::MergeEdits(const Flags& edited) {
+  WriteBatch batch(*rig_);
   bool warned = false;
   for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
     if (edited[tensor] == 0) continue;
-    ASSIGN_OR_RETURN(const int64_t replaced, state_.TakeWeights(tensor, true));
-    if (replaced > 0 && master_written_[tensor] != 0 && !std::exchange(warned, true)) {
+    const bool checks = master_written_[tensor] != 0 && !warned;
+    if (checks) RETURN_IF_ERROR(batch.Flush());
+    const int64_t before = batch.replaced();
+    RETURN_IF_ERROR(state_.TakeWeights(tensor, true, batch));
+    if (checks) RETURN_IF_ERROR(batch.Flush());
+    if (checks && batch.replaced() > before) {
+      warned = true;
       Log("warning: the weights of ", Quoted(plan_.tensor(tensor).name()),
           " are not those of the optimizer state that was loaded. Training goes on from the "
           "weights; to resume a run, load the model's state too.");
     }
     edited_[tensor] = master_written_[tensor] = 0;
   }
-  return {};
+  return batch.Flush();
 }
 
 Status Job::Refresh(Stream stream) {
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->FollowCaller(stream));
+  RETURN_IF_ERROR(ScanForEdits());
+  RETURN_IF_ERROR(CheckEdits());
   if (!watch_.enabled()) std::ranges::fill(edited_, 1);
-  RETURN_IF_ERROR(watch_.Scan(edited_));
-  return MergeEdits(Flags(edited_));
+  return Fatal(MergeEdits(Flags(edited_)));
 }
 
 Status Job::Rebind(int64_t tensor, void* weights) {
-  RETURN_IF_ERROR(CheckIndex(tensor));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
   RETURN_IF_ERROR(
       CheckArray(plan_.tensor(tensor), "weights", weights, plan_.tensor(tensor).dtype()));
   RETURN_IF_ERROR(inbound_.Drain());
@@ -181,13 +242,13 @@ Status Job::Rebind(int64_t tensor, void* weights) {
   return {};
 }
 
-Status Job::CheckStateCall(int64_t tensor, const float* values) const {
-  RETURN_IF_ERROR(CheckIndex(tensor));
+Status Job::CheckValues(int64_t tensor, const float* values) const {
   return values != nullptr || IsEmpty(plan_.tensor(tensor)) ? Status() : Invalid("values is null");
 }
 
 Status Job::Read(int64_t tensor, wire::State state, float* values) {
-  RETURN_IF_ERROR(CheckStateCall(tensor, values));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+  RETURN_IF_ERROR(CheckValues(tensor, values));
   if (rig_->lockstep() && outbound_.in_pass())
     return Invalid("state cannot be read inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
@@ -196,9 +257,11 @@ Status Job::Read(int64_t tensor, wire::State state, float* values) {
 }
 
 Status Job::Write(int64_t tensor, wire::State state, const float* values) {
-  RETURN_IF_ERROR(CheckStateCall(tensor, values));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+  RETURN_IF_ERROR(CheckValues(tensor, values));
   RETURN_IF_ERROR(inbound_.Drain());
   if (state == wire::STATE_MASTER) master_written_[tensor] = 1;
+  just_resumed_ = false;
   return state_.Write(tensor, state, values);
 }
 
@@ -206,6 +269,10 @@ StatusOr<int64_t> Job::Count(const wire::Count& count) {
   RETURN_IF_ERROR(inbound_.Drain());
   wire::Request request;
   *request.mutable_count() = count;
+  if (count.tensor() != OFFLOAD_ALL) {
+    ASSIGN_OR_RETURN(const int64_t tensor, IndexOf(count.tensor()));
+    request.mutable_count()->set_tensor(tensor);
+  }
   ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
   if (count.tensor() == OFFLOAD_ALL) last_step_.number = reply.steps();
   return reply.steps();

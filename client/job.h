@@ -2,10 +2,15 @@
 #ifndef CLIENT_JOB_H_
 #define CLIENT_JOB_H_
 
+#include <optional>
+
 #include "client/inbound.h"
 #include "client/outbound.h"
+#include "client/saving.h"
 #include "client/state_access.h"
+#include "client/survey.h"
 #include "client/vote.h"
+#include "storage/checkpoint_reader.h"
 
 namespace offloadd {
 
@@ -15,17 +20,19 @@ struct JobOptions {
   int64_t bucket_elements = 1 << 23;
   bool accumulate = false;
   bool watch_weights = false;
+  wire::Storage storage = wire::STORAGE_RAM;
+  std::string name;
+  bool attach = false;
+  std::string resume_folder;
 };
 
 struct StepOptions {
   wire::Prepare prepare;  // Without its sequence number.
-  double max_grad_norm = 0;
   Stream stream = nullptr;
   bool overflowed = false;
 };
 
-// One thread at a time. After a failure other than kInvalidArgument or kResourceExhausted, only
-// Close may follow.
+// One thread at a time. After a failure that is not a refusal, only Close may follow.
 class Job {
  public:
   // A failure in place of the tensors or options lets the other ranks hear of it.
@@ -34,8 +41,12 @@ class Job {
   Job(std::unique_ptr<Rig> rig, JobOptions options);
   Status Open(Tensors tensors);
 
-  // Frees the shard and the job.
-  static void Close(std::unique_ptr<Job> job, bool healthy);
+  // Frees the job, and the shard unless it has a name and is to be kept.
+  enum class Ending { kFree, kKeep, kBroken };
+  static void Close(std::unique_ptr<Job> job, Ending ending);
+
+  // Whether the shard has state from an earlier trainer.
+  bool attached() const { return attached_; }
 
   // Ends the collectives, so that the device and the other ranks do not wait on them.
   void Abort();
@@ -53,18 +64,64 @@ class Job {
   Status Write(int64_t tensor, wire::State state, const float* values);
   StatusOr<int64_t> Count(const wire::Count& count);
 
+  // Without `settings`, with those of the last step.
+  StatusOr<std::shared_ptr<Saving>> Save(const char* folder,
+                                         const std::optional<StatusOr<StepOptions>>& settings);
+  Status Load(const char* folder, Stream stream);
+
   offload_step_result last_step() const;
 
+  // Those of the last step, or those that came with the state.
+  const wire::Prepare& settings() const { return settings_; }
+  offload_source source() const { return source_; }
+
  private:
-  Status Connect();
+  // job.cc
+  Status CompareOptions();
+  Status OpenNew(Tensors tensors, wire::Mode mode);
+  Status Connect(wire::Mode mode);
+  Status CheckTensors(const Tensors& tensors) const;
   Status Extend(std::vector<TensorSpec> tensors);
-  Status CheckIndex(int64_t tensor) const;
+  void PlanGrew();
+  StatusOr<int64_t> IndexOf(int64_t tensor) const;
   Status CheckArray(const TensorSpec& tensor, const char* role, const void* array,
                     DType dtype) const;
-  Status CheckStateCall(int64_t tensor, const float* values) const;
-  StatusOr<Ballot> PrepareAndVote(const StatusOr<StepOptions>& options);
-  Status Commit(const StepOptions& options, const Ballot& ballot, double unscale, double norm);
+  Status CheckValues(int64_t tensor, const float* values) const;
+  Status ScanForEdits();
+  Status CheckEdits() const;
   Status MergeEdits(const Flags& edited);
+
+  // job_step.cc
+  StatusOr<Ballot> Poll(const StatusOr<StepOptions>& options);
+  StatusOr<Ballot> PrepareAndVote(const StatusOr<StepOptions>& options);
+  void Complete(wire::Prepare& settings) const;
+  StatusOr<wire::Reply> Commit(const wire::Prepare& settings, Flags sent, double norm);
+
+  // job_resume.cc
+  struct Found {
+    std::string folder;  // Empty if there is no checkpoint.
+    int64_t steps = 0;
+  };
+  Status Resume(Tensors tensors);
+  StatusOr<Survey> SurveyDaemons();
+  StatusOr<Found> FindCheckpoint();
+  Status StartOver(Tensors tensors, const Survey& survey, const Found& found);
+  Status Attach(std::vector<TensorSpec> tensors, const Survey& survey);
+  Status RollForward(const Survey& survey);
+  Status AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents);
+  void Report(const std::string& line) const;
+
+  // job_checkpoint.cc
+  struct Loading {
+    CheckpointReader reader;
+    std::vector<int64_t> saved_index;  // For each of our tensors.
+  };
+  Status BeginCheckpointCall(Council::Intent intent);
+  StatusOr<Loading> OpenCheckpoint(const char* folder, std::span<const TensorSpec> tensors) const;
+  Status Verify(Loading& loading, wire::Restore& restore);
+  Status Overwrite(Loading& loading);
+  StatusOr<wire::Standing> Restock(bool take_over);
+  Status ReturnWeights(wire::Standing standing, offload_source source);
 
   const std::unique_ptr<Rig> rig_;
   const JobOptions options_;
@@ -77,6 +134,15 @@ class Job {
 
   Flags edited_;          // The weights have changed, and the master has not followed.
   Flags master_written_;  // The master has changed, and was not yet compared with the weights.
+  std::vector<int64_t> plan_index_;  // For each of the caller's. They differ after attaching.
+  wire::Open identity_;
+  bool attached_ = false;
+  bool has_stepped_ = false;    // Since it was opened or loaded.
+  bool edits_weights_ = false;  // The trainer has changed its weights between two steps.
+  bool just_resumed_ = false;   // No step has followed, and nothing has been loaded on purpose.
+  offload_source source_ = OFFLOAD_FRESH;
+  wire::Prepare settings_;
+  std::shared_ptr<Saving> saving_;
   int64_t sequence_ = 0;
   offload_step_result last_step_ = {};
   double send_seconds_ = 0;

@@ -23,7 +23,7 @@ uint64_t HashOfSettings(const StepOptions& options, uint64_t history) {
   std::string bytes;
   for (const wire::Group& group : options.prepare.groups()) group.AppendToString(&bytes);
   AppendBytes(bytes, options.prepare.loss_scale());
-  AppendBytes(bytes, options.max_grad_norm);
+  AppendBytes(bytes, options.prepare.max_grad_norm());
   AppendBytes(bytes, history);
   return std::hash<std::string>()(bytes);
 }
@@ -33,7 +33,7 @@ bool Any(const Flags& flags) { return flags.find('\1') != Flags::npos; }
 }  // namespace
 
 Status Job::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
-  RETURN_IF_ERROR(CheckIndex(tensor));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
   const TensorSpec& spec = plan_.tensor(tensor);
   if (dtype != spec.dtype() && dtype != spec.slot_dtype()) {
     return Invalid("tensor ", Quoted(spec.name()), " takes ", NameOf(spec.slot_dtype()),
@@ -54,7 +54,7 @@ Status Job::EndPass() {
 
 Status Job::Discard(int64_t tensor) {
   if (tensor == OFFLOAD_ALL) return outbound_.Discard(0, plan_.tensor_count());
-  RETURN_IF_ERROR(CheckIndex(tensor));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
   return outbound_.Discard(tensor, tensor + 1);
 }
 
@@ -68,10 +68,13 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
     mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
   const auto prepare = [&]() -> Status {
     RETURN_IF_ERROR(CheckPrepare(options->prepare, plan_.group_count()));
+    RETURN_IF_ERROR(CheckEdits());
     mine.settings = HashOfSettings(*options, outbound_.history());
     wire::Request request;
     *request.mutable_prepare() = options->prepare;
     request.mutable_prepare()->set_sequence(sequence_ + 1);
+    request.mutable_prepare()->set_sent(mine.sent);
+    Complete(*request.mutable_prepare());
     ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
     if (reply.sum_squares_size() != plan_.segment_count())
       return absl::InternalError("a short reply");
@@ -86,55 +89,81 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
   return VoteOnGradients(*rig_, council_, std::move(mine));
 }
 
-Status Job::Step(StatusOr<StepOptions> options) {
-  RETURN_IF_ERROR(Synchronize());
-  const Clock::time_point start = Clock::now();
+void Job::Complete(wire::Prepare& settings) const {
+  settings.set_edits_weights(edits_weights_);
+  settings.clear_bucket_order();
+  if (rig_->lockstep()) {
+    settings.mutable_bucket_order()->Add(outbound_.order().begin(), outbound_.order().end());
+  }
+}
+
+// All that the data-parallel ranks do before the model-parallel vote. After it, a shard needs only
+// the norm to finish the step, whatever becomes of its trainer.
+StatusOr<Ballot> Job::Poll(const StatusOr<StepOptions>& options) {
   RETURN_IF_ERROR(outbound_.Flush());
   if (options.ok()) {
     RETURN_IF_ERROR(rig_->FollowCaller(options->stream));
-    RETURN_IF_ERROR(watch_.Scan(edited_));
+    RETURN_IF_ERROR(ScanForEdits());
   }
   ASSIGN_OR_RETURN(Ballot ballot, PrepareAndVote(options));
-  if (ballot.status.ok() && Any(ballot.late)) {
-    ballot.status = outbound_.SendLate(ballot.late);
-    if (ballot.status.ok()) {
-      ASSIGN_OR_RETURN(ballot, PrepareAndVote(options));
-    }
+  RETURN_IF_ERROR(ballot.status);
+  if (Any(ballot.late)) {
+    RETURN_IF_ERROR(outbound_.SendLate(ballot.late));
+    ASSIGN_OR_RETURN(ballot, PrepareAndVote(options));
+    RETURN_IF_ERROR(ballot.status);
   }
+  if (Any(ballot.edited)) {
+    RETURN_IF_ERROR(council_.Agree(rig_->data(), Fatal(MergeEdits(ballot.edited))));
+  }
+  return ballot;
+}
+
+Status Job::Step(StatusOr<StepOptions> options) {
+  RETURN_IF_ERROR(Synchronize());
+  const Clock::time_point start = Clock::now();
+  auto polled = Poll(options);
+  const Ballot ballot = polled.ok()
+                            ? *std::move(polled)
+                            : Ballot{.status = polled.status(),
+                                     .sum_squares = std::vector<double>(plan_.tensor_count())};
   const double unscale =
       1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
   ASSIGN_OR_RETURN(const double norm,
                    VoteOnNorm(*rig_, council_, plan_, ballot, unscale, sequence_ == 0));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
-  Status committed = Fatal(Commit(*options, ballot, unscale, norm));
+  const auto reply = Commit(options->prepare, ballot.sent, norm);
+  RETURN_IF_ERROR(Fatal(reply.status()));
+  const bool skipped = !std::isfinite(norm);
+  last_step_ = {.number = reply->steps(), .skipped = skipped ? 1 : 0, .grad_norm = norm};
+  settings_ = std::move(options->prepare);
+  has_stepped_ = true;
+  just_resumed_ = false;
+  outbound_.StepCommitted();
+  inbound_.Start(skipped ? Flags(ballot.sent.size(), 0) : ballot.sent);
   last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
-  return committed;
-}
-
-Status Job::Commit(const StepOptions& options, const Ballot& ballot, double unscale, double norm) {
-  RETURN_IF_ERROR(MergeEdits(ballot.edited));
-  wire::Request request;
-  wire::Commit& commit = *request.mutable_commit();
-  commit.set_epoch(rig_->transport().epoch());
-  commit.set_sequence(sequence_ + 1);
-  commit.set_grad_norm(norm);
-  commit.set_skip(!std::isfinite(norm));
-  commit.set_updated(commit.skip() ? Flags(ballot.sent.size(), 0) : ballot.sent);
-  // The formula of torch.nn.utils.clip_grad_norm_.
-  const double clip =
-      options.max_grad_norm > 0 ? std::min(1.0, options.max_grad_norm / (norm + 1e-6)) : 1;
-  commit.set_scale(commit.skip() ? 0 : unscale * clip);
-  ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
-  ++sequence_;
-  last_step_ = {.number = reply.steps(), .skipped = commit.skip() ? 1 : 0, .grad_norm = norm};
-  RETURN_IF_ERROR(outbound_.StepCommitted());
-  inbound_.Start(commit.updated());
   return {};
 }
 
+StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, double norm) {
+  wire::Request request;
+  wire::Commit& commit = *request.mutable_commit();
+  commit.set_epoch(rig_->transport().epoch());
+  commit.set_sequence(++sequence_);
+  commit.set_grad_norm(norm);
+  commit.set_skip(!std::isfinite(norm));
+  if (!commit.skip()) {
+    // The formula of torch.nn.utils.clip_grad_norm_.
+    const double most = settings.max_grad_norm();
+    const double clip = most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1;
+    commit.set_scale(1 / (settings.loss_scale() * rig_->data().size()) * clip);
+    commit.set_updated(std::move(sent));
+  }
+  return rig_->Call(request);
+}
+
 Status Job::Wait(int64_t tensor, Stream stream) {
-  RETURN_IF_ERROR(CheckIndex(tensor));
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
   const Stopwatch watch(last_step_.wait_seconds);
   return inbound_.Wait(tensor, stream);
 }

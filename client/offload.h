@@ -8,7 +8,8 @@
  *   on the parent's job fails, and offload_close does nothing.
  * Streams.  A `stream` is a cudaStream_t (NULL is the default stream), and is ignored on the host.
  * Ranks.    With a data-parallel group, the calls marked "collective" must be made by all its ranks
- *   in the same order. offload_open and offload_step also span the model-parallel group.
+ *   in the same order. offload_open, offload_step, offload_save and offload_load also span the
+ *   model-parallel group.
  */
 #ifndef OFFLOAD_H_
 #define OFFLOAD_H_
@@ -27,10 +28,11 @@ enum {
   OFFLOAD_OK = 0,
   /* The call changed nothing, and the job can go on. */
   OFFLOAD_INVALID = 1,  /* A bad argument, or ranks that disagree. */
-  OFFLOAD_CAPACITY = 2, /* Not enough memory. */
+  OFFLOAD_CAPACITY = 2, /* Not enough memory, or not enough NVMe. */
+  OFFLOAD_STORAGE = 7,  /* A file could not be read or written, or is damaged. */
   /* Every later call on the job fails in the same way: close it. */
   OFFLOAD_UNAVAILABLE = 3, /* No daemon would take the job. */
-  OFFLOAD_DATA_LOSS = 4,   /* The daemon has gone, and the optimizer state with it. */
+  OFFLOAD_DATA_LOSS = 4,   /* The optimizer state has gone, or is not one whole step. */
   /* A collective failed or a wait timed out. The library has called ncclCommAbort on the
    * communicators that it borrowed: do not use or destroy them. */
   OFFLOAD_PEER_LOST = 5,
@@ -45,10 +47,18 @@ enum { OFFLOAD_MASTER = 1, OFFLOAD_EXP_AVG = 2, OFFLOAD_EXP_AVG_SQ = 3 };
 
 enum { OFFLOAD_HOST = 0, OFFLOAD_CUDA = 1 };
 
+/* Where the daemon keeps the state. AUTO: in RAM what fits, and the rest on NVMe. */
+enum { OFFLOAD_RAM = 0, OFFLOAD_NVME = 1, OFFLOAD_AUTO = 2 };
+
+/* Where a job's state came from. */
+typedef int32_t offload_source;
+enum { OFFLOAD_FRESH = 0, OFFLOAD_LIVE = 1, OFFLOAD_CHECKPOINT = 2 };
+
 /* In place of a tensor's index, where a call allows it. */
 enum { OFFLOAD_ALL = -1 };
 
 typedef struct offload_job offload_job;
+typedef struct offload_saving offload_saving;
 
 /* A group of ranks: either `nccl_comm`, or all the fields after it. */
 typedef struct offload_collective {
@@ -83,6 +93,14 @@ typedef struct offload_options {
   /* Notice changes that the caller makes to the weights, at the cost of reading them each step.
    * Without it, call offload_refresh after a change, or the next step overwrites it. */
   int32_t watch_weights;
+  /* A job with a name outlives its trainer. A name in use is refused, unless it is resumed. */
+  const char* name;
+  int32_t storage; /* OFFLOAD_RAM, OFFLOAD_NVME or OFFLOAD_AUTO. */
+  /* If the daemon has the job, fence out its trainer, take its last whole step, and set the
+   * weights. The job keeps its storage and buckets, and the tensors may come in any order. */
+  int32_t resume;
+  /* A checkpoint, or a folder of them. It implies `resume`, and the newest of all is taken. */
+  const char* resume_folder;
 } offload_options;
 
 /* A model-parallel group counts a tensor in the norm once for each name and shape, unless: */
@@ -103,6 +121,9 @@ typedef struct offload_tensor {
   int32_t group; /* Index into offload_step_options.groups. */
   int64_t flags;
   void* weights; /* Contiguous. The library writes here until the job is closed. */
+  /* A second name, such as a position. Saved state is matched by it when, on either side, every
+   * name is only the alias. May be NULL. */
+  const char* alias;
 } offload_tensor;
 
 /* The settings of torch.optim.AdamW. None has a default. */
@@ -123,6 +144,9 @@ typedef struct offload_step_options {
   int64_t extra_bytes;
   void* stream;       /* The weights are overwritten only after its queued work. */
   int64_t overflowed; /* Skip the step on all ranks, as if a gradient were not finite. */
+  /* Text that is equal on all ranks, kept with the step: a framework's own state. UTF-8, or NULL.
+   */
+  const char* notes;
 } offload_step_options;
 
 typedef struct offload_step_result {
@@ -193,9 +217,35 @@ offload_status offload_write(offload_job* job, int64_t tensor, offload_state sta
 offload_status offload_get_steps(offload_job* job, int64_t tensor, int64_t* steps);
 offload_status offload_set_steps(offload_job* job, int64_t tensor, int64_t steps);
 
-/* Synchronizes, then frees the job and its state, whatever it returns. NULL is allowed. No other
- * call on the job may be running. */
+/* Writes a checkpoint of the last step into `folder`, which all ranks share. It replaces one that
+ * is there only once it is whole and durable. It keeps `settings`, or if NULL the last step's, and
+ * does not see changes to the weights since the last step or offload_refresh. It first waits for an
+ * earlier save. With `saving` NULL it returns when it is done. Otherwise it goes on in the
+ * background, the next update trails it, and *saving must go to offload_save_wait. Collective. */
+offload_status offload_save(offload_job* job, const char* folder,
+                            const offload_step_options* settings, offload_saving** saving);
+
+/* Returns how that save ended, and frees `saving`. It is not collective, may run beside other
+ * calls, and may follow offload_close. */
+offload_status offload_save_wait(offload_saving* saving);
+
+/* Replaces the state by a checkpoint's, sets the weights, and forgets what was sent. All is checked
+ * before anything changes. Only a file that then fails on its second reading gives
+ * OFFLOAD_DATA_LOSS. Collective. */
+offload_status offload_load(offload_job* job, const char* folder, void* stream);
+
+/* Where the state came from, and the settings that came with it or with a later step. Their
+ * pointers last until the next call on the job. Either result may be NULL. */
+offload_status offload_restored(offload_job* job, offload_source* source,
+                                offload_step_options* settings);
+
+/* Synchronizes and waits for a save, then frees the job and its state, whatever it returns. The
+ * state of a named job that has failed is kept. NULL is allowed. No other call on the job may be
+ * running. */
 offload_status offload_close(offload_job* job);
+
+/* The same, but a named job's state stays in the daemon. */
+offload_status offload_detach(offload_job* job);
 
 /* Why this thread's last failed call failed. Valid until its next failed call. */
 const char* offload_last_error(void);

@@ -62,12 +62,20 @@ class Job {
     Check(offload_read(get(), tensor, state, values));
   }
 
+  void Save(const char* folder) { Check(offload_save(get(), folder, nullptr, nullptr)); }
+  void Load(const char* folder, void* stream = nullptr) {
+    Check(offload_load(get(), folder, stream));
+  }
+
+  // Frees the state of a named job too, which the destructor does not. No call may follow.
+  void Close() { Check(offload_close(job_.release())); }
+
   // For the calls that have no method here.
   offload_job* get() const { return job_.get(); }
 
  private:
-  struct Close {
-    void operator()(offload_job* job) const { offload_close(job); }
+  struct Detach {
+    void operator()(offload_job* job) const { offload_detach(job); }
   };
 
   template <typename T>
@@ -76,7 +84,7 @@ class Job {
     return items.data();
   }
 
-  std::unique_ptr<offload_job, Close> job_;
+  std::unique_ptr<offload_job, Detach> job_;
 };
 
 }  // namespace offload

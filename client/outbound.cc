@@ -195,7 +195,7 @@ Status Outbound::Flush() {
   while (true) {
     if (in_pass_) RETURN_IF_ERROR(EndPass());
     ASSIGN_OR_RETURN(const bool more, council_.Announce(Council::Intent::kStep, passes_ > 0));
-    if (!more) return {};
+    if (!more) return LearnOrder();
     RETURN_IF_ERROR(JoinPass());
   }
 }
@@ -242,9 +242,21 @@ Status Outbound::SendLate(const Flags& buckets) {
   return {};
 }
 
-Status Outbound::StepCommitted() {
+void Outbound::StepCommitted() {
   std::ranges::fill(sent_, 0);
   history_ = passes_ = 0;
+}
+
+void Outbound::SuggestOrder(std::vector<int64_t> order) {
+  std::vector<int64_t> sorted = order;
+  std::ranges::sort(sorted);
+  for (int64_t i = 0; i < std::ssize(sorted); ++i) {
+    if (sorted[i] != i) return;
+  }
+  if (order.size() == order_.size()) order_ = std::move(order);
+}
+
+Status Outbound::LearnOrder() {
   if (order_learnt_ || !rig_.lockstep()) return {};
   std::string mine;
   for (const BucketState& state : buckets_) AppendBytes(mine, state.arrival);

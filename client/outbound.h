@@ -39,9 +39,15 @@ class Outbound {
   // The extra round, for the buckets that are late on any rank. Collective.
   Status SendLate(const Flags& buckets);
 
-  // Forgets the step. After the first with this plan, adopts the order in which its buckets filled.
-  // Collective.
-  Status StepCommitted();
+  void StepCommitted();
+
+  // The order in which buckets leave. It decides which gradients are late, and so the last bits of
+  // their sums. Flush learns it in the first step with a plan, and a restored job starts from it.
+  const std::vector<int64_t>& order() const { return order_; }
+  void SuggestOrder(std::vector<int64_t> order);
+
+  // Delivery numbers go on from those of an earlier trainer.
+  void set_deliveries(int64_t last) { deliveries_ = last; }
 
  private:
   struct BucketState {
@@ -54,6 +60,7 @@ class Outbound {
 
   Status BeginPass();
   Status JoinPass();
+  Status LearnOrder();
   Status ReserveAccumulators();
   Status SendPiece(int64_t index, const char* grad, DType dtype, Stream stream);
   Status KeepLate(int64_t index, const char* grad, DType dtype, Stream stream);

@@ -94,6 +94,7 @@ void Plan::PlaceSlices(wire::Add& add) {
     }
   }
   add.set_exchange_bytes(end);
+  add.set_number(std::ssize(extents_));
 }
 
 void Plan::UndoAppend() {

@@ -72,8 +72,10 @@ class Plan {
   void UndoAppend();
 
   int64_t bucket_elements() const { return bucket_elements_; }
+  void set_bucket_elements(int64_t elements) { bucket_elements_ = elements; }  // While it is empty.
   int64_t tensor_count() const { return std::ssize(tensors_); }
   const TensorSpec& tensor(int64_t index) const { return tensors_[index]; }
+  const std::vector<TensorSpec>& tensors() const { return tensors_; }
   void set_weights(int64_t tensor, void* weights) { tensors_[tensor].weights = weights; }
   const std::vector<Piece>& pieces() const { return pieces_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -97,7 +99,7 @@ class Plan {
     int64_t segments;
   };
   const int rank_, world_size_;
-  const int64_t bucket_elements_;
+  int64_t bucket_elements_;
   std::vector<TensorSpec> tensors_;
   std::vector<Piece> pieces_;
   std::vector<Bucket> buckets_;

@@ -34,6 +34,7 @@ class Rig {
   Collective& data() const { return *data_; }
   Collective& model() const { return *model_; }
   Transport& transport() const { return *transport_; }
+  bool connected() const { return transport_ != nullptr; }
   void set_transport(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
   Courier& courier() { return courier_; }
   Seconds timeout() const { return timeout_; }

@@ -39,47 +39,38 @@ Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
   return {};
 }
 
-StatusOr<int64_t> StateAccess::WriteFrom(int64_t tensor, wire::State state, DType dtype, bool merge,
-                                         Source source) {
-  const int64_t stride = kMaxPieceBytes / SizeOf(dtype);
-  wire::Request request;
-  wire::Write& write = *request.mutable_write();
-  write.set_state(state);
-  write.set_dtype(static_cast<int>(dtype));
-  write.set_merge(merge);
-  int64_t replaced = 0;
+Status StateAccess::ForEachRun(int64_t tensor, Runner run) const {
   for (const Piece& piece : plan_.PiecesOf(tensor)) {
     const Share mine = plan_.MyShareOf(piece);
-    for (int64_t at = 0; at < mine.count; at += stride) {
-      const int64_t bytes = std::min(stride, mine.count - at) * SizeOf(dtype);
-      write.set_segment(piece.segment);
-      write.set_offset(at);
-      write.mutable_data()->resize(bytes);
-      RETURN_IF_ERROR(
-          source(write.mutable_data()->data(), piece.tensor_offset + mine.offset + at, bytes));
-      ASSIGN_OR_RETURN(const wire::Reply reply, rig_.Call(request));
-      replaced += reply.replaced();
+    for (int64_t at = 0; at < mine.count; at += WriteBatch::kMostElements) {
+      RETURN_IF_ERROR(run(piece.segment, at, piece.tensor_offset + mine.offset + at,
+                          std::min(WriteBatch::kMostElements, mine.count - at)));
     }
   }
-  return replaced;
+  return {};
 }
 
 Status StateAccess::Write(int64_t tensor, wire::State state, const float* values) {
-  return WriteFrom(tensor, state, DType::kFloat32, false,
-                   [&](char* to, int64_t element, int64_t bytes) {
-                     memcpy(to, values + element, bytes);
-                     return Status();
-                   })
-      .status();
+  WriteBatch batch(rig_);
+  RETURN_IF_ERROR(ForEachRun(
+      tensor, [&](int64_t segment, int64_t offset, int64_t element, int64_t count) -> Status {
+        ASSIGN_OR_RETURN(char* to,
+                         batch.Add(segment, state, offset, count, DType::kFloat32, false));
+        memcpy(to, values + element, count * sizeof(float));
+        return {};
+      }));
+  return batch.Flush();
 }
 
-StatusOr<int64_t> StateAccess::TakeWeights(int64_t tensor, bool merge) {
+Status StateAccess::TakeWeights(int64_t tensor, bool merge, WriteBatch& batch) {
   const TensorSpec& spec = plan_.tensor(tensor);
-  return WriteFrom(tensor, wire::STATE_MASTER, spec.dtype(), merge,
-                   [&](char* to, int64_t element, int64_t bytes) {
-                     return rig_.CopyAndAwait(to, spec.WeightsAt(element), bytes,
-                                              rig_.work_stream());
-                   });
+  return ForEachRun(
+      tensor, [&](int64_t segment, int64_t offset, int64_t element, int64_t count) -> Status {
+        ASSIGN_OR_RETURN(
+            char* to, batch.Add(segment, wire::STATE_MASTER, offset, count, spec.dtype(), merge));
+        return rig_.CopyAndAwait(to, spec.WeightsAt(element), count * SizeOf(spec.dtype()),
+                                 rig_.work_stream());
+      });
 }
 
 }  // namespace offloadd

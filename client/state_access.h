@@ -4,6 +4,7 @@
 
 #include "client/council.h"
 #include "client/plan.h"
+#include "client/write_batch.h"
 
 namespace offloadd {
 
@@ -20,15 +21,15 @@ class StateAccess {
   Status Write(int64_t tensor, wire::State state, const float* values);
 
   // Sets the master from the weights, as the work stream sees them. With `merge`, only where they
-  // disagree; returns at how many elements that was.
-  StatusOr<int64_t> TakeWeights(int64_t tensor, bool merge);
+  // disagree.
+  Status TakeWeights(int64_t tensor, bool merge, WriteBatch& batch);
+
+  // Cuts this rank's share of a tensor into runs that fit a batch. `element` counts in the tensor.
+  using Runner =
+      absl::FunctionRef<Status(int64_t segment, int64_t offset, int64_t element, int64_t count)>;
+  Status ForEachRun(int64_t tensor, Runner run) const;
 
  private:
-  // Fills `to` with `bytes` of the tensor, starting at `element`.
-  using Source = absl::FunctionRef<Status(char* to, int64_t element, int64_t bytes)>;
-  StatusOr<int64_t> WriteFrom(int64_t tensor, wire::State state, DType dtype, bool merge,
-                              Source source);
-
   Rig& rig_;
   Council& council_;
   const Plan& plan_;

@@ -48,6 +48,15 @@ void WidenAllOf(const T* from, int64_t count, float* to) {
 }
 
 template <typename T>
+void NarrowAllOf(const float* from, int64_t count, T* to) {
+  const Floats d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  int64_t at = 0;
+  for (; at + lanes <= count; at += lanes) StoreFloats(hn::LoadU(d, from + at), d, to + at);
+  for (; at < count; ++at) to[at] = Narrow<T>(from[at]);
+}
+
+template <typename T>
 HWY_INLINE void AccumulateTile(const T* gradient, float* sum, int64_t tile, UndoRecord& undo) {
   SaveTile(sum, undo.saved[tile & 1].gradient);
   MarkBegun(undo, tile);
@@ -87,6 +96,10 @@ void WidenAllImpl(const void* from, DType dtype, int64_t count, float* to) {
   WithType(dtype, [&]<typename T>(T) { WidenAllOf(static_cast<const T*>(from), count, to); });
 }
 
+void NarrowAllImpl(const float* from, int64_t count, void* to, DType dtype) {
+  WithType(dtype, [&]<typename T>(T) { NarrowAllOf(from, count, static_cast<T*>(to)); });
+}
+
 void AccumulateImpl(const void* gradient, DType dtype, int64_t count, float* sum,
                     UndoRecord& undo) {
   WithType(dtype, [&]<typename T>(T) {
@@ -102,6 +115,7 @@ namespace offloadd {
 
 HWY_EXPORT(SumSquaresImpl);
 HWY_EXPORT(WidenAllImpl);
+HWY_EXPORT(NarrowAllImpl);
 HWY_EXPORT(AccumulateImpl);
 
 double SumSquares(const void* values, DType dtype, int64_t count) {
@@ -110,6 +124,10 @@ double SumSquares(const void* values, DType dtype, int64_t count) {
 
 void WidenAll(const void* from, DType dtype, int64_t count, float* to) {
   HWY_DYNAMIC_DISPATCH(WidenAllImpl)(from, dtype, count, to);
+}
+
+void NarrowAll(const float* from, int64_t count, void* to, DType dtype) {
+  HWY_DYNAMIC_DISPATCH(NarrowAllImpl)(from, count, to, dtype);
 }
 
 void Accumulate(const void* gradient, DType dtype, int64_t count, float* sum, UndoRecord& undo) {

@@ -16,6 +16,9 @@ double SumSquares(const void* values, DType dtype, int64_t count);
 // to[i] = from[i]. Safe to repeat, so it needs no undo record.
 void WidenAll(const void* from, DType dtype, int64_t count, float* to);
 
+// to[i] = from[i], rounded as the update rounds its weights.
+void NarrowAll(const float* from, int64_t count, void* to, DType dtype);
+
 // sum[i] += gradient[i], in fp32.
 void Accumulate(const void* gradient, DType dtype, int64_t count, float* sum, UndoRecord& undo);
 

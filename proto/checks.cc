@@ -15,6 +15,9 @@ StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor) {
       !IsUtf8(tensor.name())) {
     return refuse("a name is 1 to ", kMaxNameBytes, " bytes of UTF-8");
   }
+  if (std::ssize(tensor.alias()) > kMaxNameBytes || !IsUtf8(tensor.alias())) {
+    return refuse("an alias is up to ", kMaxNameBytes, " bytes of UTF-8");
+  }
   if (tensor.dtype() < 1 || tensor.dtype() > 3) return refuse("unknown dtype ", tensor.dtype());
   if (tensor.slot_dtype() != tensor.dtype() && tensor.slot_dtype() != 1) {
     return refuse("gradients must have the weights' dtype or float32");
@@ -62,7 +65,19 @@ Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
   if (std::ssize(prepare.extra()) > kMaxExtraBytes) {
     return Invalid("extra has ", prepare.extra().size(), " bytes; the limit is ", kMaxExtraBytes);
   }
+  if (std::ssize(prepare.notes()) > kMaxExtraBytes || !IsUtf8(prepare.notes())) {
+    return Invalid("notes are up to ", kMaxExtraBytes, " bytes of UTF-8");
+  }
+  if (!(prepare.max_grad_norm() >= 0 && prepare.max_grad_norm() < kLargest) ||
+      std::ssize(prepare.sent()) > kMaxTensors || prepare.bucket_order_size() > kMaxSegments) {
+    return Invalid("max_grad_norm or the step's lists are out of range");
+  }
   return {};
+}
+
+Status CheckJobName(const std::string& name) {
+  if (std::ssize(name) <= kMaxNameBytes && IsUtf8(name)) return {};
+  return Invalid("a job's name is up to ", kMaxNameBytes, " bytes of UTF-8");
 }
 
 }  // namespace offloadd

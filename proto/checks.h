@@ -15,6 +15,8 @@ StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor);
 // `groups` is how many groups the tensors refer to.
 Status CheckPrepare(const wire::Prepare& prepare, int64_t groups);
 
+Status CheckJobName(const std::string& name);
+
 }  // namespace offloadd
 
 #endif  // PROTO_CHECKS_H_

@@ -22,7 +22,8 @@ inline int64_t WholePages(int64_t bytes) { return RoundUp(bytes > 0 ? bytes : 1,
 
 class UniqueFd {
  public:
-  explicit UniqueFd(int fd = -1) : fd_(fd) {}
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
   UniqueFd(UniqueFd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   UniqueFd& operator=(UniqueFd other) noexcept {
     std::swap(fd_, other.fd_);
@@ -33,9 +34,10 @@ class UniqueFd {
   }
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
+  int Release() { return std::exchange(fd_, -1); }
 
  private:
-  int fd_;
+  int fd_ = -1;
 };
 
 // A read-write mapping that core dumps and forked children do not get.

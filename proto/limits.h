@@ -7,8 +7,8 @@
 
 namespace offloadd {
 
-inline constexpr char kVersion[] = "0.1.0";
-inline constexpr int kProtocolVersion = 1;
+inline constexpr char kVersion[] = "0.2.0";
+inline constexpr int kProtocolVersion = 2;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;
 inline constexpr int64_t kMaxSegments = 1 << 21;
@@ -21,6 +21,9 @@ inline constexpr int64_t kMaxSteps = int64_t{1} << 53;
 inline constexpr int64_t kMaxExtraBytes = 16 << 20;
 inline constexpr int64_t kMaxMessageBytes = 128 << 20;
 inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get, Read or Write.
+inline constexpr int64_t kMaxBatchBytes = 3 << 20;
+inline constexpr int64_t kMaxBatchWrites = 4096;
+inline constexpr int64_t kMaxFetchElements = 1 << 19;
 
 // Either end of a TCP connection gives up on a peer that has been silent for twice this long.
 inline constexpr int kKeepaliveMs = 30'000;
@@ -29,6 +32,9 @@ inline constexpr int kKeepaliveMs = 30'000;
 inline constexpr int kSocketTaken = 3;
 
 inline std::string DescriptorSocketPath(const std::string& socket) { return socket + ".fd"; }
+
+// Held by the daemon. It is not empty if a daemon that ends will be replaced.
+inline std::string LockFilePath(const std::string& socket) { return socket + ".lock"; }
 
 }  // namespace offloadd
 

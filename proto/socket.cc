@@ -16,7 +16,7 @@ namespace offloadd {
 namespace {
 
 // A buffer larger than this is given back after use.
-constexpr size_t kKeptBytes = 2 * kMaxPieceBytes;
+constexpr size_t kKeptBytes = kMaxBatchBytes + kMaxPieceBytes / 2;
 
 int Milliseconds(Seconds timeout) {
   return static_cast<int>(std::clamp<double>(timeout.count() * 1000, 1, INT_MAX));
@@ -43,6 +43,12 @@ struct Envelope {
     header.msg_control = control;
     header.msg_controllen = CMSG_LEN(sizeof(int));
   }
+  void Attach(int fd) {
+    MakeRoom();
+    cmsghdr* rights = CMSG_FIRSTHDR(&header);
+    *rights = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+  }
   iovec bytes;
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   msghdr header = {.msg_iov = &bytes, .msg_iovlen = 1};
@@ -50,14 +56,14 @@ struct Envelope {
 
 }  // namespace
 
-StatusOr<UniqueFd> ListenOn(const std::string& path) {
+StatusOr<UniqueFd> ListenOn(const std::string& path, mode_t mode) {
   ASSIGN_OR_RETURN(const sockaddr_un address, AddressOf(path));
   struct stat existing = {};
   if (lstat(path.c_str(), &existing) == 0 && S_ISSOCK(existing.st_mode)) unlink(path.c_str());
   UniqueFd fd = NewSocket();
   if (!fd.valid() || fchmod(fd.get(), 0600) != 0 ||
       bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      listen(fd.get(), SOMAXCONN) != 0) {
+      chmod(path.c_str(), mode) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
     return SystemError(errno, "cannot listen on ", Quoted(path));
   }
   return fd;
@@ -73,16 +79,27 @@ StatusOr<MessageSocket> MessageSocket::Connect(const std::string& path) {
   return MessageSocket(std::move(fd));
 }
 
-ucred MessageSocket::peer() const {
+ucred PeerOf(int socket) {
   ucred credentials = {.pid = 0, .uid = ~uid_t{0}, .gid = ~gid_t{0}};
   socklen_t size = sizeof credentials;
-  getsockopt(fd_.get(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
   return credentials;
 }
 
-void MessageSocket::WatchPeerProcess() {
-  // Fails for a peer in another pid namespace, which leaves the end of the stream to tell.
-  peer_process_ = UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, peer().pid, 0)));
+UniqueFd WatchProcess(pid_t pid) {
+  return UniqueFd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+}
+
+Status SendDatagram(int socket, const std::string& path, std::string message, int fd) {
+  ASSIGN_OR_RETURN(sockaddr_un address, AddressOf(path));
+  Envelope envelope(message.data(), message.size());
+  envelope.header.msg_name = &address;
+  envelope.header.msg_namelen = offsetof(sockaddr_un, sun_path) + path.size();
+  if (fd >= 0) envelope.Attach(fd);
+  while (sendmsg(socket, &envelope.header, MSG_NOSIGNAL) < 0) {
+    if (errno != EINTR) return SystemError(errno, "cannot send to ", Quoted(path));
+  }
+  return {};
 }
 
 Status MessageSocket::Poll(int16_t events, int timeout_ms) {
@@ -105,17 +122,13 @@ Status MessageSocket::AwaitMessage() { return Poll(POLLIN, -1); }
 
 Status MessageSocket::Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd) {
   const auto size = static_cast<uint32_t>(message.ByteSizeLong());
+  if (size > kMaxMessageBytes) return Invalid("a message of ", size, " bytes is over the limit");
   buffer_.resize(sizeof size + size);
   memcpy(buffer_.data(), &size, sizeof size);
   message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(&buffer_[sizeof size]));
   for (size_t sent = 0; sent < buffer_.size();) {
     Envelope envelope(&buffer_[sent], buffer_.size() - sent);
-    if (sent == 0 && fd >= 0) {
-      envelope.MakeRoom();
-      cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
-      *rights = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
-      memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    }
+    if (sent == 0 && fd >= 0) envelope.Attach(fd);
     const ssize_t count = sendmsg(fd_.get(), &envelope.header, MSG_NOSIGNAL);
     if (count >= 0) {
       sent += count;
@@ -125,7 +138,7 @@ Status MessageSocket::Send(const google::protobuf::MessageLite& message, Seconds
       return SystemError(errno, "send");
     }
   }
-  if (buffer_.capacity() > kKeptBytes) std::string().swap(buffer_);
+  Trim();
   return {};
 }
 
@@ -151,20 +164,39 @@ Status MessageSocket::ReceiveBytes(char* to, size_t size, Seconds timeout, Uniqu
   return {};
 }
 
-Status MessageSocket::Receive(google::protobuf::MessageLite& message, Seconds timeout,
-                              UniqueFd* fd) {
+StatusOr<int64_t> MessageSocket::ReceiveSize(Seconds timeout, UniqueFd* fd) {
   uint32_t size = 0;
   RETURN_IF_ERROR(ReceiveBytes(reinterpret_cast<char*>(&size), sizeof size, timeout, fd));
-  if (size > kMaxMessageBytes) return Invalid("a message of ", size, " bytes is over the limit");
-  // Grows with what arrives, so that announcing a large message costs nothing.
-  for (size_t have = 0; have < size;) {
-    const size_t more = std::min(size - have, kKeptBytes);
-    buffer_.resize(have + more);
-    RETURN_IF_ERROR(ReceiveBytes(&buffer_[have], more, timeout, nullptr));
-    have += more;
+  if (size > kMaxMessageBytes) {
+    return Invalid("a message of ", size, " bytes is over the limit of ", kMaxMessageBytes);
   }
-  const bool parsed = message.ParseFromArray(buffer_.data(), static_cast<int>(size));
+  return size;
+}
+
+StatusOr<std::string_view> MessageSocket::ReceiveBody(int64_t size, Seconds timeout) {
+  if (std::ssize(buffer_) < size) buffer_.resize(size);
+  RETURN_IF_ERROR(ReceiveBytes(buffer_.data(), size, timeout, nullptr));
+  return std::string_view(buffer_.data(), size);
+}
+
+Status MessageSocket::Skip(int64_t size, Seconds timeout) {
+  constexpr int64_t kStride = 1 << 16;
+  for (; size > 0; size -= kStride) {
+    RETURN_IF_ERROR(ReceiveBody(std::min(size, kStride), timeout).status());
+  }
+  return {};
+}
+
+void MessageSocket::Trim() {
   if (buffer_.capacity() > kKeptBytes) std::string().swap(buffer_);
+}
+
+Status MessageSocket::Receive(google::protobuf::MessageLite& message, Seconds timeout,
+                              UniqueFd* fd) {
+  ASSIGN_OR_RETURN(const int64_t size, ReceiveSize(timeout, fd));
+  ASSIGN_OR_RETURN(const std::string_view bytes, ReceiveBody(size, timeout));
+  const bool parsed = message.ParseFromArray(bytes.data(), static_cast<int>(size));
+  Trim();
   return parsed ? Status() : Invalid("a message could not be parsed");
 }
 

@@ -15,8 +15,17 @@ class MessageLite;
 
 namespace offloadd {
 
-// Replaces whatever socket is at `path`. Only this user may connect.
-StatusOr<UniqueFd> ListenOn(const std::string& path);
+// Replaces whatever socket is at `path`. `mode` says who may connect.
+StatusOr<UniqueFd> ListenOn(const std::string& path, mode_t mode);
+
+// The pid is zero for a peer in another pid namespace.
+ucred PeerOf(int socket);
+
+// A descriptor that is readable once the process has ended. Invalid if it cannot be had.
+UniqueFd WatchProcess(pid_t pid);
+
+// `path` may start with a zero byte, for the abstract namespace. `fd` may be -1.
+Status SendDatagram(int socket, const std::string& path, std::string message, int fd);
 
 // One thread at a time, but for Shutdown. After any error the connection is unusable: kUnavailable
 // means that the peer has gone, kDeadlineExceeded that it was silent for `timeout`.
@@ -25,13 +34,20 @@ class MessageSocket {
   explicit MessageSocket(UniqueFd fd) : fd_(std::move(fd)) {}
   static StatusOr<MessageSocket> Connect(const std::string& path);
 
-  ucred peer() const;
+  ucred peer() const { return PeerOf(fd_.get()); }
 
   // Makes waits end when the peer process does, even if a child that it forked keeps the socket.
-  void WatchPeerProcess();
+  void WatchPeerProcess() { peer_process_ = WatchProcess(peer().pid); }
 
   Status Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd = -1);
   Status Receive(google::protobuf::MessageLite& message, Seconds timeout, UniqueFd* fd = nullptr);
+
+  // Receive in two parts, for a reader that does not trust the size. The bytes last until the next
+  // call, and Trim gives back the memory of large ones. Skip drops them as they come.
+  StatusOr<int64_t> ReceiveSize(Seconds timeout, UniqueFd* fd = nullptr);
+  StatusOr<std::string_view> ReceiveBody(int64_t size, Seconds timeout);
+  Status Skip(int64_t size, Seconds timeout);
+  void Trim();
 
   // Waits, with no deadline, until a message starts or the peer goes.
   Status AwaitMessage();

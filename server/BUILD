@@ -6,14 +6,19 @@ cc_library(
         "budget.cc",
         "host.cc",
         "pool.cc",
+        "resources.cc",
+        "vault.cc",
     ],
     hdrs = [
         "budget.h",
         "host.h",
         "pool.h",
+        "resources.h",
+        "vault.h",
     ],
     deps = [
-        "//proto:base",
+        "//proto:socket",
+        "//storage:store",
         "@sys//:tbb",
     ],
 )
@@ -21,30 +26,45 @@ cc_library(
 cc_library(
     name = "session",
     srcs = [
+        "array.cc",
         "extent.cc",
+        "leases.cc",
+        "reader.cc",
+        "registry.cc",
         "session.cc",
         "shard.cc",
+        "shard_state.cc",
         "shard_step.cc",
+        "sweep.cc",
+        "tenancy.cc",
     ],
     hdrs = [
+        "array.h",
+        "caller.h",
         "extent.h",
         "journal.h",
+        "layout.h",
+        "leases.h",
+        "reader.h",
         "records.h",
+        "registry.h",
         "session.h",
         "shard.h",
+        "sweep.h",
+        "tenancy.h",
     ],
     deps = [
         ":resources",
         "//kernels:move",
         "//kernels:simd",
         "//proto:checks",
-        "//storage:store",
     ],
 )
 
 cc_library(
     name = "daemon",
     srcs = [
+        "acceptor.h",
         "daemon.cc",
         "grpc_server.cc",
         "grpc_server.h",
@@ -57,8 +77,6 @@ cc_library(
     deps = [
         ":session",
         "//proto:offloadd_grpc",
-        "//proto:session_grpc",
-        "//proto:socket",
     ],
 )
 

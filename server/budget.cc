@@ -40,6 +40,12 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
   return grant;
 }
 
+Budget::Grant Budget::Assume(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  granted_ += bytes;
+  return {this, Release{bytes}};
+}
+
 int64_t Budget::granted() const {
   const std::lock_guard lock(mutex_);
   return granted_;

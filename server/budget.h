@@ -35,6 +35,9 @@ class Budget {
   StatusOr<Grant> Admit(int64_t bytes, const std::string& what,
                         absl::FunctionRef<Status()> allocate);
 
+  // For memory that exists already, whether or not it fits.
+  Grant Assume(int64_t bytes);
+
   static int64_t BytesOf(const Grant& grant) { return grant ? grant.get_deleter().bytes : 0; }
   int64_t granted() const;
   Headroom Available() const;

@@ -15,17 +15,17 @@
 namespace offloadd {
 namespace {
 
-// Owns a socket path. gRPC would take it from a running daemon without a word.
+// Owns a socket path. Binding would take it from a running daemon without a word.
 class SocketClaim {
  public:
-  Status Take(const std::string& socket) {
+  Status Take(const std::string& socket, bool restarts) {
     for (const std::string& path : {socket, DescriptorSocketPath(socket)}) {
       struct stat existing = {};
       if (lstat(path.c_str(), &existing) == 0 && !S_ISSOCK(existing.st_mode)) {
         return Invalid(Quoted(path), " exists and is not a socket");
       }
     }
-    const std::string path = socket + ".lock";
+    const std::string path = LockFilePath(socket);
     UniqueFd fd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
     if (!fd.valid()) return SystemError(errno, "cannot create ", Quoted(path));
     // A daemon that is leaving removes the file, and a lock on a removed file guards nothing.
@@ -34,40 +34,62 @@ class SocketClaim {
         locked.st_nlink == 0) {
       return Error(absl::StatusCode::kAlreadyExists, "another daemon is using ", Quoted(socket));
     }
+    if (ftruncate(fd.get(), restarts ? 1 : 0) != 0) return SystemError(errno, Quoted(path));
     socket_ = socket;
+    restarts_ = restarts;
     lock_ = std::move(fd);
     return {};
   }
 
   ~SocketClaim() {
-    if (!lock_.valid()) return;
-    for (const auto& path : {socket_, DescriptorSocketPath(socket_), socket_ + ".lock"})
+    if (!lock_.valid() || restarts_) return;  // Clients that find the files wait for the next one.
+    for (const auto& path : {socket_, DescriptorSocketPath(socket_), LockFilePath(socket_)})
       unlink(path.c_str());
   }
 
  private:
   std::string socket_;
+  bool restarts_ = false;
   UniqueFd lock_;
 };
 
 class RunningDaemon final : public Daemon {
  public:
   explicit RunningDaemon(const DaemonOptions& options)
-      : budget_(options.memory_limit, [] { return MemoryHeadroom(""); }),
-        pool_(options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads)),
-        registry_({budget_, pool_}) {}
+      : resources_(
+            options.memory_limit, [] { return MemoryHeadroom(""); },
+            options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads),
+            options.nvme_dir),
+        registry_(resources_, options.keep_jobs) {}
+
+  ~RunningDaemon() override {
+    resources_.vault.Notify("STOPPING=1");
+    registry_.Stop();
+    // Together, since a session of either may be waiting for a reader of the other.
+    std::jthread other([this] { grpc_.reset(); });
+    sockets_.reset();
+    other.join();
+    ticker_ = {};
+    resources_.vault.Seal();
+  }
 
   Status Listen(const DaemonOptions& options) {
-    RETURN_IF_ERROR(claim_.Take(options.socket));
+    if (options.supervised) RETURN_IF_ERROR(resources_.vault.MeetSupervisor());
+    RETURN_IF_ERROR(claim_.Take(options.socket, resources_.vault.supervised()));
+    RETURN_IF_ERROR(resources_.disk.Check());
     // Clients that connect now wait in the backlog, so whoever gets an answer finds both sockets.
-    ASSIGN_OR_RETURN(UniqueFd listener, ListenOn(DescriptorSocketPath(options.socket)));
+    ASSIGN_OR_RETURN(UniqueFd listener,
+                     ListenOn(DescriptorSocketPath(options.socket), options.socket_mode));
+    registry_.Recover();
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, registry_));
     sockets_ = std::make_unique<SocketServer>(std::move(listener), registry_);
-    const Headroom room = budget_.Available();
+    ticker_ = std::jthread([this](const std::stop_token& stop) { Tick(stop); });
+    const Headroom room = resources_.budget.Available();
     Log("version ", kVersion, " serves ", Quoted(options.socket),
         options.listen.empty() ? "" : absl::StrCat(" and port ", tcp_port()), " with ",
-        pool_.threads(), " threads (", SimdTargetName(), "); ", FormatBytes(room.bytes),
+        resources_.pool.threads(), " threads (", SimdTargetName(), "); ", FormatBytes(room.bytes),
         " is available ", room.bound);
+    resources_.vault.Notify("READY=1");
     return {};
   }
 
@@ -78,12 +100,21 @@ class RunningDaemon final : public Daemon {
   }
 
  private:
+  void Tick(const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any sleeper;
+    while (!sleeper.wait_for(lock, stop, Seconds(0.2), [&] { return stop.stop_requested(); })) {
+      registry_.Tick();
+    }
+  }
+
   SocketClaim claim_;
-  Budget budget_;
-  Pool pool_;
+  Resources resources_;
   Registry registry_;
   std::unique_ptr<GrpcServer> grpc_;
   std::unique_ptr<SocketServer> sockets_;
+  std::jthread ticker_;
 };
 
 }  // namespace

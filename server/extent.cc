@@ -1,5 +1,7 @@
 #include "server/extent.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "proto/limits.h"
@@ -7,15 +9,7 @@
 namespace offloadd {
 namespace {
 
-int64_t ChunksIn(int64_t elements) {
-  return RoundUp(elements, Chunk::kElements) / Chunk::kElements;
-}
-
-int64_t RecordBytes(const wire::Add& add, int64_t chunks) {
-  return static_cast<int64_t>(add.tensors_size() * sizeof(StepCount) +
-                              add.segments_size() * sizeof(SlotRecord) +
-                              chunks * sizeof(ChunkRecord));
-}
+constexpr int64_t kBlock = StoreShape::kBlockElements;
 
 Status Check(const wire::Add& add, const Layout& layout) {
   if (std::ssize(layout.tensors) + add.tensors_size() > kMaxTensors ||
@@ -50,83 +44,179 @@ Status Check(const wire::Add& add, const Layout& layout) {
   return {};
 }
 
-}  // namespace
-
-StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Pool& pool) {
-  constexpr int64_t kPiece = 8 << 20;
-  ASSIGN_OR_RETURN(Region region, Region::Create(name, bytes));
-  RETURN_IF_ERROR(pool.Run(RoundUp(region.size(), kPiece) / kPiece, [&](int64_t i, int) {
-    return region.Populate(i * kPiece, std::min(kPiece, region.size() - i * kPiece));
-  }));
-  return region;
+Status WithAdvice(const Status& status, wire::Storage storage) {
+  if (!absl::IsResourceExhausted(status) || storage != wire::STORAGE_RAM) return status;
+  return Error(status.code(), status.message(),
+               ". To keep state on NVMe, give the daemon --nvme-dir (or set OFFLOADD_NVME_DIR) and "
+               "the job storage=\"auto\"");
 }
 
-StatusOr<std::unique_ptr<Extent>> Extent::Create(const wire::Add& add, bool accumulate,
-                                                 Resources resources, Layout& layout) {
-  RETURN_IF_ERROR(Check(add, layout));
-  auto extent = std::make_unique<Extent>();
-  int64_t parameters = 0;
-  int64_t chunks = 0;
+}  // namespace
+
+void Extent::Measure(const wire::Add& add) {
   for (const wire::Segment& segment : add.segments()) {
-    parameters += segment.count();
-    extent->elements_ += RoundUp(segment.count(), ChunkRange::kAlignment);
-    chunks += ChunksIn(segment.count());
+    parameters_ += segment.count();
+    chunks_ += (elements_ + segment.count() - 1) / kBlock - elements_ / kBlock + 1;
+    elements_ += RoundUp(segment.count(), StoreShape::kAlignment);
   }
-  const auto heap =
-      static_cast<int64_t>(add.SpaceUsedLong() + add.tensors_size() * sizeof(Tensor) +
-                           add.segments_size() * sizeof(Segment) + chunks * sizeof(Chunk));
-  const int64_t bytes =
-      RamStoreBytes(extent->elements_) + WholePages(add.exchange_bytes()) + heap +
-      WholePages(RecordBytes(add, chunks) + static_cast<int64_t>(add.ByteSizeLong())) +
-      (accumulate ? extent->accumulator_bytes() : 0);
-  ASSIGN_OR_RETURN(extent->grant_,
-                   resources.budget.Admit(
-                       bytes, absl::StrCat("the optimizer state of ", parameters, " parameters"),
-                       [&] { return extent->Allocate(add, chunks, accumulate, resources.pool); }));
-  extent->AppendTo(layout);
+  const int64_t blocks = StoreShape{1, elements_}.blocks();
+  int64_t end = sizeof(ExtentRecord);
+  const auto take = [&](int64_t count, int64_t size) {
+    return std::exchange(end, end + count * size);
+  };
+  offsets_ = {take(blocks, sizeof(BlockRecord)),
+              take(blocks, sizeof(BlockPlace)),
+              take(blocks, sizeof(BlockPlace)),
+              take(add.tensors_size(), sizeof(ByParity)),
+              take(add.segments_size(), sizeof(SlotRecord)),
+              take(chunks_, sizeof(ChunkRecord)),
+              take(0, 0)};
+}
+
+// All but the stores. Each block is given room for a pass's bookkeeping too.
+int64_t Extent::FixedBytes(const wire::Add& add) const {
+  const auto heap = static_cast<int64_t>(add.SpaceUsedLong() + add.tensors_size() * sizeof(Tensor) +
+                                         add.segments_size() * sizeof(Segment) +
+                                         chunks_ * sizeof(Chunk) + elements_ / kBlock * 512);
+  return heap + WholePages(add.exchange_bytes()) +
+         WholePages(offsets_.add + static_cast<int64_t>(add.ByteSizeLong()));
+}
+
+Array::Bookkeeping Extent::Books(int64_t offset) const {
+  return {records_.At<BlockPlace>(offset), seed_ + offset + (uint64_t{1} << 40) * id()};
+}
+
+StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Layout& layout,
+                                                 bool accumulate, Placement placement,
+                                                 Resources& resources) {
+  RETURN_IF_ERROR(Check(add, layout));
+  auto extent = std::make_shared<Extent>();
+  extent->seed_ = placement.seed;
+  extent->Measure(add);
+  int64_t bytes = extent->FixedBytes(add);
+  // The sums come first for RAM, since every backward pass goes through them.
+  const StoreShape shape = {3, extent->elements_};
+  const Split sums = Array::Place({1, shape.elements}, placement.storage,
+                                  placement.room - bytes - Disk::BufferBytes(shape));
+  if (accumulate) bytes += Array::MemoryBytes(sums);
+  const Split state = Array::Place(shape, placement.storage, placement.room - bytes);
+  auto grant = resources.budget.Admit(
+      bytes + Array::MemoryBytes(state),
+      absl::StrCat("the optimizer state of ", extent->parameters_, " parameters"),
+      [&] { return extent->Allocate(add, state, accumulate ? &sums : nullptr, resources); });
+  RETURN_IF_ERROR(WithAdvice(grant.status(), placement.storage));
+  extent->grant_ = *std::move(grant);
   return extent;
 }
 
-Status Extent::Allocate(const wire::Add& add, int64_t chunks, bool accumulate, Pool& pool) {
+Status Extent::Allocate(const wire::Add& add, Split state, const Split* sums,
+                        Resources& resources) {
   description_ = add;
-  ASSIGN_OR_RETURN(Region state, AllocateRegion("offloadd-state", RamStoreBytes(elements_), pool));
-  store_ = NewRamStore(std::move(state), elements_);
-  ASSIGN_OR_RETURN(exchange_, AllocateRegion("offloadd-exchange", add.exchange_bytes(), pool));
-  if (accumulate) {
-    ASSIGN_OR_RETURN(accumulator_, AllocateRegion("offloadd-sum", accumulator_bytes(), pool));
-  }
-  const int64_t fixed = RecordBytes(add, chunks);
   const auto described = static_cast<int>(add.ByteSizeLong());
-  ASSIGN_OR_RETURN(records_, AllocateRegion("offloadd-records", fixed + described, pool));
-  add.SerializeToArray(records_.At<char>(fixed), described);
+  ASSIGN_OR_RETURN(records_,
+                   KeptRegion::Create("offloadd-records", offsets_.add + described, resources));
+  add.SerializeToArray(records_.At<char>(offsets_.add), described);
+  ASSIGN_OR_RETURN(state_,
+                   Array::Create("offloadd-state", state, Books(offsets_.state_places), resources));
+  ASSIGN_OR_RETURN(exchange_,
+                   KeptRegion::Create("offloadd-exchange", add.exchange_bytes(), resources));
+  record() = {0, exchange_.id(), state_->record(), {}, offsets_.add, described};
+  return sums == nullptr ? Status() : CreateSums(*sums, resources);
+}
+
+Status Extent::CreateSums(Split split, Resources& resources) {
+  ASSIGN_OR_RETURN(sums_,
+                   Array::Create("offloadd-sum", split, Books(offsets_.sum_places), resources));
+  record().sums = sums_->record();
   return {};
 }
 
-void Extent::RemoveFrom(Layout& layout) const {
-  layout.tensors.resize(layout.tensors.size() - description_.tensors_size());
-  layout.segments.resize(layout.segments.size() - description_.segments_size());
-  layout.chunks.resize(layout.segments.empty() ? 0 : layout.segments.back().end_chunk);
+Status Extent::AddSums(Placement& placement, Resources& resources) {
+  const Split split = Array::Place({1, elements_}, placement.storage, placement.room);
+  auto grant =
+      resources.budget.Admit(Array::MemoryBytes(split), "summing gradients over backward passes",
+                             [&] { return CreateSums(split, resources); });
+  RETURN_IF_ERROR(WithAdvice(grant.status(), placement.storage));
+  sums_grant_ = *std::move(grant);
+  placement.room -= Array::MemoryBytes(split);
+  return {};
 }
 
-void Extent::AppendTo(Layout& layout) {
-  auto* steps = records_.At<StepCount>(0);
-  for (const wire::Tensor& tensor : description_.tensors()) {
-    layout.tensors.push_back({&tensor, *steps++});
+void Extent::DropSums() {
+  sums_.reset();
+  sums_grant_.reset();
+}
+
+StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate, uint64_t seed,
+                                                  Resources& resources) {
+  auto extent = std::make_shared<Extent>();
+  Extent& e = *extent;
+  e.seed_ = seed;
+  ASSIGN_OR_RETURN(e.records_, KeptRegion::Recover(id, resources));
+  const ExtentRecord& record = e.record();
+  if (!e.description_.ParseFromArray(e.records_.At<char>(record.add_offset),
+                                     static_cast<int>(record.add_bytes))) {
+    return absl::DataLossError("its records are damaged");
   }
-  auto* slot_record = reinterpret_cast<SlotRecord*>(steps);
-  auto* chunk_record = reinterpret_cast<ChunkRecord*>(slot_record + description_.segments_size());
-  int64_t store_offset = 0;
-  for (const wire::Segment& s : description_.segments()) {
+  e.Measure(e.description_);
+  ASSIGN_OR_RETURN(e.exchange_, KeptRegion::Recover(record.exchange_id, resources));
+  ASSIGN_OR_RETURN(e.state_, Array::Recover({3, e.elements_}, record.state,
+                                            e.Books(e.offsets_.state_places), resources));
+  int64_t bytes = e.FixedBytes(e.description_) + Array::MemoryBytes(e.state_->split());
+  if (accumulate) {
+    ASSIGN_OR_RETURN(e.sums_, Array::Recover({1, e.elements_}, record.sums,
+                                             e.Books(e.offsets_.sum_places), resources));
+    bytes += Array::MemoryBytes(e.sums_->split());
+  }
+  e.grant_ = resources.budget.Assume(bytes);
+  return extent;
+}
+
+Status Extent::RenewExchange(Resources& resources) {
+  // This frees the pages even though another process maps them.
+  fallocate(exchange_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, exchange_.size());
+  ASSIGN_OR_RETURN(auto fresh,
+                   KeptRegion::Create("offloadd-exchange", exchange_.size(), resources));
+  Publish(record().exchange_id, fresh.id());
+  exchange_ = std::move(fresh);
+  return {};
+}
+
+int64_t Extent::disk_bytes() const {
+  return state_->split().disk().bytes() + (sums_ ? sums_->split().disk().bytes() : 0);
+}
+
+void Extent::Append(const std::shared_ptr<Extent>& extent, Layout& layout) {
+  const Region& records = extent->records_;
+  const Offsets& offsets = extent->offsets_;
+  extent->number_ = std::ssize(layout.extents);
+  layout.extents.push_back(extent);
+  auto* steps = records.At<ByParity>(offsets.steps);
+  for (const wire::Tensor& tensor : extent->description_.tensors()) {
+    layout.tensors.push_back({&tensor, *steps++});
+    layout.groups = std::max<int64_t>(layout.groups, tensor.group() + 1);
+  }
+  auto* slot_record = records.At<SlotRecord>(offsets.slots);
+  auto* chunk_record = records.At<ChunkRecord>(offsets.chunks);
+  int64_t start = 0;
+  for (const wire::Segment& s : extent->description_.segments()) {
     const int64_t first_chunk = std::ssize(layout.chunks);
-    for (int64_t at = 0; at < s.count(); at += Chunk::kElements) {
-      layout.chunks.push_back({std::ssize(layout.segments), at,
-                               std::min(Chunk::kElements, s.count() - at), chunk_record++});
+    for (int64_t at = start; at < start + s.count(); at = RoundUp(at + 1, kBlock)) {
+      if (at % kBlock == 0) {
+        layout.blocks.push_back({extent.get(), at / kBlock, layout.parameters,
+                                 std::ssize(layout.chunks), 0,
+                                 records.At<BlockRecord>(offsets.blocks) + at / kBlock});
+      }
+      const int64_t count = std::min(RoundUp(at + 1, kBlock), start + s.count()) - at;
+      layout.chunks.push_back({std::ssize(layout.segments), at - start, count,
+                               std::ssize(layout.blocks) - 1, at % kBlock, chunk_record++});
+      layout.blocks.back().end_chunk = std::ssize(layout.chunks);
+      layout.parameters += count;
     }
     const auto dtype = static_cast<DType>(layout.tensors[s.tensor()].description->slot_dtype());
-    layout.segments.push_back({this, s.tensor(), dtype, s.count(),
-                               exchange_.At<char>(s.slot_offset()), store_offset, first_chunk,
-                               std::ssize(layout.chunks), slot_record++});
-    store_offset += RoundUp(s.count(), ChunkRange::kAlignment);
+    layout.segments.push_back({extent.get(), s.tensor(), dtype, s.count(), s.slot_offset(), start,
+                               first_chunk, std::ssize(layout.chunks), slot_record++});
+    start += RoundUp(s.count(), StoreShape::kAlignment);
   }
 }
 

@@ -1,93 +1,77 @@
-// The memory of tensors that were added to a shard together.
+// The memory and files of tensors that were added to a shard together.
 #ifndef SERVER_EXTENT_H_
 #define SERVER_EXTENT_H_
 
-#include <memory>
-#include <vector>
-
-#include "kernels/dtype.h"
-#include "proto/checks.h"
-#include "server/budget.h"
-#include "server/pool.h"
-#include "server/records.h"
-#include "storage/store.h"
+#include "server/array.h"
+#include "server/layout.h"
 
 namespace offloadd {
 
-class Extent;
-
-struct Resources {
-  Budget& budget;
-  Pool& pool;
+// What decides where a shard's arrays go.
+struct Placement {
+  wire::Storage storage = wire::STORAGE_RAM;
+  int64_t room = 0;  // The RAM that STORAGE_AUTO may take.
+  uint64_t seed = 0;
 };
-
-// Tensor, Segment and Chunk point into their Extent, and are numbered across the shard.
-struct Tensor {
-  const wire::Tensor* description;
-  int64_t* steps;  // A StepCount.
-};
-
-struct Segment {
-  Extent* extent;
-  int64_t tensor;
-  DType dtype;  // Of the slot.
-  int64_t count;
-  char* slot;
-  int64_t store_offset;
-  int64_t first_chunk, end_chunk;
-  SlotRecord* record;
-};
-
-// A piece of one segment: the unit of storage and of work.
-struct Chunk {
-  static constexpr int64_t kElements = 1 << 17;
-  int64_t segment;
-  int64_t offset;  // In the segment.
-  int64_t count;
-  ChunkRecord* record;
-};
-
-struct Layout {
-  std::vector<Tensor> tensors;
-  std::vector<Segment> segments;
-  std::vector<Chunk> chunks;
-};
-
-// Creates a region and touches its pages on all threads.
-StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Pool& pool);
 
 class Extent {
  public:
-  // Checks `add`, admits and allocates it, and appends it to `layout`. A failure changes nothing.
-  static StatusOr<std::unique_ptr<Extent>> Create(const wire::Add& add, bool accumulate,
-                                                  Resources resources, Layout& layout);
+  // Checks `add` against `layout`, and admits and allocates it.
+  static StatusOr<std::shared_ptr<Extent>> Create(const wire::Add& add, const Layout& layout,
+                                                  bool accumulate, Placement placement,
+                                                  Resources& resources);
+  static StatusOr<std::shared_ptr<Extent>> Recover(int64_t id, bool accumulate, uint64_t seed,
+                                                   Resources& resources);
 
-  // This must be the last extent of `layout`.
-  void RemoveFrom(Layout& layout) const;
+  static void Append(const std::shared_ptr<Extent>& extent, Layout& layout);
 
-  Store& store() { return *store_; }
+  int64_t id() const { return records_.id(); }
+  ExtentRecord& record() const { return *records_.At<ExtentRecord>(0); }
+  const wire::Add& description() const { return description_; }
+  int64_t number() const { return number_; }  // How many come before it.
+  Store& state() const { return state_->store(); }
+  Store& sums() const { return sums_->store(); }
+
   const Region& exchange() const { return exchange_; }
 
-  // One float for each element of the store; null until one is set.
-  float* accumulator() const { return accumulator_.At<float>(0); }
-  int64_t accumulator_bytes() const { return WholePages(elements_ * 4); }
-  void set_accumulator(Region region) { accumulator_ = std::move(region); }
+  // Replaces the exchange buffer by one that no client has. After a failure it holds zeros.
+  Status RenewExchange(Resources& resources);
 
-  int64_t granted_bytes() const { return Budget::BytesOf(grant_); }
+  // Takes what it uses from `placement.room`. A failure changes nothing.
+  Status AddSums(Placement& placement, Resources& resources);
+  void DropSums();
+
+  int64_t memory_bytes() const { return Budget::BytesOf(grant_) + Budget::BytesOf(sums_grant_); }
+  int64_t disk_bytes() const;
 
  private:
-  Status Allocate(const wire::Add& add, int64_t chunks, bool accumulate, Pool& pool);
-  void AppendTo(Layout& layout);
+  struct Offsets {  // Into the records.
+    int64_t blocks, state_places, sum_places, steps, slots, chunks, add;
+  };
 
-  Budget::Grant grant_;
+  void Measure(const wire::Add& add);
+  int64_t FixedBytes(const wire::Add& add) const;
+  Status Allocate(const wire::Add& add, Split state, const Split* sums, Resources& resources);
+  Status CreateSums(Split split, Resources& resources);
+  Array::Bookkeeping Books(int64_t offset) const;
+
+  Budget::Grant grant_, sums_grant_;
   wire::Add description_;
+  uint64_t seed_ = 0;
+  int64_t number_ = 0;
+  int64_t parameters_ = 0;
   int64_t elements_ = 0;  // With the padding between segments.
-  std::unique_ptr<Store> store_;
-  Region exchange_;
-  Region accumulator_;
-  // A StepCount for each tensor, the SlotRecords, the ChunkRecords, then the serialized Add.
-  Region records_;
+  int64_t chunks_ = 0;
+  Offsets offsets_ = {};
+  KeptRegion records_;
+  KeptRegion exchange_;
+  std::unique_ptr<Array> state_, sums_;
 };
+
+inline char* SlotOf(const Segment& segment, const Chunk& chunk) {
+  return segment.extent->exchange().At<char>(segment.slot_offset +
+                                             chunk.offset * SizeOf(segment.dtype));
+}
 
 }  // namespace offloadd
 

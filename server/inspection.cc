@@ -11,10 +11,14 @@
 namespace offloadd {
 namespace {
 
-using Shards = std::vector<std::shared_ptr<Shard>>;
+using Shards = Registry::Shards;
 
-std::map<std::string, Shards> ShardsByJob(const Registry& registry) {
-  Shards all = registry.Shards();
+std::map<std::string, Shards> ShardsByJob(const Registry& registry,
+                                          const Caller* caller = nullptr) {
+  Shards all = registry.All();
+  std::erase_if(all, [&](const auto& shard) {
+    return caller != nullptr && !caller->MayInspect(shard->tenancy().owner());
+  });
   std::ranges::sort(all, {}, [](const auto& shard) {
     return std::pair(shard->identity().model_parallel_rank(), shard->identity().rank());
   });
@@ -27,6 +31,8 @@ void Describe(const std::string& id, const Shards& shards, v1::Job& job) {
   const wire::Open& first = shards[0]->identity();
   job.set_id(id);
   job.set_program(IsUtf8(first.program()) ? first.program() : Printable(first.program()));
+  job.set_name(first.name());
+  job.set_owner(shards[0]->tenancy().owner());
   job.set_world_size(first.world_size());
   for (const auto& shard : shards) {
     const ShardSummary summary = shard->Summarize();
@@ -39,7 +45,8 @@ void Describe(const std::string& id, const Shards& shards, v1::Job& job) {
     out.set_skipped_steps(summary.skipped_steps);
     out.set_grad_norm(summary.grad_norm);
     out.set_update_seconds(summary.update_seconds);
-    out.set_client(shard->client());
+    out.set_client(shard->tenancy().client());
+    out.set_nvme_bytes(summary.disk_bytes);
   }
 }
 
@@ -60,7 +67,7 @@ void Merge(const TensorSummary& part, bool with_norms, v1::TensorInfo& info) {
 }  // namespace
 
 v1::GetStatusResponse GetStatus(const Registry& registry) {
-  const Resources resources = registry.resources();
+  const Resources& resources = registry.resources();
   const Headroom available = resources.budget.Available();
   v1::GetStatusResponse status;
   status.set_version(kVersion);
@@ -71,18 +78,24 @@ v1::GetStatusResponse GetStatus(const Registry& registry) {
   status.set_memory_available_bytes(available.bytes);
   status.set_memory_bound(available.bound);
   status.set_jobs(std::ssize(ShardsByJob(registry)));
+  status.set_nvme_dir(Printable(resources.disk.folder()));
+  status.set_supervised(resources.vault.supervised());
   return status;
 }
 
-v1::ListJobsResponse ListJobs(const Registry& registry) {
+v1::ListJobsResponse ListJobs(const Registry& registry, const Caller& caller) {
   v1::ListJobsResponse response;
-  for (const auto& [id, shards] : ShardsByJob(registry)) Describe(id, shards, *response.add_jobs());
+  for (const auto& [id, shards] : ShardsByJob(registry, &caller))
+    Describe(id, shards, *response.add_jobs());
   return response;
 }
 
-Status InspectJob(const Registry& registry, const v1::InspectJobRequest& request,
-                  v1::InspectJobResponse& response) {
-  const Shards shards = ShardsByJob(registry)[request.id()];
+Status InspectJob(const Registry& registry, const Caller& caller,
+                  const v1::InspectJobRequest& request, v1::InspectJobResponse& response) {
+  const Shards shards = ShardsByJob(registry, &caller)[request.id()];
+  if (shards.empty() && ShardsByJob(registry).contains(request.id())) {
+    return absl::PermissionDeniedError("the job belongs to another user");
+  }
   if (shards.empty()) {
     return Error(absl::StatusCode::kNotFound, "there is no job ",
                  Quoted(request.id().substr(0, 200)));

@@ -1,25 +1,40 @@
 #ifndef SERVER_JOURNAL_H_
 #define SERVER_JOURNAL_H_
 
-#include "server/extent.h"
+#include <google/protobuf/message_lite.h>
+
+#include "server/resources.h"
 
 namespace offloadd {
 
 // Keeps one serialized message in a memfd, after its 8-byte length, and grows as needed.
 class JournalEntry {
  public:
-  // Makes room for a message of `bytes`, so that storing one cannot fail. Empties it if it grows.
-  Status MakeRoom(int64_t bytes, Resources resources) {
+  // `id` is the field of a record that names the memfd.
+  Status Open(int64_t& id, Resources& resources) {
+    id_ = &id;
+    if (id == 0) return {};
+    ASSIGN_OR_RETURN(region_, KeptRegion::Recover(id, resources));
+    grant_ = resources.budget.Assume(region_.size());
+    return {};
+  }
+
+  // Makes room for a message of `bytes`, so that storing one cannot fail.
+  Status MakeRoom(int64_t bytes, Resources& resources) {
     if (region_.size() >= bytes + kHeader) return {};
     const int64_t size = WholePages(bytes + bytes / 4 + kHeader);
     ASSIGN_OR_RETURN(grant_, resources.budget.Admit(size, "the step's record", [&]() -> Status {
-      ASSIGN_OR_RETURN(region_, AllocateRegion("offloadd-journal", size, resources.pool));
+      ASSIGN_OR_RETURN(auto larger, KeptRegion::Create("offloadd-journal", size, resources));
+      std::copy_n(region_.At<char>(0), region_.size(), larger.At<char>(0));
+      Publish(*id_, larger.id());
+      region_ = std::move(larger);
       return {};
     }));
     return {};
   }
 
-  Status Store(const google::protobuf::MessageLite& message, Resources resources) {
+  // A kill leaves the old message, an empty one or the new one.
+  Status Store(const google::protobuf::MessageLite& message, Resources& resources) {
     const auto bytes = static_cast<int>(message.ByteSizeLong());
     RETURN_IF_ERROR(MakeRoom(bytes, resources));
     Publish(*region_.At<int64_t>(0), 0);
@@ -28,12 +43,19 @@ class JournalEntry {
     return {};
   }
 
+  void Load(google::protobuf::MessageLite& message) const {
+    message.Clear();
+    if (region_.size() == 0) return;
+    message.ParseFromArray(region_.At<char>(kHeader), static_cast<int>(*region_.At<int64_t>(0)));
+  }
+
   int64_t granted_bytes() const { return Budget::BytesOf(grant_); }
 
  private:
   static constexpr int64_t kHeader = 8;
+  int64_t* id_ = nullptr;
   Budget::Grant grant_;
-  Region region_;
+  KeptRegion region_;
 };
 
 }  // namespace offloadd

@@ -22,10 +22,14 @@ constexpr char kUsage[] = R"(usage: offloadd --socket PATH [OPTION]...
 Holds and updates the optimizer state of this node's trainers.
 
   --socket PATH        where to listen; PATH.fd and PATH.lock are made beside it
+  --socket-mode MODE   who may connect, in octal: 666 lets every user run jobs (default: 600)
   --listen HOST:PORT   also serve gRPC there; beyond loopback it needs the next three
   --tls-cert FILE      PEM certificate chain for --listen
   --tls-key FILE       its private key
   --token-file FILE    the secret that clients of --listen must show
+  --read-token-file FILE  another secret, which allows only inspection
+  --nvme-dir DIR       where jobs may keep state that is not in RAM
+  --keep-jobs TIME     keep a named job this long without a trainer, such as 90s or 2d (default: 1h)
   --memory-limit SIZE  refuse jobs past SIZE, such as 64GiB (default: what host and cgroup allow)
   --threads N          threads for updates (default: one for each CPU allowed)
   --help, --version
@@ -37,23 +41,45 @@ struct Command {
   std::string print;       // Only print this.
 };
 
+std::string* TextOption(int flag, DaemonOptions& options) {
+  const std::pair<char, std::string*> texts[] = {
+      {'s', &options.socket},       {'l', &options.listen},     {'c', &options.tls_cert_file},
+      {'k', &options.tls_key_file}, {'o', &options.token_file}, {'r', &options.read_token_file},
+      {'n', &options.nvme_dir}};
+  for (const auto& [letter, text] : texts) {
+    if (letter == flag) return text;
+  }
+  return nullptr;
+}
+
+StatusOr<Seconds> ParseTime(const std::string& text) {
+  constexpr std::string_view kUnits = "smhd";
+  constexpr double kSeconds[] = {1, 60, 3600, 86400};
+  const size_t unit = text.empty() ? std::string::npos : kUnits.find(text.back());
+  double number = 0;
+  if (!absl::SimpleAtod(text.substr(0, text.size() - (unit < 4 ? 1 : 0)), &number) ||
+      !(number > 0)) {
+    return Invalid("--keep-jobs: ", Quoted(text), " is not a time such as 90s, 30m, 12h or 2d");
+  }
+  return Seconds(number * kSeconds[unit < 4 ? unit : 0]);
+}
+
 Status ApplyFlag(int flag, const std::string& value, Command& command) {
   DaemonOptions& options = command.options;
+  if (std::string* text = TextOption(flag, options)) {
+    *text = value;
+    return {};
+  }
   switch (flag) {
-    case 's':
-      options.socket = value;
+    case 'e': {
+      ASSIGN_OR_RETURN(options.keep_jobs, ParseTime(value));
       break;
-    case 'l':
-      options.listen = value;
-      break;
-    case 'c':
-      options.tls_cert_file = value;
-      break;
-    case 'k':
-      options.tls_key_file = value;
-      break;
-    case 'o':
-      options.token_file = value;
+    }
+    case 'p':
+      if (value.empty() || value.size() > 4 || value.find_first_not_of("01234567") < value.size()) {
+        return Invalid("--socket-mode: ", Quoted(value), " is not a mode such as 660");
+      }
+      options.socket_mode = std::stoi(value, nullptr, 8) & 0777;
       break;
     case 'd':
       command.on_demand = true;
@@ -88,6 +114,10 @@ StatusOr<Command> Parse(int argc, char** argv) {
                           {"tls-cert", 1, nullptr, 'c'},
                           {"tls-key", 1, nullptr, 'k'},
                           {"token-file", 1, nullptr, 'o'},
+                          {"read-token-file", 1, nullptr, 'r'},
+                          {"socket-mode", 1, nullptr, 'p'},
+                          {"nvme-dir", 1, nullptr, 'n'},
+                          {"keep-jobs", 1, nullptr, 'e'},
                           {"memory-limit", 1, nullptr, 'm'},
                           {"threads", 1, nullptr, 't'},
                           {"on-demand", 0, nullptr, 'd'},
@@ -98,13 +128,16 @@ StatusOr<Command> Parse(int argc, char** argv) {
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     RETURN_IF_ERROR(ApplyFlag(flag, optarg == nullptr ? "" : optarg, command));
   }
-  const DaemonOptions& options = command.options;
+  DaemonOptions& options = command.options;
+  // One that the library starts has only inherited its trainer's supervisor.
+  options.supervised = !command.on_demand;
   if (!command.print.empty()) return command;
   if (optind < argc) return Invalid("unexpected argument ", Quoted(argv[optind]));
   if (options.socket.empty()) return Invalid("--socket PATH is required; see offloadd --help");
   if (options.listen.empty() &&
-      !(options.tls_cert_file + options.tls_key_file + options.token_file).empty()) {
-    return Invalid("--tls-cert, --tls-key and --token-file apply only to --listen");
+      !(options.tls_cert_file + options.tls_key_file + options.token_file + options.read_token_file)
+           .empty()) {
+    return Invalid("--tls-cert, --tls-key and the token files apply only to --listen");
   }
   return command;
 }

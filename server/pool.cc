@@ -18,15 +18,20 @@ StatusOr<int64_t> Work::Await(int64_t end) {
   return leading_;
 }
 
-bool Work::RunOne(int lane) {
-  const int64_t index = next_++;
-  if (index >= count_) return false;
-  Status status;
+bool Work::RunOne(const std::shared_ptr<Work>& work) {
+  int64_t index = work->next_;
+  do {
+    if (index >= work->allowed_) return false;
+  } while (!work->next_.compare_exchange_weak(index, index + 1));
   try {
-    status = task_(index, lane);
+    work->task_(index, work);
   } catch (const std::bad_alloc&) {
-    status = absl::ResourceExhaustedError("the daemon is out of memory");
+    work->Finish(index, absl::DataLossError("the daemon ran out of memory"));
   }
+  return true;
+}
+
+void Work::Finish(int64_t index, const Status& status) {
   const std::lock_guard lock(mutex_);
   status_.Update(status);
   finished_[index] = true;
@@ -36,7 +41,6 @@ bool Work::RunOne(int lane) {
     wanted_ = INT64_MAX;
     progress_.notify_all();
   }
-  return true;
 }
 
 struct Pool::Arena {
@@ -55,26 +59,41 @@ Pool::~Pool() {
   while (arena_->lanes > 0) std::this_thread::yield();
 }
 
-std::shared_ptr<Work> Pool::Start(int64_t count, Work::Task task) {
-  auto work = std::make_shared<Work>(count, std::move(task));
-  if (count == 1) {
-    work->RunOne(0);
+void Pool::Allow(const std::shared_ptr<Work>& work, int64_t end) {
+  const int64_t more = end - work->allowed_.exchange(end);
+  for (int64_t lane = 0; lane < std::min<int64_t>(threads_, more); ++lane) Enqueue(work);
+}
+
+std::shared_ptr<Work> Pool::Start(std::shared_ptr<Work> work) {
+  if (work->count() == 1) {
+    work->allowed_ = 1;
+    Work::RunOne(work);
   } else {
-    for (int lane = 0; lane < std::min<int64_t>(threads_, count); ++lane) Enqueue(work, lane);
+    Allow(work, work->count());
   }
   return work;
 }
 
-void Pool::Enqueue(std::shared_ptr<Work> work, int lane) {
+std::shared_ptr<Work> Pool::Start(int64_t count, std::function<Status(int64_t)> task) {
+  return Start(std::make_shared<Work>(
+      count, [task = std::move(task)](int64_t index, const std::shared_ptr<Work>& work) {
+        work->Finish(index, task(index));
+      }));
+}
+
+void Pool::Post(std::function<void()> function) {
   ++arena_->lanes;
-  arena_->arena.enqueue([this, work = std::move(work), lane] {
-    while (work->RunOne(lane)) {
-      if (arena_->lanes > threads_) {  // Another Work's lane is waiting for a thread.
-        Enqueue(work, lane);
-        break;
-      }
-    }
+  arena_->arena.enqueue([this, function = std::move(function)] {
+    function();
     --arena_->lanes;
+  });
+}
+
+void Pool::Enqueue(std::shared_ptr<Work> work) {
+  Post([this, work = std::move(work)] {
+    while (Work::RunOne(work)) {
+      if (arena_->lanes > threads_) return Enqueue(work);  // Another is waiting for a thread.
+    }
   });
 }
 

@@ -17,13 +17,16 @@ namespace offloadd {
 // Tasks 0 to count - 1, started in that order. Thread-safe.
 class Work {
  public:
-  // No two tasks of one Work run on the same `lane` at once. Lanes are below Pool::threads().
-  using Task = std::function<Status(int64_t index, int lane)>;
+  // Must lead to one call of Finish for `index`, now or later and from any thread.
+  using Task = std::function<void(int64_t index, const std::shared_ptr<Work>& work)>;
 
   Work(int64_t count, Task task) : count_(count), task_(std::move(task)), finished_(count) {}
 
+  void Finish(int64_t index, const Status& status);
+
   // Waits until the tasks before `end` are over. Returns how many leading tasks are, or the first
-  // failure. Tasks do not wait for clients, so this wait is bounded by the work itself.
+  // failure. Tasks do not wait for clients, so this wait is bounded by the work itself and by
+  // whoever holds it back.
   StatusOr<int64_t> Await(int64_t end);
   Status AwaitAll() { return Await(count_).status(); }
 
@@ -35,13 +38,13 @@ class Work {
  private:
   friend class Pool;
 
-  // Returns false if no task was left.
-  bool RunOne(int lane);
+  // Returns false if no task may start.
+  static bool RunOne(const std::shared_ptr<Work>& work);
 
   const int64_t count_;
   const Task task_;
   const Clock::time_point start_ = Clock::now();
-  std::atomic<int64_t> next_ = 0;
+  std::atomic<int64_t> next_ = 0, allowed_ = 0;
   std::atomic<double> seconds_ = 0;
 
   std::mutex mutex_;
@@ -62,12 +65,21 @@ class Pool {
 
   int threads() const { return threads_; }
 
-  // A single task runs at once on the caller's thread, which is quicker than waking another.
-  std::shared_ptr<Work> Start(int64_t count, Work::Task task);
-  Status Run(int64_t count, Work::Task task) { return Start(count, std::move(task))->AwaitAll(); }
+  // Lets the tasks before `end` start. One thread at a time for each Work, with a growing `end`.
+  void Allow(const std::shared_ptr<Work>& work, int64_t end);
+
+  // Allows all. A single task runs on the caller's thread, which is quicker than waking another.
+  std::shared_ptr<Work> Start(std::shared_ptr<Work> work);
+  std::shared_ptr<Work> Start(int64_t count, std::function<Status(int64_t index)> task);
+  Status Run(int64_t count, std::function<Status(int64_t index)> task) {
+    return Start(count, std::move(task))->AwaitAll();
+  }
+
+  // Runs one function on a worker.
+  void Post(std::function<void()> function);
 
  private:
-  void Enqueue(std::shared_ptr<Work> work, int lane);
+  void Enqueue(std::shared_ptr<Work> work);
 
   struct Arena;
   const int threads_;

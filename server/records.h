@@ -1,34 +1,64 @@
 // The bookkeeping that a shard keeps in memfds beside its arrays. It holds offsets and no pointers,
 // and each change takes effect with one aligned 8-byte store, so it is whole at every instant.
+//
+// A newer daemon takes these over from a running older one. So any change here, in BlockPlace or in
+// UndoRecord needs a new kLayoutVersion, and code that still reads the old one.
 #ifndef SERVER_RECORDS_H_
 #define SERVER_RECORDS_H_
 
-#include <atomic>
-#include <cstdint>
-
 #include "kernels/undo.h"
+#include "storage/disk.h"
 
 namespace offloadd {
 
-// Stores after all earlier writes and before all later ones, as seen after a kill.
-inline void Publish(int64_t& field, int64_t value) {
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-  std::atomic_ref<int64_t>(field).store(value, std::memory_order_relaxed);
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-}
-
 // Index with the parity of a sequence number: a step writes its own half, and becomes current when
 // ShardRecord::sequence does.
-using StepCount = int64_t[2];
+using ByParity = int64_t[2];
 
+// Who trains the shard. An "id" here and below is a number in the Vault, or zero.
+struct TenancyRecord {
+  int64_t owner;
+  int64_t epoch;
+  int64_t process_id;  // Of a pidfd for the trainer.
+  int64_t left_at_ms;  // On the monotonic clock. Zero while there is a trainer.
+  int64_t shares;      // The trainer may have the exchange buffers mapped.
+  int64_t exposed;     // So may an earlier one.
+};
+
+// Followed by the serialized Open.
 struct alignas(64) ShardRecord {
   static constexpr int64_t kLayoutVersion = 1;
   int64_t layout_version;
-  int64_t epoch;
+  TenancyRecord tenancy;
+  int64_t open_bytes;
   int64_t sequence;  // The last step committed.
   int64_t settled;   // The last step whose update is over and whose slots were released.
-  StepCount steps;
-  StepCount skipped_steps;
+  // These two hold while they equal sequence + 1, so that a commit clears them.
+  int64_t prepared;
+  int64_t overwritten;  // A load has begun.
+  int64_t restored;
+  int64_t accumulating;
+  int64_t deliveries;
+  int64_t writes;
+  int64_t first_extent_id;
+  ByParity steps, skipped_steps;
+  ByParity used_extents;  // Those that the step included. The others may lack their master.
+  ByParity prepare_ids, commit_ids;
+};
+
+struct ArrayRecord {
+  int64_t ram_blocks;
+  int64_t ram_id, file_id;
+};
+
+// Followed by a BlockRecord for each block, the BlockPlaces of the state and then of the sums, step
+// counts ByParity for each tensor, the SlotRecords, the ChunkRecords, and the serialized Add.
+struct alignas(64) ExtentRecord {
+  int64_t next_id;
+  int64_t exchange_id;
+  ArrayRecord state;
+  ArrayRecord sums;  // Counts only if the shard is accumulating.
+  int64_t add_offset, add_bytes;
 };
 
 enum class SlotState : int64_t {
@@ -52,9 +82,12 @@ struct ChunkRecord {
   int64_t updated;  // The last sequence number applied.
 };
 
-// What one worker is in the middle of.
-struct LaneRecord {
+// The change in place that a block is in the middle of.
+struct BlockRecord {
+  // Goes on with the same change if a kill has cut it short.
   UndoRecord& Begin(int64_t new_chunk, int64_t new_ticket) {
+    if (chunk == new_chunk && ticket == new_ticket) return undo;
+    Publish(ticket, 0);
     Publish(undo.tiles_begun, 0);
     Publish(chunk, new_chunk);
     Publish(ticket, new_ticket);

@@ -82,7 +82,7 @@ TEST(Pool, RunsOnAllItsThreadsAndReportsOnlyLeadingTasksAsDone) {
   Pool pool(3);
   std::latch together(3);
   std::latch release(1);
-  const auto work = pool.Start(3, [&](int64_t index, int) {
+  const auto work = pool.Start(3, [&](int64_t index) {
     together.arrive_and_wait();
     if (index == 1) release.wait();
     return Status();
@@ -98,13 +98,13 @@ TEST(Pool, LetsSmallWorkPassLargeWork) {
   std::atomic<bool> small_done = false;
   std::atomic<int64_t> before_small = 0;
   constexpr int64_t kLarge = 20'000;
-  const auto large = pool.Start(kLarge, [&](int64_t, int) {
+  const auto large = pool.Start(kLarge, [&](int64_t) {
     if (small_done) return Status();
     ++before_small;
     usleep(100);
     return Status();
   });
-  ASSERT_TRUE(pool.Run(2, [](int64_t, int) { return Status(); }).ok());
+  ASSERT_TRUE(pool.Run(2, [](int64_t) { return Status(); }).ok());
   small_done = true;
   ASSERT_TRUE(large->AwaitAll().ok());
   EXPECT_LT(before_small, kLarge);

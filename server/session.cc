@@ -1,21 +1,74 @@
 #include "server/session.h"
 
+#include <fcntl.h>
+#include <google/protobuf/wire_format_lite.h>
+
 #include "proto/log.h"
-#include "proto/text.h"
 
 namespace offloadd {
+namespace {
 
-std::string JobIdText(uint64_t id) { return absl::StrCat(absl::Hex(id, absl::kZeroPad16)); }
+constexpr int64_t kMaxOpenBytes = 16 << 10;
 
-std::vector<std::shared_ptr<Shard>> Registry::Shards() const {
-  const std::lock_guard lock(mutex_);
-  return {shards_.begin(), shards_.end()};
+// A shard's admission covers requests up to these sizes.
+constexpr int64_t kOrdinaryBytes = kMaxBatchBytes + kMaxPieceBytes / 2;
+constexpr int64_t kOrdinaryGrowth = 16 << 20;
+
+// A bound on what parsing adds to the bytes themselves: an empty message of two bytes becomes an
+// object of over a hundred, and a packed number of one byte takes eight.
+int64_t GrowthOf(std::string_view bytes, const google::protobuf::Descriptor& type) {
+  using Format = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                               static_cast<int>(bytes.size()));
+  int64_t growth = 0;
+  for (uint32_t tag = 0, size = 0; (tag = input.ReadTag()) != 0;) {
+    growth += 32;
+    if (Format::GetTagWireType(tag) == Format::WIRETYPE_START_GROUP) return 64 * std::ssize(bytes);
+    if (Format::GetTagWireType(tag) != Format::WIRETYPE_LENGTH_DELIMITED) {
+      if (!Format::SkipField(&input, tag)) break;
+      continue;
+    }
+    if (!input.ReadVarint32(&size)) break;
+    const std::string_view body = bytes.substr(input.CurrentPosition(), size);
+    const auto* field = type.FindFieldByNumber(Format::GetTagFieldNumber(tag));
+    if (field != nullptr && field->message_type() != nullptr) {
+      growth += 128 + GrowthOf(body, *field->message_type());
+    } else if (field != nullptr && field->is_packable()) {
+      growth += 16 * std::ssize(body);
+    }
+    if (!input.Skip(static_cast<int>(size))) break;
+  }
+  return growth;
 }
 
-bool Registry::RetireIfIdle(Seconds first_patience, Seconds patience) {
-  const std::lock_guard lock(mutex_);
-  retired_ |= shards_.empty() && Clock::now() - idle_since_ > (used_ ? patience : first_patience);
-  return retired_;
+}  // namespace
+
+StatusOr<Budget::Grant> Session::MakeRoom(int64_t bytes) const {
+  if (bytes <= (trains_ ? kOrdinaryBytes : kMaxOpenBytes)) return Budget::Grant();
+  if (!trains_) return Invalid("a request of ", bytes, " bytes came before a shard was open");
+  return registry_.resources().budget.Admit(2 * bytes, "a request", [] { return Status(); });
+}
+
+Session::Outcome Session::Handle(std::string_view request, wire::Reply& reply) {
+  const int64_t growth = GrowthOf(request, *wire::Request::descriptor());
+  Outcome outcome;
+  const auto handle = [&] {
+    if (!request_.ParseFromArray(request.data(), static_cast<int>(request.size()))) {
+      outcome.last = true;
+      return Invalid("a request could not be parsed");
+    }
+    return Status();
+  };
+  Budget& budget = registry_.resources().budget;
+  const Status parsed =
+      growth <= kOrdinaryGrowth ? handle() : budget.Admit(growth, "a request", handle).status();
+  if (parsed.ok()) {
+    outcome = Handle(request_, reply);
+  } else {
+    Refuse(parsed, reply);
+  }
+  if (!request_.has_put()) request_ = wire::Request();
+  return outcome;
 }
 
 Session::Outcome Session::Handle(const wire::Request& request, wire::Reply& reply) {
@@ -27,92 +80,150 @@ Session::Outcome Session::Handle(const wire::Request& request, wire::Reply& repl
   } catch (const std::bad_alloc&) {
     // The request may be half applied, so this shard goes and the others stay.
     status = absl::DataLossError("the daemon ran out of memory and dropped the job");
+    Leave(Registry::Parting::kClosed);
     outcome.last = true;
   }
   if (status.ok()) return outcome;
-  if (absl::IsResourceExhausted(status)) Log("refused ", client_, ": ", status.message());
-  reply.Clear();
-  reply.set_code(status.raw_code());
-  reply.set_error(std::string(status.message()));
+  Refuse(status, reply);
   return {.reply = true, .last = outcome.last || request.has_put()};
 }
 
+void Session::Refuse(const Status& why, wire::Reply& reply) const {
+  if (absl::IsResourceExhausted(why) || absl::IsDataLoss(why)) {
+    Log("refused ", caller_.label, ": ", why.message());
+  }
+  reply.Clear();
+  reply.set_code(why.raw_code());
+  reply.set_error(std::string(why.message()));
+}
+
 Status Session::Dispatch(const wire::Request& request, wire::Reply& reply, Outcome& outcome) {
-  if (request.has_open()) return Open(request.open(), reply);
-  if (!shard_) return absl::FailedPreconditionError("the session has no open shard");
+  if (request.has_open()) return Open(request.open(), reply, outcome);
+  if (reader_ && request.has_describe()) return reader_->Describe(request.describe(), reply);
+  if (reader_ && request.has_fetch()) return reader_->Fetch(request.fetch(), reply);
+  if (!trains_) return absl::FailedPreconditionError("the session has no open shard");
+  if (request.has_close()) {
+    Leave(request.close().keep() ? Registry::Parting::kDetached : Registry::Parting::kClosed);
+    outcome.last = true;
+    return {};
+  }
+  const std::shared_ptr<Shard> shard = shard_.lock();
+  if (!shard) return absl::DataLossError("the job was dropped from the daemon, with its state");
+  const auto turn = shard->TakeTurn();
+  if (!shard->tenancy().IsHeldBy(number_)) return absl::FailedPreconditionError(kFencedMessage);
+  return Serve(*shard, request, reply, outcome);
+}
+
+Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& reply,
+                      Outcome& outcome) {
   switch (request.kind_case()) {
-    case wire::Request::kAdd: {
-      ASSIGN_OR_RETURN(outcome.fd, shard_->Add(request.add()));
-      const ShardSummary summary = shard_->Summarize();
-      Log(Label(), " holds ", summary.parameters, " parameters in ",
-          FormatBytes(summary.memory_bytes));
-      return {};
-    }
+    case wire::Request::kAdd:
+      return Add(shard, request.add(), outcome);
     case wire::Request::kRetract:
-      return shard_->Retract();
+      return shard.Retract(request.retract());
     case wire::Request::kReserve:
-      return shard_->Reserve();
+      return registry_.Share(shard, [&](int sharers) { return shard.Reserve(sharers); });
     case wire::Request::kPut:
       outcome.reply = false;
-      return shard_->Put(request.put());
+      return shard.Put(request.put());
     case wire::Request::kDeliver:
-      return shard_->Deliver(request.deliver());
+      return shard.Deliver(request.deliver());
     case wire::Request::kDiscard:
-      return shard_->Discard(request.discard());
+      return shard.Discard(request.discard());
     case wire::Request::kPrepare:
-      return shard_->Prepare(request.prepare(), reply);
+      return shard.Prepare(request.prepare(), reply);
     case wire::Request::kCommit:
-      return shard_->Commit(request.commit(), reply);
+      return shard.Commit(request.commit(), reply);
     case wire::Request::kAwait:
-      return shard_->Await(request.await(), reply);
+      return shard.Await(request.await(), reply);
     case wire::Request::kGet:
-      return shard_->Get(request.get(), reply);
+      return shard.Get(request.get(), reply);
     case wire::Request::kRead:
-      return shard_->Read(request.read(), reply);
+      return shard.Read(request.read(), reply);
     case wire::Request::kWrite:
-      return shard_->Write(request.write(), reply);
+      return shard.Write(std::array{&request.write()}, reply);
+    case wire::Request::kWrites: {
+      const auto& writes = request.writes().writes();
+      return shard.Write({writes.data(), static_cast<size_t>(writes.size())}, reply);
+    }
     case wire::Request::kCount:
-      return shard_->Count(request.count(), reply);
-    case wire::Request::kClose:
-      Close("it was closed");
-      outcome.last = true;
-      return {};
+      return shard.Count(request.count(), reply);
+    case wire::Request::kDescribe:
+      return shard.Describe(request.describe(), reply);
+    case wire::Request::kRestore:
+      return shard.Restore(request.restore());
+    case wire::Request::kRestock:
+      return shard.Restock(request.restock(), reply);
     default:
       return absl::UnimplementedError("this daemon does not know the request: upgrade it");
   }
 }
 
-Status Session::Open(const wire::Open& open, wire::Reply& reply) {
-  if (shard_) return absl::FailedPreconditionError("the session already has a shard");
-  ASSIGN_OR_RETURN(auto shard, Shard::Create(open, client_, registry_.resources()));
-  const std::lock_guard lock(registry_.mutex_);
-  if (registry_.retired_) return absl::UnavailableError("the daemon is leaving");
-  if (registry_.shards_.size() == kMaxSessions) {
-    return Error(absl::StatusCode::kResourceExhausted, "the daemon already holds ", kMaxSessions,
-                 " shards");
-  }
-  registry_.shards_.push_back(shard);
-  registry_.used_ = true;
-  shard_ = std::move(shard);
-  reply.set_epoch(shard_->epoch());
+Status Session::Add(Shard& shard, const wire::Add& add, Outcome& outcome) {
+  const int64_t before = shard.Summarize().admissions;
+  int fd = -1;
+  RETURN_IF_ERROR(registry_.Share(shard, [&](int sharers) -> Status {
+    ASSIGN_OR_RETURN(fd, shard.Add(add, sharers));
+    return {};
+  }));
+  // If this fails, the client finds no descriptor and retracts.
+  if (caller_.takes_descriptors) outcome.fd = UniqueFd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  const ShardSummary now = shard.Summarize();
+  if (now.admissions == before) return {};
+  Log(LabelOf(shard), " of ", caller_.label, " holds ", now.parameters, " parameters in ",
+      FormatBytes(now.memory_bytes),
+      now.disk_bytes == 0 ? "" : " of RAM and " + FormatBytes(now.disk_bytes) + " on NVMe");
   return {};
 }
 
-void Session::Close(const char* why) {
-  if (!shard_) return;
-  Log(Label(), " is freed: ", why);
-  {
-    const std::lock_guard lock(registry_.mutex_);
-    registry_.shards_.remove(shard_);
-    registry_.idle_since_ = Clock::now();
+Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcome) {
+  if (opened()) return absl::FailedPreconditionError("the session already has a shard");
+  if (open.version() < 1 || open.version() > kProtocolVersion || !wire::Mode_IsValid(open.mode())) {
+    return Error(absl::StatusCode::kFailedPrecondition, "the library speaks protocol ",
+                 open.version(), " and this daemon (", kVersion, ") only up to ", kProtocolVersion,
+                 ": upgrade it");
   }
-  shard_.reset();
+  if (!caller_.MayTrain()) return absl::PermissionDeniedError("this token is only for inspection");
+  reply.set_restarts(registry_.resources().vault.supervised());
+  if (open.mode() == wire::MODE_BORROW) return Borrow(open, reply, outcome);
+  std::shared_ptr<Shard> shard;
+  if (open.mode() == wire::MODE_ATTACH) {
+    shard = registry_.Attach(open, caller_, number_, reply);
+    if (!shard) return {};
+  } else if (open.mode() == wire::MODE_RECONNECT) {
+    ASSIGN_OR_RETURN(shard, registry_.Reconnect(open, caller_, number_));
+  } else {
+    ASSIGN_OR_RETURN(shard, registry_.Create(open, caller_, number_));
+  }
+  shard_ = shard;
+  trains_ = true;
+  const auto turn = shard->TakeTurn();  // The session before may be in its last request.
+  reply.set_epoch(shard->tenancy().epoch());
+  if (!shard->tenancy().IsHeldBy(number_)) return absl::FailedPreconditionError(kFencedMessage);
+  if (open.mode() == wire::MODE_ATTACH) *reply.mutable_standing() = shard->Stand();
+  return {};
 }
 
-std::string Session::Label() const {
-  const wire::Open& open = shard_->identity();
-  return absl::StrCat("job ", JobIdText(open.job_id()), " rank ", open.rank(), " (",
-                      Printable(open.program()), ", ", client_, ")");
+Status Session::Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outcome) {
+  ASSIGN_OR_RETURN(const auto shard, registry_.FindToRead(open, caller_));
+  const bool trainer = open.epoch() != 0;  // Its window was admitted with the shard.
+  Budget& budget = registry_.resources().budget;
+  ASSIGN_OR_RETURN(Budget::Grant grant, budget.Admit(trainer ? 0 : Reader::kWindowBytes, "a read",
+                                                     [] { return Status(); }));
+  ASSIGN_OR_RETURN(auto reader, shard->Lend(trainer, *reply.mutable_standing()));
+  if (caller_.takes_descriptors) {
+    ASSIGN_OR_RETURN(const int window, reader->OpenWindow());
+    outcome.fd = UniqueFd(fcntl(window, F_DUPFD_CLOEXEC, 0));
+    if (!outcome.fd.valid()) return SystemError(errno, "cannot share a window");
+  }
+  window_grant_ = std::move(grant);
+  reader_ = std::move(reader);
+  return {};
+}
+
+void Session::Leave(Registry::Parting how) {
+  if (const auto shard = std::exchange(shard_, {}).lock()) registry_.Leave(*shard, number_, how);
+  trains_ = false;
 }
 
 }  // namespace offloadd

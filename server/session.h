@@ -1,66 +1,52 @@
-// Sessions, whatever carries them, and the list of their shards.
+// One client's conversation, whatever carries it.
 #ifndef SERVER_SESSION_H_
 #define SERVER_SESSION_H_
 
-#include <list>
-
-#include "server/shard.h"
+#include "server/registry.h"
 
 namespace offloadd {
 
-inline constexpr int kMaxSessions = 1024;
-
-std::string JobIdText(uint64_t id);
-
-// Thread-safe.
-class Registry {
- public:
-  explicit Registry(Resources resources) : resources_(resources) {}
-
-  Resources resources() const { return resources_; }
-  std::vector<std::shared_ptr<Shard>> Shards() const;
-
-  // If there has been no session for `patience` (or, before the first, for `first_patience`),
-  // refuses all later ones and returns true.
-  bool RetireIfIdle(Seconds first_patience, Seconds patience);
-
- private:
-  friend class Session;
-  const Resources resources_;
-  mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Shard>> shards_;
-  Clock::time_point idle_since_ = Clock::now();
-  bool used_ = false;
-  bool retired_ = false;
-};
-
-// Serves one client's requests, from one thread. Frees its shard when destroyed.
+// Serves requests from one thread. When destroyed it leaves its shard, which frees an unnamed one.
 class Session {
  public:
   struct Outcome {
     bool reply = true;
     bool last = false;  // End the connection.
-    int fd = -1;        // To send with the reply, where the carrier can. Stays the session's.
+    UniqueFd fd;        // To send with the reply.
   };
 
-  // `client` names the peer in logs and listings.
-  Session(Registry& registry, std::string client)
-      : registry_(registry), client_(std::move(client)) {}
-  ~Session() { Close("its trainer has gone"); }
+  Session(Registry& registry, Caller caller)
+      : registry_(registry), caller_(std::move(caller)), number_(registry.NewSession()) {}
+  ~Session() { Leave(Registry::Parting::kGone); }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
+  // Admits the memory for a request of `bytes`, before it is received. Hold it until the reply.
+  StatusOr<Budget::Grant> MakeRoom(int64_t bytes) const;
+
+  // Both take anything.
+  Outcome Handle(std::string_view request, wire::Reply& reply);
   Outcome Handle(const wire::Request& request, wire::Reply& reply);
+
+  void Refuse(const Status& why, wire::Reply& reply) const;
+  bool opened() const { return trains_ || reader_; }
 
  private:
   Status Dispatch(const wire::Request& request, wire::Reply& reply, Outcome& outcome);
-  Status Open(const wire::Open& open, wire::Reply& reply);
-  void Close(const char* why);
-  std::string Label() const;
+  Status Serve(Shard& shard, const wire::Request& request, wire::Reply& reply, Outcome& outcome);
+  Status Open(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
+  Status Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
+  Status Add(Shard& shard, const wire::Add& add, Outcome& outcome);
+  void Leave(Registry::Parting how);
 
   Registry& registry_;
-  const std::string client_;
-  std::shared_ptr<Shard> shard_;
+  const Caller caller_;
+  const int64_t number_;
+  wire::Request request_;  // Keeps its buffers between requests.
+  bool trains_ = false;
+  std::weak_ptr<Shard> shard_;
+  Budget::Grant window_grant_;
+  std::unique_ptr<Reader> reader_;
 };
 
 }  // namespace offloadd

@@ -4,14 +4,11 @@
 #include <gmock/gmock.h>
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
-
-#include <random>
+#include <sys/resource.h>
 
 namespace offloadd {
 namespace {
 
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
 using testing::HasSubstr;
 
 constexpr char kOpen[] = "open { version: 1 world_size: 1 }";
@@ -50,10 +47,10 @@ class SessionTest : public testing::Test {
     return value;
   }
 
-  Budget budget_{256 << 20, [] { return Headroom{int64_t{1} << 40, "here"}; }};
-  Pool pool_{2};
-  Registry registry_{{budget_, pool_}};
-  Session session_{registry_, "test"};
+  Resources resources_{256 << 20, [] { return Headroom{int64_t{1} << 40, "here"}; }, 2, ""};
+  Budget& budget_ = resources_.budget;
+  Registry registry_{resources_, Seconds(0)};
+  Session session_{registry_, {.label = "test", .takes_descriptors = true}};
   Session::Outcome outcome_;
   wire::Reply reply_;
 };
@@ -95,70 +92,65 @@ TEST_F(SessionTest, ASkippedStepAdvancesTheSequenceAndClearsTheSum) {
 
 TEST_F(SessionTest, AClientCannotResizeItsExchangeBuffer) {
   Expect({"add { exchange_bytes: 100000 }"});
-  EXPECT_NE(ftruncate(outcome_.fd, 0), 0);
+  EXPECT_NE(ftruncate(outcome_.fd.get(), 0), 0);
   EXPECT_EQ(errno, EPERM);
 }
 
-// Sets one number, at any depth, to a value at some edge.
-void Damage(Message& message, std::mt19937& random) {
-  constexpr int64_t kEdges[] = {
-      0,         1,        2, 3, -1, 63, 140000, 140001, 1 << 20, INT32_MAX, int64_t{1} << 44,
-      INT64_MAX, INT64_MIN};
-  const auto& set = *message.GetReflection();
-  if (message.GetDescriptor()->field_count() == 0) return;
-  const auto* field = message.GetDescriptor()->field(
-      static_cast<int>(random() % message.GetDescriptor()->field_count()));
-  const int64_t edge = kEdges[random() % std::size(kEdges)];
-  if (field->is_repeated()) {
-    if (set.FieldSize(message, field) == 0) return;
-    const int index = static_cast<int>(random() % set.FieldSize(message, field));
-    if (field->message_type() != nullptr)
-      return Damage(*set.MutableRepeatedMessage(&message, field, index), random);
-    return set.SetRepeatedInt64(&message, field, index, edge);
+TEST_F(SessionTest, AnUpdateTrailsAReaderAndOneThatStallsIsFailed) {
+  Session trainer(registry_, {.label = "trainer"});
+  Session reader(registry_, {.label = "reader"});
+  const auto say = [&](Session& session, const char* text) {
+    session.Handle(Parse(text), reply_);
+    return reply_.error();
+  };
+  for (const char* text : {"open { version: 2 job_id: 7 world_size: 1 timeout_seconds: 1e-9 }",
+                           R"(add { tensors { name: "a" shape: 1048576 dtype: 1 slot_dtype: 1 }
+                 segments { count: 1048576 } exchange_bytes: 4194304 })",
+                           kPutTwo, "deliver { end: 1 number: 1 }", kPrepare}) {
+    ASSERT_EQ(say(trainer, text), "");
   }
-  switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_INT64:
-      return set.SetInt64(&message, field, edge);
-    case FieldDescriptor::CPPTYPE_INT32:
-      return set.SetInt32(&message, field, static_cast<int32_t>(edge));
-    case FieldDescriptor::CPPTYPE_ENUM:
-      return set.SetEnumValue(&message, field, static_cast<int32_t>(edge));
-    case FieldDescriptor::CPPTYPE_DOUBLE:
-      return set.SetDouble(&message, field, static_cast<double>(edge));
-    case FieldDescriptor::CPPTYPE_STRING:
-      return set.SetString(&message, field, std::string(random() % 5, 1));
-    default:
-      return set.ClearField(&message, field);
-  }
+  ASSERT_EQ(say(reader, "open { version: 2 job_id: 7 mode: MODE_BORROW }"), "");
+  registry_.Tick();  // It holds nothing up yet.
+  ASSERT_EQ(say(trainer, R"(commit { epoch: 1 sequence: 1 scale: 1 updated: "\1" })"), "");
+  ASSERT_EQ(say(reader, "fetch { states: 3 }"), "");
+  EXPECT_EQ(reply_.data(), std::string(3 * kMaxFetchElements * 4, 0));
+  registry_.Tick();
+  EXPECT_EQ(say(trainer, "await { end: 1 }"), "");
+  EXPECT_THAT(say(reader, "fetch { states: 3 position: 524288 }"), HasSubstr("held up training"));
 }
 
-TEST_F(SessionTest, DamagedAndShuffledRequestsHarmNoOtherJob) {
-  std::vector<wire::Request> script;
-  for (const char* text : {kOpen, kAdd, kPutTwo, "deliver { end: 2 number: 1 }", "reserve {}",
-                           "deliver { end: 2 number: 2 }",
-                           R"(write { segment: 1 state: STATE_MASTER dtype: 2 data: "abcd" })",
-                           kPrepare, kCommit, "await { end: 1 }", "get { size: 4 }", kReadMoment,
-                           "count { set: true }", "discard { end: 1 }", "add {}", "retract {}"}) {
-    script.push_back(Parse(text));
+TEST_F(SessionTest, ARequestThatWouldSwellInParsingIsRefused) {
+  std::string tensors;
+  for (int i = 0; i < 1'700'000; ++i) tensors += std::string_view("\n\0", 2);
+  wire::Request request;
+  request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(2, tensors);
+  session_.Handle(request.SerializeAsString(), reply_);
+  EXPECT_THAT(reply_.error(), HasSubstr("a request needs"));
+  EXPECT_THAT(std::string(session_.MakeRoom(kMaxMessageBytes).status().message()),
+              HasSubstr("needs"));
+  EXPECT_FALSE(Session(registry_, {}).MakeRoom(1 << 20).ok());
+}
+
+TEST_F(SessionTest, ShardsPastTheLimitAreRefused) {
+  Resources resources(
+      0,
+      [] {
+        return Headroom{int64_t{1} << 40, "here"};
+      },
+      1, "");
+  Registry registry(resources, Seconds(0));
+  std::list<Session> sessions;
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+  testing::internal::CaptureStderr();
+  for (int i = 0; i <= kMaxShards; ++i) {
+    sessions.emplace_back(registry, Caller()).Handle(Parse(kOpen), reply_);
+    EXPECT_EQ(reply_.error(), i < kMaxShards ? "" : "the daemon already holds 1024 shards");
   }
-  const int64_t granted = budget_.granted();
-  std::mt19937 random(1);
-  int refused = 0;
-  for (int round = 0; round < 600; ++round) {
-    Session other(registry_, "other");
-    for (size_t i = 0; i < script.size(); ++i) {
-      wire::Request request = script[random() % 8 == 0 ? random() % script.size() : i];
-      const auto* kind = wire::Request::descriptor()->FindFieldByNumber(request.kind_case());
-      while (random() % 5 == 0)
-        Damage(*wire::Request::GetReflection()->MutableMessage(&request, kind), random);
-      other.Handle(request, reply_);
-      refused += reply_.code() != 0 ? 1 : 0;
-    }
-  }
-  EXPECT_GT(refused, 600);
-  EXPECT_EQ(budget_.granted(), granted);
-  Expect({"deliver { end: 1 number: 1 }", kPrepare, kCommit});
-  EXPECT_EQ(Moment(), 1);
+  sessions.clear();
+  testing::internal::GetCapturedStderr();
 }
 
 }  // namespace

@@ -1,220 +1,230 @@
-// A shard's memory and the access to its state. The steps are in shard_step.cc.
+// A shard's life and memory. Its steps are in shard_step.cc, and its state in shard_state.cc.
 #include "server/shard.h"
 
 #include <algorithm>
 
-#include "kernels/gradient.h"
-#include "kernels/move.h"
-#include "proto/limits.h"
-
 namespace offloadd {
 namespace {
 
-// A session's request and reply, parsed and serialized.
-constexpr int64_t kSessionBytes = 4 * kMaxPieceBytes;
+// A batch of writes as it arrives and as it is parsed, or the window of a save.
+constexpr int64_t kSessionBytes = 2 * kMaxBatchBytes + kMaxPieceBytes;
 
-}  // namespace
-
-StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, std::string client,
-                                               Resources resources) {
-  if (open.version() < 1 || open.version() > kProtocolVersion) {
-    return Error(absl::StatusCode::kFailedPrecondition, "the library speaks protocol ",
-                 open.version(), " and this daemon (", kVersion, ") only up to ", kProtocolVersion,
-                 ": upgrade it");
-  }
+Status CheckOpen(const wire::Open& open, const Resources& resources) {
   if (open.rank() < 0 || open.rank() >= open.world_size() || open.model_parallel_rank() < 0 ||
       std::ssize(open.program()) > kMaxNameBytes) {
     return Invalid("a shard needs a rank within its world and a short program name");
   }
-  auto shard = std::make_shared<Shard>(open, std::move(client), resources);
-  const auto fixed =
-      static_cast<int64_t>(sizeof(ShardRecord) + resources.pool.threads() * sizeof(LaneRecord));
+  if (!wire::Storage_IsValid(open.storage())) return Invalid("unknown storage ", open.storage());
+  if (open.storage() == wire::STORAGE_NVME && resources.disk.folder().empty()) {
+    return Invalid(
+        "storage=\"nvme\" needs a daemon with --nvme-dir. For one that the library starts, set "
+        "OFFLOADD_NVME_DIR");
+  }
+  return CheckJobName(open.name());
+}
+
+// Apart from `number`.
+bool LaidOutAlike(const wire::Add& ours, wire::Add theirs) {
+  theirs.set_number(ours.number());
+  return theirs.SerializeAsString() == ours.SerializeAsString();
+}
+
+}  // namespace
+
+StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t owner,
+                                               Resources& resources) {
+  RETURN_IF_ERROR(CheckOpen(open, resources));
+  auto shard = std::make_shared<Shard>(resources);
+  shard->open_ = open;
   const auto described = static_cast<int>(open.ByteSizeLong());
-  const int64_t bytes = WholePages(fixed + described);
+  const int64_t bytes = WholePages(sizeof(ShardRecord) + described);
+  Region region;
   const auto allocate = [&]() -> Status {
-    ASSIGN_OR_RETURN(shard->records_, AllocateRegion("offloadd-shard", bytes, resources.pool));
+    ASSIGN_OR_RETURN(region, AllocateRegion("offloadd-shard", bytes, resources.pool));
     return {};
   };
   ASSIGN_OR_RETURN(shard->grant_, resources.budget.Admit(bytes + kSessionBytes, "a job", allocate));
-  open.SerializeToArray(shard->records_.At<char>(fixed), described);
-  shard->record().layout_version = ShardRecord::kLayoutVersion;
-  shard->record().epoch = 1;
-  shard->accumulating_ = open.accumulate();
-  shard->UpdateSummary();
+  *region.At<ShardRecord>(0) = {.layout_version = ShardRecord::kLayoutVersion,
+                                .tenancy = {.owner = owner},
+                                .open_bytes = described,
+                                .accumulating = open.accumulate() ? 1 : 0};
+  open.SerializeToArray(region.At<char>(sizeof(ShardRecord)), described);
+  Vault::Ticket ticket = resources.vault.Put(region.fd(), true);
+  shard->records_ = {std::move(region), std::move(ticket)};
+  RETURN_IF_ERROR(shard->OpenRecords());
   return shard;
 }
 
+StatusOr<std::shared_ptr<Shard>> Shard::Recover(KeptRegion& records, Resources& resources) {
+  const ShardRecord& record = *records.At<ShardRecord>(0);
+  if (record.layout_version != ShardRecord::kLayoutVersion) {
+    return Error(absl::StatusCode::kUnimplemented, "it has layout ", record.layout_version,
+                 ", of a later release");
+  }
+  auto shard = std::make_shared<Shard>(resources);
+  shard->records_ = std::move(records);
+  if (!shard->open_.ParseFromArray(&record + 1, static_cast<int>(record.open_bytes))) {
+    return absl::DataLossError("its records are damaged");
+  }
+  shard->grant_ = resources.budget.Assume(shard->records_.size() + kSessionBytes);
+  RETURN_IF_ERROR(shard->OpenRecords());
+  if (record.settled != record.sequence) shard->StartUpdate();
+  shard->interrupted_ = !shard->update_blocks_.empty();
+  return shard;
+}
+
+Status Shard::OpenRecords() {
+  // Half the trainer's patience, so that the reader fails and not the training.
+  const double timeout = open_.timeout_seconds() > 0 ? open_.timeout_seconds() : 1800;
+  leases_ = std::make_shared<Leases>(resources_.pool, Seconds(timeout / 2));
+  tenancy_.Open(record().tenancy, resources_.vault);
+  for (const int parity : {0, 1}) {
+    RETURN_IF_ERROR(prepares_[parity].Open(record().prepare_ids[parity], resources_));
+    RETURN_IF_ERROR(commits_[parity].Open(record().commit_ids[parity], resources_));
+  }
+  for (int64_t id = record().first_extent_id; id != 0;) {
+    ASSIGN_OR_RETURN(const auto extent,
+                     Extent::Recover(id, record().accumulating != 0, open_.job_id(), resources_));
+    Extent::Append(extent, *layout_);
+    id = extent->record().next_id;
+  }
+  prepares_[record().prepared == record().sequence + 1 ? 1 - now() : now()].Load(prepare_);
+  commits_[now()].Load(commit_);
+  UpdateSummary();
+  return {};
+}
+
 Shard::~Shard() {
+  // First, so that a kill here leaves parts that nothing leads to, and not a shard with holes.
+  records_.ticket.reset();
+  if (leases_) leases_->EndAll("the job was freed");
   if (update_) update_->AwaitAll().IgnoreError();
 }
 
-StatusOr<int> Shard::Add(const wire::Add& add) {
+Placement Shard::PlacementFor(int sharers) const {
+  const bool confined = resources_.disk.folder().empty() && open_.storage() == wire::STORAGE_AUTO;
+  // What is kept back is for the trainers, and for what the job asks for later.
+  const int64_t room = resources_.budget.Available().bytes / 5 * 4 / sharers - (16 << 20);
+  return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id()};
+}
+
+StatusOr<int> Shard::Add(const wire::Add& add, int sharers) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
-  if (std::ssize(extents_) == kMaxExtents) {
+  const int64_t extents = std::ssize(layout().extents);
+  if (add.number() >= 1 && add.number() <= extents) {
+    const Extent& extent = *layout().extents[add.number() - 1];
+    if (LaidOutAlike(extent.description(), add)) return extent.exchange().fd();
+    return Invalid("the library lays the tensors out otherwise than the one that made the job");
+  }
+  if (add.number() != 0 && add.number() != extents + 1) return Invalid("an extent is missing");
+  if (extents == kMaxExtents) {
     return Invalid("tensors may be added to a job ", kMaxExtents, " times");
   }
   // Room for the commit comes first: by the time it arrives, other ranks may have gone ahead.
-  JournalEntry& current = commits_[record().sequence & 1];
   for (JournalEntry& entry : commits_) {
-    const int64_t bytes = std::ssize(layout_.tensors) + add.tensors_size() + 64;
+    const int64_t bytes = std::ssize(layout().tensors) + add.tensors_size() + 64;
     RETURN_IF_ERROR(entry.MakeRoom(bytes, resources_));
-    if (&entry == &current) RETURN_IF_ERROR(entry.Store(commit_, resources_));
   }
-  ASSIGN_OR_RETURN(auto extent, Extent::Create(add, accumulating_, resources_, layout_));
-  extents_.push_back(std::move(extent));
-  retractable_ = true;
-  LayoutChanged();
-  return extents_.back()->exchange().fd();
+  ASSIGN_OR_RETURN(const auto extent, Extent::Create(add, layout(), record().accumulating != 0,
+                                                     PlacementFor(sharers), resources_));
+  Publish(record().prepared, 0);
+  Publish(extents == 0 ? record().first_extent_id : layout().extents.back()->record().next_id,
+          extent->id());
+  if (layout_.use_count() > 1) layout_ = std::make_shared<Layout>(layout());
+  Extent::Append(extent, *layout_);
+  UpdateSummary();
+  return extent->exchange().fd();
 }
 
-Status Shard::Retract() {
+Status Shard::Retract(const wire::Retract& retract) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
-  if (!retractable_) return absl::FailedPreconditionError("there is no new extent to take back");
-  extents_.back()->RemoveFrom(layout_);
-  extents_.pop_back();
-  retractable_ = false;
-  LayoutChanged();
+  const int64_t extents = std::ssize(layout().extents);
+  if (retract.number() == extents + 1) return {};
+  if (extents == record().used_extents[now()] ||
+      (retract.number() != 0 && retract.number() != extents)) {
+    return absl::FailedPreconditionError("there is no new extent to take back");
+  }
+  KeepExtents(extents - 1);
   return {};
 }
 
-void Shard::LayoutChanged() {
-  parameters_ = groups_ = 0;
-  for (const Segment& segment : layout_.segments) parameters_ += segment.count;
-  for (const Tensor& t : layout_.tensors)
-    groups_ = std::max<int64_t>(groups_, t.description->group() + 1);
-  prepared_ = false;
+void Shard::KeepExtents(int64_t count) {
+  if (count == std::ssize(layout().extents)) return;
+  auto kept = std::make_shared<Layout>();
+  for (int64_t e = 0; e < count; ++e) Extent::Append(layout().extents[e], *kept);
+  Publish(record().prepared, 0);
+  Publish(count == 0 ? record().first_extent_id : kept->extents.back()->record().next_id, 0);
+  layout_ = std::move(kept);
   UpdateSummary();
 }
 
-StatusOr<char*> Shard::ExchangeRange(int64_t extent, int64_t offset, int64_t size) const {
-  if (extent < 0 || extent >= std::ssize(extents_) || offset < 0 || size < 0 ||
-      size > kMaxPieceBytes || offset > extents_[extent]->exchange().size() - size) {
-    return Invalid("the range lies outside the exchange buffer, or is too long");
+wire::Standing Shard::StandLocked() const {
+  const ShardRecord& shard = record();
+  wire::Standing standing;
+  *standing.mutable_open() = open_;
+  standing.set_sequence(shard.sequence);
+  standing.set_steps(shard.steps[now()]);
+  standing.set_skipped_steps(shard.skipped_steps[now()]);
+  standing.set_deliveries(shard.deliveries);
+  standing.set_writes(shard.writes);
+  standing.set_extents(shard.used_extents[now()]);
+  standing.set_has_state(shard.sequence > 0 || shard.restored != 0);
+  standing.set_grad_norm(commit_.grad_norm());
+  if (shard.overwritten == shard.sequence + 1) {
+    standing.set_damage("its state was being overwritten, and no step has followed");
   }
-  return extents_[extent]->exchange().At<char>(offset);
+  return standing;
 }
 
-Status Shard::Put(const wire::Put& put) {
+wire::Standing Shard::Stand() {
+  auto settled = Settle();
+  const Lock lock = settled.ok() ? *std::move(settled) : Lock(mutex_);
+  wire::Standing standing = StandLocked();
+  standing.set_updated(commit_.updated());
+  if (record().settled != record().sequence) {
+    standing.set_damage(std::string(update_->AwaitAll().message()));
+  } else if (record().prepared == record().sequence + 1) {
+    prepares_[1 - now()].Load(*standing.mutable_prepared());
+    standing.mutable_prepared()->clear_extra();
+  }
+  return standing;
+}
+
+StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& standing) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
-  ASSIGN_OR_RETURN(char* to, ExchangeRange(put.extent(), put.offset(), std::ssize(put.data())));
-  put.data().copy(to, put.data().size());
-  return {};
-}
-
-Status Shard::Get(const wire::Get& get, wire::Reply& reply) {
-  ASSIGN_OR_RETURN(const char* from, ExchangeRange(get.extent(), get.offset(), get.size()));
-  reply.mutable_data()->assign(from, get.size());
-  return {};
-}
-
-Status Shard::Visit(int64_t segment, int state, int64_t offset, int64_t count, bool modify,
-                    Visitor use) {
-  if (segment < 0 || segment >= std::ssize(layout_.segments) || state < wire::STATE_MASTER ||
-      state > wire::STATE_EXP_AVG_SQ || offset < 0 || count < 0 ||
-      offset > layout_.segments[segment].count - count) {
-    return Invalid("no such state, segment or range");
-  }
-  const Segment& s = layout_.segments[segment];
-  for (int64_t done = 0; done < count;) {
-    const Chunk& chunk = layout_.chunks[s.first_chunk + (offset + done) / Chunk::kElements];
-    const int64_t skip = offset + done - chunk.offset;
-    const int64_t length = std::min(chunk.count - skip, count - done);
-    const auto access = modify ? &Store::Modify : &Store::Read;
-    RETURN_IF_ERROR((s.extent->store().*access)(
-        {s.store_offset + chunk.offset, chunk.count}, [&](const ChunkState& arrays) {
-          use({arrays[state - wire::STATE_MASTER] + skip, static_cast<size_t>(length)}, done);
-        }));
-    done += length;
-  }
-  return {};
-}
-
-Status Shard::Read(const wire::Read& read, wire::Reply& reply) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  if (read.count() > kMaxPieceBytes / 4) return Invalid("the range is too long for one read");
-  return Visit(read.segment(), read.state(), read.offset(), read.count(), false,
-               [&](std::span<float> values, int64_t) {
-                 reply.mutable_data()->append(reinterpret_cast<char*>(values.data()),
-                                              values.size_bytes());
-               });
-}
-
-Status Shard::Write(const wire::Write& write, wire::Reply& reply) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  const auto dtype = static_cast<DType>(write.dtype());
-  const int64_t bytes = std::ssize(write.data());
-  if (!IsDType(write.dtype()) || bytes % SizeOf(dtype) != 0 || bytes > kMaxPieceBytes) {
-    return Invalid("a write needs a known dtype and whole elements, and must not be too long");
-  }
-  return Visit(write.segment(), write.state(), write.offset(), bytes / SizeOf(dtype), true,
-               [&](std::span<float> values, int64_t done) {
-                 const char* from = write.data().data() + done * SizeOf(dtype);
-                 if (write.merge()) {
-                   reply.set_replaced(reply.replaced() +
-                                      MergeWeights(from, dtype, std::ssize(values), values.data()));
-                 } else {
-                   WidenAll(from, dtype, std::ssize(values), values.data());
-                 }
-               });
-}
-
-Status Shard::Count(const wire::Count& count, wire::Reply& reply) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  if (count.tensor() < -1 || count.tensor() >= std::ssize(layout_.tensors)) {
-    return Invalid("there is no tensor ", count.tensor());
-  }
-  if (count.steps() < 0 || count.steps() > kMaxSteps) {
-    return Invalid("a step count cannot be ", count.steps());
-  }
-  int64_t* steps = count.tensor() < 0 ? record().steps : layout_.tensors[count.tensor()].steps;
-  if (count.set()) Publish(steps[record().sequence & 1], count.steps());
-  reply.set_steps(steps[record().sequence & 1]);
-  if (count.tensor() < 0) UpdateSummary();
-  return {};
+  standing = StandLocked();
+  if (to_trainer) standing.set_extents(std::ssize(layout().extents));
+  std::vector<int64_t> steps;
+  steps.reserve(layout().tensors.size());
+  for (const Tensor& tensor : layout().tensors) steps.push_back(tensor.steps[now()]);
+  ASSIGN_OR_RETURN(auto lease, leases_->Take(layout_, to_trainer));
+  return std::make_unique<Reader>(leases_, std::move(lease), std::move(steps), resources_);
 }
 
 void Shard::UpdateSummary() {
-  int64_t bytes = Budget::BytesOf(grant_);
-  for (const auto& extent : extents_) bytes += extent->granted_bytes();
-  for (const auto& grant : accumulator_grants_) bytes += Budget::BytesOf(grant);
-  for (int i = 0; i < 2; ++i) bytes += prepares_[i].granted_bytes() + commits_[i].granted_bytes();
-  const int64_t now = record().sequence & 1;
+  ShardSummary summary = {.parameters = layout().parameters,
+                          .memory_bytes = Budget::BytesOf(grant_),
+                          .steps = record().steps[now()],
+                          .skipped_steps = record().skipped_steps[now()],
+                          .grad_norm = commit_.grad_norm(),
+                          .has_state = record().sequence > 0 || record().restored != 0,
+                          .admissions = std::ssize(layout().extents) + record().accumulating};
+  for (const auto& extent : layout().extents) {
+    summary.memory_bytes += extent->memory_bytes();
+    summary.disk_bytes += extent->disk_bytes();
+  }
+  for (const int i : {0, 1}) {
+    summary.memory_bytes += prepares_[i].granted_bytes() + commits_[i].granted_bytes();
+  }
   const std::lock_guard lock(summary_mutex_);
-  summary_ = {parameters_,         bytes,
-              record().steps[now], record().skipped_steps[now],
-              commit_.grad_norm(), summary_.update_seconds};
-  if (update_ && update_->seconds() > 0) summary_.update_seconds = update_->seconds();
+  const double seconds = update_ ? update_->seconds() : 0;
+  summary.update_seconds = seconds > 0 ? seconds : summary_.update_seconds;
+  summary_ = summary;
 }
 
 ShardSummary Shard::Summarize() const {
   const std::lock_guard lock(summary_mutex_);
   return summary_;
-}
-
-StatusOr<std::vector<TensorSummary>> Shard::Inspect(const std::string& name) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  std::vector<TensorSummary> found;
-  std::vector<int64_t> position(layout_.tensors.size(), -1);
-  for (size_t t = 0; t < layout_.tensors.size(); ++t) {
-    const Tensor& tensor = layout_.tensors[t];
-    if (!name.empty() && name != tensor.description->name()) continue;
-    position[t] = std::ssize(found);
-    found.push_back({*tensor.description, tensor.steps[record().sequence & 1]});
-  }
-  for (int64_t s = 0; s < std::ssize(layout_.segments); ++s) {
-    const Segment& segment = layout_.segments[s];
-    if (position[segment.tensor] < 0) continue;
-    TensorSummary& summary = found[position[segment.tensor]];
-    summary.elements += segment.count;
-    for (int state = 0; state < 3 && !name.empty(); ++state) {
-      RETURN_IF_ERROR(Visit(s, wire::STATE_MASTER + state, 0, segment.count, false,
-                            [&](std::span<float> values, int64_t) {
-                              summary.sum_squares[state] +=
-                                  SumSquares(values.data(), DType::kFloat32, std::ssize(values));
-                            }));
-    }
-  }
-  return found;
 }
 
 }  // namespace offloadd

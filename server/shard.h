@@ -7,44 +7,65 @@
 #include <mutex>
 #include <span>
 
-#include "server/extent.h"
 #include "server/journal.h"
+#include "server/reader.h"
+#include "server/tenancy.h"
 
 namespace offloadd {
 
 struct ShardSummary {
   int64_t parameters = 0;
   int64_t memory_bytes = 0;
+  int64_t disk_bytes = 0;
   int64_t steps = 0;
   int64_t skipped_steps = 0;
   double grad_norm = 0;
   double update_seconds = 0;
+  bool has_state = false;
+  int64_t admissions = 0;  // Of extents and of the sums.
 };
 
 struct TensorSummary {
   wire::Tensor description;
   int64_t steps = 0;
   int64_t elements = 0;
-  std::array<double, 3> sum_squares = {};  // As in ChunkState.
+  std::array<double, 3> sum_squares = {};  // Of master, exp_avg and exp_avg_sq.
 };
 
-// One session thread makes the requests. Any thread may call Summarize and Inspect.
+// Its records say at every instant how far each request has come, so after a kill Recover gives a
+// shard on which that request can be made again.
 class Shard {
  public:
-  static StatusOr<std::shared_ptr<Shard>> Create(const wire::Open& open, std::string client,
-                                                 Resources resources);
-  Shard(wire::Open open, std::string client, Resources resources)
-      : open_(std::move(open)), client_(std::move(client)), resources_(resources) {}
+  static StatusOr<std::shared_ptr<Shard>> Create(const wire::Open& open, int64_t owner,
+                                                 Resources& resources);
+
+  // Restarts an update that was cut short. kUnimplemented if a later release made the shard.
+  static StatusOr<std::shared_ptr<Shard>> Recover(KeptRegion& records, Resources& resources);
+
+  explicit Shard(Resources& resources) : resources_(resources) {}
   ~Shard();
 
+  // Any thread may call these.
   const wire::Open& identity() const { return open_; }
-  const std::string& client() const { return client_; }
-  int64_t epoch() const { return record().epoch; }
+  bool interrupted() const { return interrupted_; }  // It was recovered with an update half done.
+  Tenancy& tenancy() { return tenancy_; }
+  Leases& leases() { return *leases_; }
+  ShardSummary Summarize() const;  // Never waits for work.
+  StatusOr<std::unique_ptr<Reader>> Lend(bool to_trainer, wire::Standing& standing);
+  // All tensors; or, if `name` is given, that one with the sums of squares of its state.
+  StatusOr<std::vector<TensorSummary>> Inspect(const std::string& name);
 
-  // Returns the exchange buffer's descriptor, which stays the shard's.
-  StatusOr<int> Add(const wire::Add& add);
-  Status Retract();
-  Status Reserve();
+  // The rest are the trainer's requests, and need this lock.
+  std::unique_lock<std::mutex> TakeTurn() { return std::unique_lock(turn_); }
+
+  wire::Standing Stand();
+
+  // Returns the exchange buffer's descriptor, which stays the shard's. With STORAGE_AUTO these two
+  // take one part in `sharers` of the RAM that is left.
+  StatusOr<int> Add(const wire::Add& add, int sharers);
+  Status Reserve(int sharers);
+
+  Status Retract(const wire::Retract& retract);
   Status Put(const wire::Put& put);
   Status Get(const wire::Get& get, wire::Reply& reply);
   Status Deliver(const wire::Deliver& deliver);
@@ -53,68 +74,69 @@ class Shard {
   Status Commit(const wire::Commit& commit, wire::Reply& reply);
   Status Await(const wire::Await& await, wire::Reply& reply);
   Status Read(const wire::Read& read, wire::Reply& reply);
-  Status Write(const wire::Write& write, wire::Reply& reply);
+  Status Write(std::span<const wire::Write* const> writes, wire::Reply& reply);
   Status Count(const wire::Count& count, wire::Reply& reply);
-
-  // Never waits for work.
-  ShardSummary Summarize() const;
-
-  // All tensors; or, if `name` is given, that one with the sums of squares of its state.
-  StatusOr<std::vector<TensorSummary>> Inspect(const std::string& name);
+  Status Describe(const wire::Describe& describe, wire::Reply& reply);
+  Status Restore(const wire::Restore& restore);
+  Status Restock(const wire::Restock& restock, wire::Reply& reply);
 
  private:
-  // Chunks in ascending order, in tasks large enough to be worth scheduling.
-  struct Tasks {
-    void Append(const Layout& layout, const Segment& segment);
-    std::vector<int64_t> chunks;
-    std::vector<size_t> starts;  // Indexes into `chunks`.
-    int64_t last_task_elements = 0;
-  };
   using Lock = std::unique_lock<std::mutex>;
 
+  // Elements of one state in one segment.
+  struct Range {
+    int64_t segment;
+    int state;  // A wire::State.
+    int64_t offset, count;
+  };
+  // Gets a run of a range's values, and how many came before. It runs on several threads.
+  using Visitor = absl::FunctionRef<void(size_t range, std::span<float> values, int64_t done)>;
+
   ShardRecord& record() const { return *records_.At<ShardRecord>(0); }
-  LaneRecord& lane_record(int lane) const {
-    return records_.At<LaneRecord>(sizeof(ShardRecord))[lane];
-  }
+  int64_t now() const { return record().sequence & 1; }
+  const Layout& layout() const { return *layout_; }
 
-  // Locks the shard, waits for the update in flight, and releases its slots.
-  StatusOr<Lock> Settle();
-
-  // `tasks` must outlive the work.
-  std::shared_ptr<Work> Start(const Tasks& tasks,
-                              std::function<Status(int64_t chunk, int lane)> run);
-  void Fold(int64_t index, int lane, int64_t delivery);
-  Status Update(int64_t index, int lane);
-  Status CheckCommit(const wire::Commit& commit) const;
-  StatusOr<char*> ExchangeRange(int64_t extent, int64_t offset, int64_t size) const;
-
-  // Calls `use` with each run of one state's values in a segment's range, and how many came before.
-  using Visitor = absl::FunctionRef<void(std::span<float> values, int64_t done)>;
-  Status Visit(int64_t segment, int state, int64_t offset, int64_t count, bool modify, Visitor use);
-
-  void LayoutChanged();
+  // shard.cc
+  Status OpenRecords();
+  Placement PlacementFor(int sharers) const;
+  void KeepExtents(int64_t count);
+  wire::Standing StandLocked() const;
   void UpdateSummary();
 
-  const wire::Open open_;
-  const std::string client_;
-  const Resources resources_;
+  // shard_step.cc. Settle locks the shard, waits for the update in flight, and releases its slots.
+  StatusOr<Lock> Settle();
+  Status Run(Sweep sweep);
+  Sweep::Use SumsUse(int64_t block) const;
+  Status TakeIn(int64_t begin, int64_t end, int64_t number,
+                absl::FunctionRef<bool(const Segment&)> chosen);
+  void Fold(const Block& block, int64_t chunk, const Page& sums, int64_t number) const;
+  Status CheckCommit(const wire::Commit& commit) const;
+  void StartUpdate();
+  bool IsDue(const Chunk& chunk) const;
+  void Update(const Block& block, int64_t chunk, const Pages& pages) const;
 
-  std::mutex mutex_;  // Guards the block below against Inspect. Workers only read it.
+  // shard_state.cc
+  StatusOr<char*> ExchangeRange(int64_t extent, int64_t offset, int64_t size) const;
+  Status CheckRange(const Range& range) const;
+  Status Visit(std::span<const Range> ranges, Sweep::Use use, Visitor visit);
+
+  Resources& resources_;
+  wire::Open open_;
+  bool interrupted_ = false;
   Budget::Grant grant_;
-  Region records_;  // The ShardRecord, a LaneRecord for each thread, then the serialized Open.
+  KeptRegion records_;
+  Tenancy tenancy_;
+  std::shared_ptr<Leases> leases_;
+  std::mutex turn_;
+
+  std::mutex mutex_;  // Guards the block below against Inspect and Lend. Workers only read it.
   JournalEntry prepares_[2], commits_[2];  // By the parity of the sequence number.
-  std::vector<std::unique_ptr<Extent>> extents_;
-  std::vector<Budget::Grant> accumulator_grants_;
-  Layout layout_;
-  int64_t parameters_ = 0;
-  int64_t groups_ = 0;
-  bool retractable_ = false;
-  bool accumulating_ = false;
-  bool prepared_ = false;
-  wire::Prepare prepare_;
+  std::shared_ptr<Layout> layout_ = std::make_shared<Layout>();  // Copied if a reader has it.
+  wire::Prepare prepare_;                                        // Only its groups.
   wire::Commit commit_;
-  Tasks update_tasks_;
   std::shared_ptr<Work> update_;
+  std::vector<int64_t> update_blocks_;
+  bool read_ahead_ = false;  // In this step.
 
   mutable std::mutex summary_mutex_;
   ShardSummary summary_;

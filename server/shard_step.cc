@@ -4,152 +4,163 @@
 
 #include "kernels/adam.h"
 #include "kernels/gradient.h"
-#include "proto/limits.h"
 #include "server/shard.h"
 
 namespace offloadd {
 namespace {
 
-char* SlotOf(const Segment& segment, const Chunk& chunk) {
-  return segment.slot + chunk.offset * SizeOf(segment.dtype);
-}
-
-float* SumOf(const Segment& segment, const Chunk& chunk) {
-  return segment.extent->accumulator() + segment.store_offset + chunk.offset;
-}
+using Use = Sweep::Use;
 
 template <typename... Parts>
 Status OutOfOrder(const Parts&... parts) {
   return Error(absl::StatusCode::kFailedPrecondition, parts...);
 }
 
-}  // namespace
-
-void Shard::Tasks::Append(const Layout& layout, const Segment& segment) {
-  for (int64_t chunk = segment.first_chunk; chunk < segment.end_chunk; ++chunk) {
-    if (starts.empty() || last_task_elements >= Chunk::kElements) {
-      starts.push_back(chunks.size());
-      last_task_elements = 0;
-    }
-    chunks.push_back(chunk);
-    last_task_elements += layout.chunks[chunk].count;
+// Leaves the slot as it is, since the update must be repeated if the copy is never kept.
+void UpdateCopy(const AdamSettings& settings, const AdamArrays& whole) {
+  constexpr int64_t kStride = 4096;
+  alignas(64) char scratch[kStride * 4];
+  const int64_t size = SizeOf(whole.slot_dtype);
+  for (int64_t at = 0; at < whole.count; at += kStride) {
+    const int64_t count = std::min(kStride, whole.count - at);
+    memcpy(scratch, static_cast<char*>(whole.slot) + at * size, count * size);
+    UndoRecord undo;
+    undo.tiles_begun = 0;
+    AdamUpdate(settings,
+               {whole.master + at, whole.exp_avg + at, whole.exp_avg_sq + at,
+                whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
+                whole.slot_dtype, count},
+               undo);
   }
 }
 
-std::shared_ptr<Work> Shard::Start(const Tasks& tasks, std::function<Status(int64_t, int)> run) {
-  return resources_.pool.Start(
-      std::ssize(tasks.starts), [&tasks, run = std::move(run)](int64_t task, int lane) -> Status {
-        const size_t end =
-            task + 1 < std::ssize(tasks.starts) ? tasks.starts[task + 1] : tasks.chunks.size();
-        for (size_t i = tasks.starts[task]; i < end; ++i)
-          RETURN_IF_ERROR(run(tasks.chunks[i], lane));
-        return {};
-      });
-}
+}  // namespace
 
 StatusOr<Shard::Lock> Shard::Settle() {
   Lock lock(mutex_);
   if (record().settled == record().sequence) return lock;
   // After a failed update the state is a mixture, and every later request fails here.
   RETURN_IF_ERROR(update_->AwaitAll());
-  for (const Segment& s : layout_.segments) s.record->Set(SlotState::kFree, s.record->delivery());
+  for (const Segment& s : layout().segments) s.record->Set(SlotState::kFree, s.record->delivery());
   Publish(record().settled, record().sequence);
+  read_ahead_ = false;
   UpdateSummary();
   return lock;
 }
 
-Status Shard::Reserve() {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  if (accumulating_) return {};
-  int64_t bytes = 0;
-  for (const auto& extent : extents_) bytes += extent->accumulator_bytes();
-  std::vector<Region> regions;
-  const auto allocate = [&]() -> Status {
-    for (const auto& extent : extents_) {
-      ASSIGN_OR_RETURN(
-          regions.emplace_back(),
-          AllocateRegion("offloadd-sum", extent->accumulator_bytes(), resources_.pool));
-    }
-    return {};
-  };
-  ASSIGN_OR_RETURN(auto grant, resources_.budget.Admit(
-                                   bytes, "summing gradients over backward passes", allocate));
-  accumulator_grants_.push_back(std::move(grant));
-  for (size_t i = 0; i < extents_.size(); ++i) extents_[i]->set_accumulator(std::move(regions[i]));
-  accumulating_ = true;
-  UpdateSummary();
-
-  Tasks tasks;
-  for (const Segment& segment : layout_.segments) {
-    if (segment.record->state() == SlotState::kGradient) tasks.Append(layout_, segment);
-  }
-  RETURN_IF_ERROR(Start(tasks, [this](int64_t chunk, int lane) {
-                    Fold(chunk, lane,
-                         layout_.segments[layout_.chunks[chunk].segment].record->delivery());
-                    return Status();
-                  })->AwaitAll());
-  for (const Segment& s : layout_.segments) {
-    if (s.record->state() == SlotState::kGradient)
-      s.record->Set(SlotState::kSummed, s.record->delivery());
-  }
-  return {};
+Status Shard::Run(Sweep sweep) {
+  return resources_.pool.Start(WorkOf(layout(), std::move(sweep)))->AwaitAll();
 }
 
-void Shard::Fold(int64_t index, int lane, int64_t delivery) {
-  const Chunk& chunk = layout_.chunks[index];
-  const Segment& segment = layout_.segments[chunk.segment];
-  float* sum = SumOf(segment, chunk);
-  if (segment.record->state() == SlotState::kSummed) {
-    Accumulate(SlotOf(segment, chunk), segment.dtype, chunk.count, sum,
-               lane_record(lane).Begin(index, -delivery));
-  } else {
-    WidenAll(SlotOf(segment, chunk), segment.dtype, chunk.count, sum);
+Status Shard::Reserve(int sharers) {
+  ASSIGN_OR_RETURN(const Lock lock, Settle());
+  if (record().accumulating == 0) {
+    Placement placement = PlacementFor(sharers);
+    Status status;
+    for (const auto& extent : layout().extents) {
+      if (status.ok()) status = extent->AddSums(placement, resources_);
+    }
+    if (!status.ok()) {
+      for (const auto& extent : layout().extents) extent->DropSums();
+      return status;
+    }
+    Publish(record().accumulating, 1);
+    UpdateSummary();
   }
-  chunk.record->sum_squares = SumSquares(sum, DType::kFloat32, chunk.count);
-  Publish(chunk.record->folded, delivery);
+  return TakeIn(0, std::ssize(layout().segments), 0, [](const Segment& segment) {
+    return segment.record->state() == SlotState::kGradient;
+  });
 }
 
 Status Shard::Deliver(const wire::Deliver& deliver) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   const int64_t number = deliver.number();
   if (deliver.begin() < 0 || deliver.begin() > deliver.end() ||
-      deliver.end() > std::ssize(layout_.segments) || number < 1 || number > kMaxSteps) {
+      deliver.end() > std::ssize(layout().segments) || number < 1 || number > kMaxSteps) {
     return Invalid("a delivery names segments that do not exist, or has no number");
   }
-  const auto segments =
-      std::span(layout_.segments).subspan(deliver.begin(), deliver.end() - deliver.begin());
-  Tasks tasks;
-  for (const Segment& segment : segments) {
-    if (segment.record->delivery() >= number) continue;
-    if (segment.record->state() == SlotState::kGradient) {
+  const auto is_new = [&](const Segment& segment) { return segment.record->delivery() < number; };
+  bool any = false;
+  for (int64_t s = deliver.begin(); s < deliver.end(); ++s) {
+    const Segment& segment = layout().segments[s];
+    any |= is_new(segment);
+    if (is_new(segment) && segment.record->state() == SlotState::kGradient) {
       return OutOfOrder("a second gradient came before accumulators were reserved");
     }
-    tasks.Append(layout_, segment);
   }
-  if (tasks.chunks.empty()) return {};
-  prepared_ = false;
-  RETURN_IF_ERROR(Start(tasks, [this, number](int64_t index, int lane) {
-                    const Chunk& chunk = layout_.chunks[index];
-                    const Segment& segment = layout_.segments[chunk.segment];
-                    if (accumulating_) {
-                      Fold(index, lane, number);
-                    } else {
-                      chunk.record->sum_squares =
-                          SumSquares(SlotOf(segment, chunk), segment.dtype, chunk.count);
-                    }
-                    return Status();
-                  })->AwaitAll());
+  if (!any) return {};
+  Publish(record().prepared, 0);
+  Publish(record().deliveries, std::max(record().deliveries, number));
+  if (!std::exchange(read_ahead_, true)) {
+    for (const auto& extent : layout().extents) extent->state().ReadAhead(0);
+  }
+  return TakeIn(deliver.begin(), deliver.end(), number, is_new);
+}
+
+Sweep::Use Shard::SumsUse(int64_t block) const {
+  if (record().accumulating == 0) return Use::kNone;
+  const Block& b = layout().blocks[block];
+  for (int64_t c = b.first_chunk; c < b.end_chunk; ++c) {
+    const Segment& segment = layout().segments[layout().chunks[c].segment];
+    if (segment.record->state() == SlotState::kSummed) return Use::kChange;
+  }
+  return Use::kReplace;
+}
+
+// Takes the gradients in the chosen segments' slots into the norm, and into the sums if there are
+// any. A `number` of zero is for gradients that were delivered before there were sums.
+Status Shard::TakeIn(int64_t begin, int64_t end, int64_t number,
+                     absl::FunctionRef<bool(const Segment&)> chosen) {
+  const auto segments = std::span(layout().segments).subspan(begin, end - begin);
+  Sweep sweep = {.stamp = -number};
   for (const Segment& segment : segments) {
-    if (segment.record->delivery() >= number) continue;
-    segment.record->Set(accumulating_ ? SlotState::kSummed : SlotState::kGradient, number);
+    for (int64_t c = segment.first_chunk; c < segment.end_chunk && chosen(segment); ++c) {
+      const int64_t block = layout().chunks[c].block;
+      if (!sweep.stops.empty() && sweep.stops.back().block == block) continue;
+      sweep.stops.push_back({block, Use::kNone, SumsUse(block)});
+    }
+  }
+  sweep.work = [&](int64_t /*stop*/, const Block& block, const Pages& pages) {
+    for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
+      const Chunk& chunk = layout().chunks[c];
+      const Segment& segment = layout().segments[chunk.segment];
+      if (chunk.segment < begin || chunk.segment >= end || !chosen(segment)) continue;
+      if (record().accumulating != 0) {
+        Fold(block, c, pages.sums, number);
+      } else {
+        chunk.record->sum_squares = SumSquares(SlotOf(segment, chunk), segment.dtype, chunk.count);
+      }
+    }
+  };
+  RETURN_IF_ERROR(Run(std::move(sweep)));
+  const SlotState state = record().accumulating != 0 ? SlotState::kSummed : SlotState::kGradient;
+  for (const Segment& s : segments) {
+    if (chosen(s)) s.record->Set(state, std::max(number, s.record->delivery()));
   }
   return {};
 }
 
+void Shard::Fold(const Block& block, int64_t index, const Page& sums, int64_t number) const {
+  const Chunk& chunk = layout().chunks[index];
+  const Segment& segment = layout().segments[chunk.segment];
+  float* sum = sums.data + chunk.at;
+  if (segment.record->state() != SlotState::kSummed) {
+    WidenAll(SlotOf(segment, chunk), segment.dtype, chunk.count, sum);
+  } else if (!sums.in_place) {
+    UndoRecord undo = {};
+    Accumulate(SlotOf(segment, chunk), segment.dtype, chunk.count, sum, undo);
+  } else if (chunk.record->folded != number) {
+    Accumulate(SlotOf(segment, chunk), segment.dtype, chunk.count, sum,
+               block.record->Begin(index, -number));
+    Publish(chunk.record->folded, number);
+  }
+  chunk.record->sum_squares = SumSquares(sum, DType::kFloat32, chunk.count);
+}
+
 Status Shard::Discard(const wire::Discard& discard) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
-  prepared_ = false;
-  for (const Segment& s : layout_.segments) {
+  Publish(record().prepared, 0);
+  for (const Segment& s : layout().segments) {
     if (s.tensor < discard.begin() || s.tensor >= discard.end()) continue;
     s.record->Set(SlotState::kFree, s.record->delivery());
   }
@@ -161,16 +172,19 @@ Status Shard::Prepare(const wire::Prepare& prepare, wire::Reply& reply) {
   if (prepare.sequence() != record().sequence + 1) {
     return OutOfOrder("step ", prepare.sequence(), " cannot follow step ", record().sequence);
   }
-  RETURN_IF_ERROR(CheckPrepare(prepare, groups_));
-  RETURN_IF_ERROR(prepares_[prepare.sequence() & 1].Store(prepare, resources_));
+  RETURN_IF_ERROR(CheckPrepare(prepare, layout().groups));
+  JournalEntry& entry = prepares_[1 - now()];
+  RETURN_IF_ERROR(entry.MakeRoom(prepare.ByteSizeLong(), resources_));
+  Publish(record().prepared, 0);
+  RETURN_IF_ERROR(entry.Store(prepare, resources_));
+  Publish(record().prepared, prepare.sequence());
   *prepare_.mutable_groups() = prepare.groups();
-  prepared_ = true;
-  reply.mutable_sum_squares()->Reserve(static_cast<int>(layout_.segments.size()));
-  for (const Segment& segment : layout_.segments) {
+  reply.mutable_sum_squares()->Reserve(static_cast<int>(layout().segments.size()));
+  for (const Segment& segment : layout().segments) {
     double sum = 0;
     if (segment.record->state() != SlotState::kFree) {
       for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
-        sum += layout_.chunks[c].record->sum_squares;
+        sum += layout().chunks[c].record->sum_squares;
       }
     }
     reply.add_sum_squares(sum);
@@ -179,14 +193,14 @@ Status Shard::Prepare(const wire::Prepare& prepare, wire::Reply& reply) {
 }
 
 Status Shard::CheckCommit(const wire::Commit& commit) const {
-  if (!prepared_ || commit.sequence() != record().sequence + 1) {
+  if (commit.sequence() != record().sequence + 1 || record().prepared != commit.sequence()) {
     return OutOfOrder("step ", commit.sequence(), " was not prepared");
   }
   if (commit.skip()) return {};
-  if (!std::isfinite(commit.scale()) || commit.updated().size() != layout_.tensors.size()) {
+  if (!std::isfinite(commit.scale()) || commit.updated().size() != layout().tensors.size()) {
     return Invalid("a commit needs a finite scale and a flag for each tensor");
   }
-  for (const Segment& segment : layout_.segments) {
+  for (const Segment& segment : layout().segments) {
     if (commit.updated()[segment.tensor] != 0 && segment.record->state() == SlotState::kFree) {
       return OutOfOrder("tensor ", segment.tensor, " has no gradient here");
     }
@@ -197,38 +211,67 @@ Status Shard::CheckCommit(const wire::Commit& commit) const {
 Status Shard::Commit(const wire::Commit& commit, wire::Reply& reply) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   ShardRecord& shard = record();
-  if (commit.epoch() != shard.epoch) return OutOfOrder("epoch ", commit.epoch(), " is stale");
+  if (commit.epoch() != tenancy_.epoch()) {
+    return OutOfOrder("epoch ", commit.epoch(), " is stale: another trainer has attached");
+  }
   if (commit.sequence() != shard.sequence || shard.sequence == 0) {
     RETURN_IF_ERROR(CheckCommit(commit));
-    const int64_t before = shard.sequence & 1;
+    const int64_t before = now();
     const int64_t after = 1 - before;
-    const auto updated = [&](int64_t tensor) {
-      return !commit.skip() && commit.updated()[tensor] != 0;
-    };
     RETURN_IF_ERROR(commits_[after].Store(commit, resources_));
     commit_ = commit;
-    update_tasks_ = {};
-    for (const Segment& segment : layout_.segments) {
-      if (updated(segment.tensor)) update_tasks_.Append(layout_, segment);
-    }
-    for (int64_t t = 0; t < std::ssize(layout_.tensors); ++t) {
-      layout_.tensors[t].steps[after] = layout_.tensors[t].steps[before] + (updated(t) ? 1 : 0);
+    for (size_t t = 0; t < layout().tensors.size(); ++t) {
+      int64_t* steps = layout().tensors[t].steps;
+      steps[after] = steps[before] + (!commit.skip() && commit.updated()[t] != 0 ? 1 : 0);
     }
     shard.steps[after] = shard.steps[before] + (commit.skip() ? 0 : 1);
     shard.skipped_steps[after] = shard.skipped_steps[before] + (commit.skip() ? 1 : 0);
+    shard.used_extents[after] = std::ssize(layout().extents);
     Publish(shard.sequence, commit.sequence());
-    prepared_ = retractable_ = false;
-    update_ = Start(update_tasks_, [this](int64_t chunk, int lane) { return Update(chunk, lane); });
+    StartUpdate();
     UpdateSummary();
   }
-  reply.set_steps(shard.steps[shard.sequence & 1]);
+  reply.set_steps(shard.steps[now()]);
   return {};
 }
 
-Status Shard::Update(int64_t index, int lane) {
-  const Chunk& chunk = layout_.chunks[index];
-  const Segment& segment = layout_.segments[chunk.segment];
-  const Tensor& tensor = layout_.tensors[segment.tensor];
+bool Shard::IsDue(const Chunk& chunk) const {
+  return !commit_.skip() && commit_.updated()[layout().segments[chunk.segment].tensor] != 0 &&
+         chunk.record->updated != commit_.sequence();
+}
+
+void Shard::StartUpdate() {
+  Sweep sweep = {.stamp = commit_.sequence()};
+  update_blocks_.clear();
+  for (const Chunk& chunk : layout().chunks) {
+    if (!IsDue(chunk) || (!update_blocks_.empty() && update_blocks_.back() == chunk.block))
+      continue;
+    update_blocks_.push_back(chunk.block);
+    sweep.stops.push_back(
+        {chunk.block, Use::kChange, record().accumulating != 0 ? Use::kRead : Use::kNone});
+  }
+  sweep.work = [this](int64_t /*stop*/, const Block& block, const Pages& pages) {
+    for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
+      if (IsDue(layout().chunks[c])) Update(block, c, pages);
+    }
+  };
+  // Only now may the weights of a copy take the gradient's place.
+  sweep.kept = [this](int64_t /*stop*/, const Block& block, const Pages& pages) {
+    for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
+      const Chunk& chunk = layout().chunks[c];
+      const Segment& segment = layout().segments[chunk.segment];
+      if (!IsDue(chunk)) continue;
+      NarrowAll(pages.state.data + chunk.at, chunk.count, SlotOf(segment, chunk), segment.dtype);
+      Publish(chunk.record->updated, commit_.sequence());
+    }
+  };
+  update_ = leases_->StartChange(layout(), std::move(sweep));
+}
+
+void Shard::Update(const Block& block, int64_t index, const Pages& pages) const {
+  const Chunk& chunk = layout().chunks[index];
+  const Segment& segment = layout().segments[chunk.segment];
+  const Tensor& tensor = layout().tensors[segment.tensor];
   const wire::Group& group = prepare_.groups(tensor.description->group());
   const AdamSettings settings = {
       .lr = group.lr(),
@@ -240,33 +283,33 @@ Status Shard::Update(int64_t index, int lane) {
       .gradient_scale = group.maximize() ? -commit_.scale() : commit_.scale(),
       .step = tensor.steps[commit_.sequence() & 1],
   };
-  const float* sum =
-      segment.record->state() == SlotState::kSummed ? SumOf(segment, chunk) : nullptr;
-  RETURN_IF_ERROR(segment.extent->store().Modify(
-      {segment.store_offset + chunk.offset, chunk.count}, [&](const ChunkState& state) {
-        AdamUpdate(
-            settings,
-            {state[0], state[1], state[2], sum, SlotOf(segment, chunk), segment.dtype, chunk.count},
-            lane_record(lane).Begin(index, commit_.sequence()));
-      }));
+  const AdamArrays arrays = {
+      pages.state.plane(0) + chunk.at,
+      pages.state.plane(1) + chunk.at,
+      pages.state.plane(2) + chunk.at,
+      segment.record->state() == SlotState::kSummed ? pages.sums.data + chunk.at : nullptr,
+      SlotOf(segment, chunk),
+      segment.dtype,
+      chunk.count};
+  if (!pages.state.in_place) return UpdateCopy(settings, arrays);
+  AdamUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));
   Publish(chunk.record->updated, commit_.sequence());
-  return {};
 }
 
 Status Shard::Await(const wire::Await& await, wire::Reply& reply) {
-  if (!update_) return OutOfOrder("no step was committed");
-  const Tasks& tasks = update_tasks_;
-  const auto first_segment = [&](size_t start) {
-    return layout_.chunks[tasks.chunks[start]].segment;
+  if (record().sequence == 0) return OutOfOrder("no step was committed");
+  reply.set_segments_ready(std::ssize(layout().segments));
+  if (!update_) return {};  // An earlier daemon finished it.
+  const auto first_segment = [&](int64_t block) {
+    return layout().chunks[layout().blocks[block].first_chunk].segment;
   };
   const auto needed = std::ranges::partition_point(
-      tasks.starts, [&](size_t start) { return first_segment(start) < await.end(); });
-  ASSIGN_OR_RETURN(const int64_t done, update_->Await(needed - tasks.starts.begin()));
+      update_blocks_, [&](int64_t block) { return first_segment(block) < await.end(); });
+  ASSIGN_OR_RETURN(const int64_t done, update_->Await(needed - update_blocks_.begin()));
   if (done < update_->count()) {
-    reply.set_segments_ready(first_segment(tasks.starts[done]));
+    reply.set_segments_ready(first_segment(update_blocks_[done]));
     return {};
   }
-  reply.set_segments_ready(std::ssize(layout_.segments));
   reply.set_update_seconds(update_->seconds());
   const std::lock_guard lock(summary_mutex_);
   summary_.update_seconds = update_->seconds();

@@ -3,9 +3,10 @@
 
 #include <atomic>
 #include <list>
-#include <thread>
+#include <optional>
 
 #include "proto/socket.h"
+#include "server/acceptor.h"
 #include "server/session.h"
 
 namespace offloadd {
@@ -24,14 +25,12 @@ class SocketServer {
     std::jthread thread;
   };
 
-  void Accept();
+  void Take(UniqueFd fd);
   void Serve(MessageSocket& socket);
 
-  UniqueFd listener_;
   Registry& registry_;
   std::list<Connection> connections_;  // The accepting thread's.
-  std::atomic<bool> stopping_ = false;
-  std::jthread acceptor_;
+  std::optional<Acceptor> acceptor_;
 };
 
 }  // namespace offloadd

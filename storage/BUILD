@@ -4,14 +4,64 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "store",
+    name = "files",
     srcs = [
-        "ram_store.cc",
-        "region.cc",
+        "checksum.cc",
+        "files.cc",
     ],
     hdrs = [
+        "checksum.h",
+        "files.h",
+    ],
+    deps = ["//proto:base"],
+)
+
+cc_library(
+    name = "store",
+    srcs = [
+        "disk.cc",
+        "disk_store.cc",
+        "disk_store.h",
+        "io.cc",
+        "region.cc",
+        "store.cc",
+    ],
+    hdrs = [
+        "disk.h",
+        "io.h",
         "region.h",
         "store.h",
     ],
-    deps = ["//proto:base"],
+    deps = [
+        ":files",
+        "@sys//:uring",
+    ],
+)
+
+cc_library(
+    name = "checkpoint",
+    srcs = [
+        "checked_file.cc",
+        "checkpoint_reader.cc",
+        "checkpoint_writer.cc",
+        "json.h",
+        "manifest.cc",
+        "safetensors.cc",
+    ],
+    hdrs = [
+        "checked_file.h",
+        "checkpoint_reader.h",
+        "checkpoint_writer.h",
+        "manifest.h",
+        "safetensors.h",
+    ],
+    visibility = [
+        "//client:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":files",
+        "//proto:checks",
+        "@sys//:json",
+    ],
 )

@@ -1,6 +1,7 @@
 #include "storage/region.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 namespace offloadd {
 
@@ -13,6 +14,15 @@ StatusOr<Region> Region::Create(const char* name, int64_t bytes) {
     return SystemError(errno, "cannot create ", size, " bytes of shared memory");
   }
   ASSIGN_OR_RETURN(region.mapping_, Mapping::Create(region.fd(), size));
+  return region;
+}
+
+StatusOr<Region> Region::Adopt(UniqueFd fd) {
+  struct stat about = {};
+  if (fstat(fd.get(), &about) != 0) return SystemError(errno, "cannot map kept memory");
+  Region region;
+  ASSIGN_OR_RETURN(region.mapping_, Mapping::Create(fd.get(), about.st_size));
+  region.fd_ = std::move(fd);
   return region;
 }
 

@@ -1,11 +1,19 @@
 #ifndef STORAGE_REGION_H_
 #define STORAGE_REGION_H_
 
+#include <atomic>
 #include <cstdint>
 
 #include "proto/handles.h"
 
 namespace offloadd {
+
+// Stores after all earlier writes and before all later ones, as seen after a kill.
+inline void Publish(int64_t& field, int64_t value) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  std::atomic_ref<int64_t>(field).store(value, std::memory_order_relaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
 
 // A mapped memfd, zero at first, whose size is sealed so that no holder can make an access fault.
 class Region {
@@ -14,6 +22,9 @@ class Region {
 
   // Takes no memory until the pages are touched.
   static StatusOr<Region> Create(const char* name, int64_t bytes);
+
+  // Maps one that an earlier process created.
+  static StatusOr<Region> Adopt(UniqueFd fd);
 
   // Backs the pages of [offset, offset + bytes) now, so that a shortage is an error here and not a
   // stall or a signal in a step. `offset` is a multiple of kHugePageBytes. Thread-safe.

@@ -38,3 +38,41 @@ cc_test(
         "@sys//:gtest_main",
     ],
 )
+
+cc_library(
+    name = "mutate",
+    hdrs = ["mutate.h"],
+)
+
+cc_test(
+    name = "checkpoint_fuzz_test",
+    srcs = ["checkpoint_fuzz_test.cc"],
+    data = glob(["python/data/checkpoint_v1/**"]),
+    deps = [
+        ":mutate",
+        "//storage:checkpoint",
+        "@sys//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "session_fuzz_test",
+    srcs = ["session_fuzz_test.cc"],
+    deps = [
+        ":mutate",
+        "//server:session",
+        "@sys//:gtest_main",
+    ],
+)
+
+cc_test(
+    name = "sharing_test",
+    srcs = ["sharing_test.cc"],
+    tags = ["no-sandbox"],  # The sandbox has only one user.
+    deps = [
+        ":test_daemon",
+        "//proto:offloadd_grpc",
+        "//proto:session_grpc",
+        "@sys//:gtest_main",
+    ],
+)

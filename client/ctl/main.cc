@@ -1,14 +1,12 @@
 #include <getopt.h>
 
-#include <algorithm>
 #include <iostream>
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/numbers.h"
+#include "client/ctl/daemon.h"
+#include "client/ctl/export.h"
 #include "client/ctl/report.h"
-#include "client/transport/channel.h"
 #include "proto/limits.h"
-#include "proto/offloadd.grpc.pb.h"
-#include "proto/socket.h"
 #include "proto/text.h"
 
 namespace offloadd {
@@ -18,129 +16,135 @@ constexpr char kUsage[] = R"(usage: offloadctl [--address ADDRESS] COMMAND [--js
 
   status                  the daemon's version, threads and memory
   jobs                    a line for each shard of each job
-  inspect [JOB [TENSOR]]  a job's tensors, or the norms of one tensor's state.
-                          JOB is an id or its start, and may be left out if there is one job
+  inspect [JOB [TENSOR]]  a job's tensors, or the norms of one tensor's state
+  drop JOB                free a job's state on this daemon
+      --force             even if it has a trainer
+  export SOURCE TARGET    write the whole weights of a checkpoint's folder, or of a JOB, to
+                          TARGET/model.safetensors, or to TARGET if it ends in .safetensors
+      --dtype DTYPE       float32, bfloat16 or float16 (default: the model's)
+      --stage N           only those of one model-parallel rank
+
+JOB is a name, an id or the start of one. inspect needs none if there is one job.
 
   --address ADDRESS       unix:PATH or HOST:PORT (default: OFFLOADD_ADDRESS, then the system's
-                          daemon, then the one that your trainer started)
+                          daemon, then the one that your trainer started). export takes one for
+                          each daemon that holds a part of the job
   --json                  print JSON
   --help, --version
 )";
 
-using Stub = v1::Offloadd::Stub;
+using Stub = DaemonClient::Stub;
 
-// A trainer in another login session or batch job has an on-demand daemon of its own.
-StatusOr<Address> FindDaemon(const std::string& text) {
-  ASSIGN_OR_RETURN(Address address, Address::Resolve(text));
-  if (!address.on_demand) return address;
-  std::vector<std::string> live = OnDemandSockets();
-  std::erase_if(
-      live, [](const auto& s) { return !MessageSocket::Connect(DescriptorSocketPath(s)).ok(); });
-  if (std::ranges::count(live, address.socket) > 0) return address;
-  if (live.size() == 1) return Address{.socket = live[0]};
-  if (live.empty()) {
-    return absl::UnavailableError(
-        "no daemon is running for this user: start a trainer, or give --address");
-  }
-  return Invalid("several daemons are running; give --address one of unix:",
-                 absl::StrJoin(live, " unix:"));
-}
-
-class Daemon {
- public:
-  Daemon(Address address, Channel channel)
-      : address_(std::move(address)), channel_(std::move(channel)), stub_(channel_.channel) {}
-
-  template <typename Request, typename Response>
-  StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                      Response*),
-                         const Request& request = {}) {
-    grpc::ClientContext context;
-    channel_.Authorize(context);
-    context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
-    Response response;
-    const grpc::Status status = (stub_.*method)(&context, request, &response);
-    if (status.ok()) return response;
-    return Error(static_cast<absl::StatusCode>(status.error_code()),
-                 status.error_code() == grpc::UNAVAILABLE ? "no daemon answers at " : "",
-                 address_.ToString(), ": ", status.error_message());
-  }
-
- private:
-  Address address_;
-  Channel channel_;
-  Stub stub_;
+struct Command {
+  std::vector<std::string> words;
+  ExportOptions exporting;
+  bool json = false;
+  bool force = false;
+  std::string print;  // Only print this.
 };
 
-StatusOr<v1::InspectJobResponse> Inspect(Daemon& daemon, std::vector<std::string> words) {
-  words.resize(3);
-  ASSIGN_OR_RETURN(const auto list, daemon.Ask(&Stub::ListJobs));
-  std::vector<std::string> ids;
-  for (const v1::Job& job : list.jobs()) {
-    if (job.id().starts_with(words[1])) ids.push_back(job.id());
+StatusOr<DType> ParseDType(const std::string& text) {
+  for (const auto& [dtype, alias] :
+       {std::pair(DType::kFloat32, "fp32"), std::pair(DType::kBFloat16, "bf16"),
+        std::pair(DType::kFloat16, "fp16")}) {
+    if (text == NameOf(dtype) || text == alias) return dtype;
   }
-  if (ids.empty())
-    return Error(absl::StatusCode::kNotFound, "no job matches ", Quoted(words[1]),
-                 ": see offloadctl jobs");
-  if (ids.size() > 1) return Invalid("name one of these jobs: ", absl::StrJoin(ids, " "));
+  return Invalid("--dtype: ", Quoted(text), " is not float32, bfloat16 or float16");
+}
+
+StatusOr<Command> Parse(int argc, char** argv) {
+  const option flags[] = {{"address", 1, nullptr, 'a'}, {"json", 0, nullptr, 'j'},
+                          {"force", 0, nullptr, 'f'},   {"dtype", 1, nullptr, 'd'},
+                          {"stage", 1, nullptr, 's'},   {"help", 0, nullptr, 'h'},
+                          {"version", 0, nullptr, 'v'}, {}};
+  Command command;
+  for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
+    if (flag == '?') return Invalid("see offloadctl --help");
+    if (flag == 'a') command.exporting.addresses.emplace_back(optarg);
+    if (flag == 'h') command.print = kUsage;
+    if (flag == 'v') command.print = absl::StrCat("offloadctl ", kVersion, "\n");
+    command.json |= flag == 'j';
+    command.force |= flag == 'f';
+    if (flag == 'd') {
+      ASSIGN_OR_RETURN(command.exporting.dtype, ParseDType(optarg));
+    }
+    int stage = 0;
+    if (flag == 's' && (!absl::SimpleAtoi(optarg, &stage) || stage < 0)) {
+      return Invalid("--stage: ", Quoted(optarg), " is not a model-parallel rank");
+    }
+    if (flag == 's') command.exporting.stage = stage;
+  }
+  command.words = {argv + optind, argv + argc};
+  if (command.exporting.addresses.empty()) command.exporting.addresses.emplace_back();
+  return command;
+}
+
+Status CheckWords(const Command& command) {
+  const struct {
+    const char* name;
+    size_t least, most;
+  } forms[] = {
+      {"status", 1, 1}, {"jobs", 1, 1}, {"inspect", 1, 3}, {"drop", 2, 2}, {"export", 3, 3}};
+  const std::vector<std::string>& words = command.words;
+  if (words.empty()) return Invalid("no command: see offloadctl --help");
+  for (const auto& [name, least, most] : forms) {
+    if (words[0] != name) continue;
+    if (words.size() > most) return Invalid("unexpected argument ", Quoted(words.back()));
+    if (words.size() < least || (least > 1 && (words[1].empty() || words.back().empty()))) {
+      return Invalid(name, " needs more arguments: see offloadctl --help");
+    }
+    return {};
+  }
+  return Invalid("unknown command ", Quoted(words[0]), ": see offloadctl --help");
+}
+
+StatusOr<v1::InspectJobResponse> Inspect(DaemonClient& daemon, std::vector<std::string> words) {
+  words.resize(3);
+  ASSIGN_OR_RETURN(const v1::Job job, daemon.FindJob(words[1]));
   if (!IsUtf8(words[2])) return Invalid("a tensor's name is UTF-8");
   v1::InspectJobRequest request;
-  request.set_id(ids[0]);
+  request.set_id(job.id());
   request.set_tensor(words[2]);
   return daemon.Ask(&Stub::InspectJob, request);
 }
 
-Status Run(const std::vector<std::string>& words, const std::string& address_text, bool json) {
-  const std::string command = words.empty() ? "" : words[0];
-  if (command != "status" && command != "jobs" && command != "inspect") {
-    return Invalid(words.empty() ? "no command" : "unknown command " + Quoted(command),
-                   ": see offloadctl --help");
+StatusOr<v1::DropJobResponse> Drop(DaemonClient& daemon, const Command& command) {
+  ASSIGN_OR_RETURN(const v1::Job job, daemon.FindJob(command.words[1]));
+  v1::DropJobRequest request;
+  request.set_id(job.id());
+  request.set_force(command.force);
+  return daemon.Ask(&Stub::DropJob, request);
+}
+
+Status Run(Command command) {
+  if (!command.print.empty()) {
+    std::cout << command.print;
+    return {};
   }
-  if (words.size() > (command == "inspect" ? 3 : 1))
-    return Invalid("unexpected argument ", Quoted(words.back()));
-  ASSIGN_OR_RETURN(const Address address, FindDaemon(address_text));
-  ASSIGN_OR_RETURN(const Channel channel, Channel::Create(address));
-  Daemon daemon(address, channel);
-  const auto show = [json](const auto& answer) {
-    if (answer.ok()) json ? PrintJson(*answer) : Print(*answer);
+  RETURN_IF_ERROR(CheckWords(command));
+  const auto show = [&](const auto& answer) {
+    if (answer.ok()) command.json ? PrintJson(*answer) : Print(*answer);
     return answer.status();
   };
-  if (command == "status") return show(daemon.Ask(&Stub::GetStatus));
-  if (command == "jobs") return show(daemon.Ask(&Stub::ListJobs));
-  return show(Inspect(daemon, words));
+  const std::string& name = command.words[0];
+  if (name == "export") {
+    command.exporting.source = command.words[1];
+    command.exporting.target = command.words[2];
+    return show(Export(command.exporting));
+  }
+  ASSIGN_OR_RETURN(DaemonClient daemon, DaemonClient::Find(command.exporting.addresses.back()));
+  if (name == "status") return show(daemon.Ask(&Stub::GetStatus));
+  if (name == "jobs") return show(daemon.Ask(&Stub::ListJobs));
+  if (name == "drop") return show(Drop(daemon, command));
+  return show(Inspect(daemon, command.words));
 }
 
 }  // namespace
 }  // namespace offloadd
 
 int main(int argc, char** argv) {
-  const option flags[] = {{"address", 1, nullptr, 'a'},
-                          {"json", 0, nullptr, 'j'},
-                          {"help", 0, nullptr, 'h'},
-                          {"version", 0, nullptr, 'v'},
-                          {}};
-  std::string address;
-  bool json = false;
-  for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
-    switch (flag) {
-      case 'a':
-        address = optarg;
-        break;
-      case 'j':
-        json = true;
-        break;
-      case 'h':
-        std::cout << offloadd::kUsage;
-        return 0;
-      case 'v':
-        std::cout << "offloadctl " << offloadd::kVersion << "\n";
-        return 0;
-      default:
-        std::cerr << "offloadctl: see offloadctl --help\n";
-        return 2;
-    }
-  }
-  const absl::Status status = offloadd::Run({argv + optind, argv + argc}, address, json);
+  const auto command = offloadd::Parse(argc, argv);
+  const absl::Status status = command.ok() ? offloadd::Run(*command) : command.status();
   if (status.ok()) return 0;
   std::cerr << "offloadctl: " << offloadd::Printable(std::string(status.message())) << "\n";
   return absl::IsInvalidArgument(status) ? 2 : 1;

@@ -28,6 +28,8 @@ Json ValueOf(const Message& message, const FieldDescriptor* field) {
     return list;
   }
   switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return get.GetBool(message, field);
     case FieldDescriptor::CPPTYPE_INT32:
       return get.GetInt32(message, field);
     case FieldDescriptor::CPPTYPE_INT64:
@@ -53,17 +55,19 @@ Json ToJson(const Message& message) {
 }
 
 Table JobHeader() {
-  return {{"JOB", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "STEPS", "SKIPPED",
-           "GRAD NORM", "UPDATE"}};
+  return {{"JOB", "NAME", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "NVME", "STEPS",
+           "SKIPPED", "GRAD NORM", "UPDATE"}};
 }
 
 std::string ModelRank(int rank) { return rank == 0 ? "" : StrCat(" (model ", rank, ")"); }
 
 void AddRows(const v1::Job& job, Table& table) {
   for (const v1::Shard& s : job.shards()) {
-    table.push_back({job.id(), job.program(), s.client(),
+    table.push_back({job.id(), job.name().empty() ? "-" : job.name(), job.program(),
+                     s.client().empty() ? "none" : s.client(),
                      StrCat(s.rank(), "/", job.world_size(), ModelRank(s.model_parallel_rank())),
-                     StrCat(s.parameters()), FormatBytes(s.memory_bytes()), StrCat(s.steps()),
+                     StrCat(s.parameters()), FormatBytes(s.memory_bytes()),
+                     s.nvme_bytes() == 0 ? "-" : FormatBytes(s.nvme_bytes()), StrCat(s.steps()),
                      StrCat(s.skipped_steps()), absl::StrFormat("%.4g", s.grad_norm()),
                      absl::StrFormat("%.1f ms", s.update_seconds() * 1e3)});
   }
@@ -77,6 +81,8 @@ void Print(const v1::GetStatusResponse& s) {
        {"threads", StrCat(s.threads(), " (", s.simd(), ")")},
        {"memory", StrCat(FormatBytes(s.memory_used_bytes()), " used, ",
                          FormatBytes(s.memory_available_bytes()), " available ", s.memory_bound())},
+       {"nvme", s.nvme_dir().empty() ? "none" : s.nvme_dir()},
+       {"restart", s.supervised() ? "keeps jobs, through systemd" : "ends all jobs"},
        {"jobs", StrCat(s.jobs())}});
 }
 
@@ -104,6 +110,25 @@ void Print(const v1::InspectJobResponse& job) {
     }
   }
   Print(table);
+}
+
+void Print(const v1::DropJobResponse& dropped) {
+  std::cout << "freed " << dropped.shards() << (dropped.shards() == 1 ? " shard\n" : " shards\n");
+}
+
+void Print(const Exported& e) {
+  std::cout << "wrote " << e.tensors << " tensors of the " << (e.live ? "live job" : "checkpoint")
+            << " at step " << e.step << " to " << Printable(e.path) << " (" << FormatBytes(e.bytes)
+            << ")\n";
+}
+
+void PrintJson(const Exported& e) {
+  const Json json = {{"path", e.path},
+                     {"live", e.live},
+                     {"step", e.step},
+                     {"tensors", e.tensors},
+                     {"bytes", e.bytes}};
+  std::cout << json.dump(2, ' ', true, Json::error_handler_t::replace) << "\n";
 }
 
 void PrintJson(const Message& message) { std::cout << ToJson(message).dump(2, ' ', true) << "\n"; }

@@ -6,6 +6,7 @@
 
 #include <filesystem>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "proto/endpoint.h"
 #include "proto/limits.h"
@@ -47,7 +48,8 @@ std::string DaemonName() {
   std::error_code ignored;
   const std::string identity =
       absl::StrCat(kVersion, host.nodename, ReadSmallFile("/proc/self/cgroup").value_or(""),
-                   fs::read_symlink("/proc/self/ns/cgroup", ignored).string());
+                   fs::read_symlink("/proc/self/ns/cgroup", ignored).string(),
+                   absl::StrJoin(OnDemandFlags(), "\n"));
   return absl::StrCat(absl::Hex(std::hash<std::string>()(identity), absl::kZeroPad16), ".sock");
 }
 
@@ -68,6 +70,18 @@ StatusOr<Address> Address::Resolve(std::string text) {
     return Invalid("the address ", Quoted(text), " is neither unix:PATH nor HOST:PORT");
   }
   return Address{.tcp = text};
+}
+
+std::vector<std::string> OnDemandFlags() {
+  std::vector<std::string> flags;
+  std::error_code ignored;
+  if (const std::string folder = Variable("OFFLOADD_NVME_DIR"); !folder.empty()) {
+    flags.push_back("--nvme-dir=" + fs::absolute(folder, ignored).string());
+  }
+  if (const std::string time = Variable("OFFLOADD_KEEP_JOBS"); !time.empty()) {
+    flags.push_back("--keep-jobs=" + time);
+  }
+  return flags;
 }
 
 std::vector<std::string> OnDemandSockets() {

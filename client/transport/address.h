@@ -21,6 +21,9 @@ struct Address {
   bool on_demand = false;
 };
 
+// What the environment asks of an on-demand daemon. Trainers share one only if they ask the same.
+std::vector<std::string> OnDemandFlags();
+
 // The sockets of this user's on-demand daemons, in any cgroup.
 std::vector<std::string> OnDemandSockets();
 

@@ -32,7 +32,7 @@ std::string DaemonProgram() {
   return "offloadd";
 }
 
-StatusOr<pid_t> Spawn(std::string socket, int error_fd) {
+StatusOr<pid_t> Spawn(const std::string& socket, int error_fd) {
   posix_spawn_file_actions_t files;
   posix_spawnattr_t attributes;
   posix_spawn_file_actions_init(&files);
@@ -46,12 +46,14 @@ StatusOr<pid_t> Spawn(std::string socket, int error_fd) {
   posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
 
-  std::string program = DaemonProgram();
-  char on_demand[] = "--on-demand";
-  char socket_flag[] = "--socket";
-  char* arguments[] = {program.data(), on_demand, socket_flag, socket.data(), nullptr};
+  const std::string program = DaemonProgram();
+  std::vector<std::string> flags = OnDemandFlags();
+  flags.insert(flags.begin(), {program, "--on-demand", "--socket", socket});
+  std::vector<char*> arguments(flags.size() + 1);
+  for (size_t i = 0; i < flags.size(); ++i) arguments[i] = flags[i].data();
   pid_t child = 0;
-  const int error = posix_spawnp(&child, program.c_str(), &files, &attributes, arguments, environ);
+  const int error =
+      posix_spawnp(&child, program.c_str(), &files, &attributes, arguments.data(), environ);
   if (error != 0) return SystemError(error, "cannot start ", Quoted(program));
   return child;
 }

@@ -5,10 +5,7 @@
 #include <memory>
 
 #include "client/device/device.h"
-#include "client/transport/address.h"
-#include "proto/checks.h"
-#include "proto/clock.h"
-#include "proto/handles.h"
+#include "client/transport/line.h"
 
 namespace offloadd {
 
@@ -22,30 +19,29 @@ struct SlotRange {
   int64_t bytes = 0;
 };
 
-// One thread at a time, but for Window and Cancel. A lost connection is kDataLoss, since the daemon
-// frees the shard.
+// One thread at a time, but for Window. It fails as its Line does.
 class Transport {
  public:
+  explicit Transport(std::unique_ptr<Line> line) : line_(std::move(line)) {}
   virtual ~Transport() = default;
+
+  Line& line() const { return *line_; }
+  int64_t epoch() const { return line_->greeting().epoch(); }
 
   // Returns the daemon's refusal as the status.
   virtual Status Call(const wire::Request& request, wire::Reply& reply) = 0;
 
   // Sends an Add, and makes the windows for it. A failure changes nothing.
   virtual Status Add(const wire::Request& add, int64_t largest_slice_bytes) = 0;
-  virtual Status Retract() = 0;
+  virtual Status Retract(int64_t number) = 0;
 
   // Pinned host memory that stands for `slice` while the caller holds `buffer` (below kBuffers).
   virtual char* Window(const SlotRange& slice, int buffer) = 0;
 
-  // Make the daemon's slots equal to a part of a window, and the other way round.
+  // Make the daemon's slots equal to a part of a window, and the other way round. An upload is
+  // made with the next Call, and until then its window must stay as it is.
   virtual Status Upload(const SlotRange& range, const char* window) = 0;
   virtual Status Download(const SlotRange& range, char* window) = 0;
-
-  // Ends the connection, and any call on it.
-  virtual void Cancel() = 0;
-
-  int64_t epoch() const { return epoch_; }
 
  protected:
   struct PinnedMapping {
@@ -53,20 +49,25 @@ class Transport {
     Owned pinning;  // Declared last, so that it goes first.
   };
 
-  Status Open(const wire::Open& open);
-  Status SendRetract();
-  static Status StatusOf(const wire::Reply& reply);
-  static Status Lost(const Address& address, const Status& cause);
+  Status SendRetract(int64_t number) {
+    wire::Request request;
+    wire::Reply reply;
+    request.mutable_retract()->set_number(number);
+    const Status status = Call(request, reply);
+    // An extent that was attached to has state, and stays.
+    return absl::IsFailedPrecondition(status) ? Status() : status;
+  }
 
  private:
-  int64_t epoch_ = 0;
+  const std::unique_ptr<Line> line_;
 };
 
-// Both open the shard. `device` pins their memory and outlives them.
-StatusOr<std::unique_ptr<Transport>> ConnectLocal(const Address& address, const wire::Open& open,
-                                                  Device& device, Seconds timeout);
-StatusOr<std::unique_ptr<Transport>> ConnectRemote(const Address& address, const wire::Open& open,
-                                                   Device& device, Seconds timeout);
+// `device` pins their memory and outlives them.
+std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<Line> line, Device& device);
+std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<Line> line, Device& device);
+
+StatusOr<std::unique_ptr<Transport>> Connect(const Address& address, const wire::Open& open,
+                                             Device& device, Seconds timeout);
 
 }  // namespace offloadd
 

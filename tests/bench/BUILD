@@ -22,6 +22,7 @@ cc_library(
         "//client:no_cuda",
     ],
 ) for name in (
+    "nvme",
     "overlap",
     "transport",
     "update",

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "kernels/adam.h"
-#include "server/extent.h"
 #include "server/host.h"
+#include "server/resources.h"
 #include "tests/bench/bare_shard.h"
 #include "tests/test_daemon.h"
 
@@ -40,52 +40,16 @@ StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots,
   double best = INFINITY;
   for (const bool prefetch : {false, true}) {
     const Clock::time_point start = Clock::now();
-    RETURN_IF_ERROR(pool.Run(parameters / Chunk::kElements, [&](int64_t chunk, int) {
-      const int64_t at = chunk * Chunk::kElements;
+    RETURN_IF_ERROR(pool.Run(parameters / StoreShape::kBlockElements, [&](int64_t chunk) {
+      const int64_t at = chunk * StoreShape::kBlockElements;
       Touch(state.At<Line>(4 * at), state.At<Line>(4 * (parameters + at)),
             state.At<Line>(4 * (2 * parameters + at)), slots.At<Line>(2 * at),
-            Chunk::kElements / 32, prefetch);
+            StoreShape::kBlockElements / 32, prefetch);
       return Status();
     }));
     best = std::min(best, SecondsSince(start));
   }
   return best;
-}
-
-Status DeliverAndPrepare(BareShard& shard, const std::vector<BFloat16>& gradient,
-                         int64_t sequence) {
-  for (const Bucket& bucket : shard.plan.buckets()) {
-    memcpy(shard.transport->Window(bucket.slice, 0), gradient.data(), bucket.slice.bytes);
-  }
-  wire::Request request;
-  wire::Reply reply;
-  request.mutable_deliver()->set_end(shard.plan.segment_count());
-  request.mutable_deliver()->set_number(sequence);
-  RETURN_IF_ERROR(shard.transport->Call(request, reply));
-  request.mutable_prepare()->set_sequence(sequence);
-  request.mutable_prepare()->set_loss_scale(1);
-  wire::Group& group = *request.mutable_prepare()->add_groups();
-  group.set_lr(1e-3);
-  group.set_beta1(0.9);
-  group.set_beta2(0.999);
-  group.set_eps(1e-8);
-  group.set_weight_decay(0.01);
-  group.set_decoupled(true);
-  return shard.transport->Call(request, reply);
-}
-
-StatusOr<double> TimeUpdate(BareShard& shard, int64_t sequence) {
-  wire::Request request;
-  wire::Reply reply;
-  request.mutable_commit()->set_epoch(shard.transport->epoch());
-  request.mutable_commit()->set_sequence(sequence);
-  request.mutable_commit()->set_scale(0.5);
-  request.mutable_commit()->set_updated(Flags(kLayers, 1));
-  const Clock::time_point start = Clock::now();
-  RETURN_IF_ERROR(shard.transport->Call(request, reply));
-  request.mutable_await()->set_end(shard.plan.segment_count());
-  RETURN_IF_ERROR(shard.transport->Call(request, reply));
-  return SecondsSince(start);
 }
 
 Status Measure(int64_t parameters) {

@@ -1,6 +1,7 @@
 """Runs the real daemon and offloadctl."""
 
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -33,6 +34,7 @@ class Daemon:
         with self._log.open("w") as log:
             command = [NATIVE / "offloadd", "--socket", self.socket, *flags]
             self.process = subprocess.Popen(command, stderr=log)
+        self.pid = self.process.pid
         wait_until(lambda: "serves" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         port = re.search(r"and port (\d+)", self.log)
@@ -49,8 +51,11 @@ class Daemon:
         return json.loads(self.ctl(*arguments, "--json").stdout)
 
     def status_bytes(self, field):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+
+    def descriptors(self):
+        return {path: os.readlink(path) for path in Path(f"/proc/{self.pid}/fd").iterdir()}
 
     def __enter__(self):
         return self

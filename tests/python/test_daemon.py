@@ -87,7 +87,7 @@ def test_a_job_that_does_not_fit_is_refused_before_anything_is_allocated():
     huge = torch.nn.Parameter(torch.empty(1_000_000_000, dtype=torch.bfloat16))
     with Daemon("--memory-limit", "4GB") as daemon:
         with pytest.raises(
-            offloadd.CapacityError, match=r"needs 13\.04 GiB.*3\.69 GiB.*--memory-limit"
+            offloadd.CapacityError, match=r"needs 13\.05 GiB.*3\.69 GiB.*--memory-limit"
         ):
             offloadd.AdamW([huge], address=daemon.address)
         params = parameters((10,))

@@ -39,3 +39,18 @@ cc_test(
         "@sys//:gtest_main",
     ],
 )
+
+cc_test(
+    name = "storage_test",
+    srcs = [
+        "faulty_files.cc",
+        "faulty_files.h",
+        "storage_test.cc",
+    ],
+    deps = [
+        "//client:no_cuda",
+        "//client:pipeline",
+        "//tests:test_daemon",
+        "@sys//:gtest_main",
+    ],
+)

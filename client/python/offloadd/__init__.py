@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._errors import CapacityError, ConfigError, DataLossError, Error
+from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
 
 if TYPE_CHECKING:
     from ._data_parallel import DataParallel
@@ -17,6 +17,7 @@ __all__ = [
     "DataLossError",
     "DataParallel",
     "Error",
+    "StorageError",
 ]
 
 # Loaded at first use, so that the two commands start without importing torch.

@@ -45,6 +45,7 @@ class Spec:
     """What cannot change while a job is open."""
 
     name: str
+    alias: str
     group: int
     shape: torch.Size
     dtype: torch.dtype
@@ -54,14 +55,19 @@ class Spec:
 
     @classmethod
     def of(
-        cls, param: torch.Tensor, name: str, group: int, reduce_dtype: torch.dtype | None
+        cls,
+        param: torch.Tensor,
+        name: str,
+        alias: str,
+        group: int,
+        reduce_dtype: torch.dtype | None,
     ) -> "Spec":
         wide = torch.float32 in (reduce_dtype, getattr(param, "grad_dtype", None))
         grad_dtype = torch.float32 if wide else param.dtype
         # Megatron's names.
         flags = _capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
         flags |= _capi.DUPLICATE if getattr(param, "shared", False) is True else 0
-        return cls(name, group, param.shape, param.dtype, grad_dtype, param.device, flags)
+        return cls(name, alias, group, param.shape, param.dtype, grad_dtype, param.device, flags)
 
 
 class Binding:
@@ -83,6 +89,7 @@ class Binding:
             group=spec.group,
             flags=spec.flags,
             weights=self.weights.data_ptr(),
+            alias=spec.alias.encode(),
         )
 
     def has_moved(self) -> bool:

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 import torch
 
 from ._commands import NATIVE
-from ._errors import CapacityError, ConfigError, DataLossError, Error
+from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
 
 ALL = -1
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 STATES = {"master": 1, "exp_avg": 2, "exp_avg_sq": 3}
+STORAGES = {"ram": 0, "nvme": 1, "auto": 2}
+FRESH, LIVE, CHECKPOINT = 0, 1, 2
 
 ReduceScatter = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int32, c_void_p)
 AllGather = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_void_p)
@@ -49,6 +51,10 @@ class Options(_Sized):
         ("timeout_seconds", c_double),
         ("accumulate", c_int32),
         ("watch_weights", c_int32),
+        ("name", c_char_p),
+        ("storage", c_int32),
+        ("resume", c_int32),
+        ("resume_folder", c_char_p),
     )
 
 
@@ -62,6 +68,7 @@ class Tensor(_Sized):
         ("group", c_int32),
         ("flags", c_int64),
         ("weights", c_void_p),
+        ("alias", c_char_p),
     )
 
 
@@ -83,10 +90,11 @@ class StepOptions(_Sized):
         ("group_count", c_int64),
         ("max_grad_norm", c_double),
         ("loss_scale", c_double),
-        ("extra", c_char_p),
+        ("extra", POINTER(ctypes.c_char)),
         ("extra_bytes", c_int64),
         ("stream", c_void_p),
         ("overflowed", c_int64),
+        ("notes", c_char_p),
     )
 
 
@@ -117,7 +125,12 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "write": (c_int64, c_int32, c_void_p),
     "get_steps": (c_int64, POINTER(c_int64)),
     "set_steps": (c_int64, c_int64),
+    "save": (c_char_p, POINTER(StepOptions), POINTER(c_void_p)),
+    "save_wait": (),
+    "load": (c_char_p, c_void_p),
+    "restored": (POINTER(c_int32), POINTER(StepOptions)),
     "close": (),
+    "detach": (),
 }
 
 
@@ -136,5 +149,5 @@ def library() -> ctypes.CDLL:
 
 def error_of(status: int) -> Error:
     """The exception for the call that has just failed on this thread."""
-    kind = {1: ConfigError, 2: CapacityError, 4: DataLossError}.get(status, Error)
+    kind = {1: ConfigError, 2: CapacityError, 4: DataLossError, 7: StorageError}.get(status, Error)
     return kind(library().offload_last_error().decode(errors="replace"))

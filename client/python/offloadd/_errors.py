@@ -11,12 +11,18 @@ class ConfigError(Error, ValueError):
 
 
 class CapacityError(Error):
-    """There is not enough memory. Nothing has changed."""
+    """There is not enough memory, or not enough NVMe. Nothing has changed."""
 
     __module__ = "offloadd"
 
 
 class DataLossError(Error):
-    """The daemon has gone, and the optimizer's state with it."""
+    """The optimizer's state has gone, or is not one whole step."""
+
+    __module__ = "offloadd"
+
+
+class StorageError(Error):
+    """A file could not be read or written, or is damaged. The optimizer has not changed."""
 
     __module__ = "offloadd"

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from . import _binding, _capi
 from ._binding import Binding, Spec
-from ._errors import CapacityError, ConfigError, Error
+from ._errors import CapacityError, ConfigError, Error, StorageError
 from ._ranks import Ranks, broadcast, size_of
 from ._returns import Returns
 
@@ -25,6 +25,15 @@ class Settings:
     model_group: dist.ProcessGroup | None
     bucket_size: int = 0
     overlapped: torch.nn.Module | None = None  # The model whose weights come back after step().
+    storage: str = "ram"
+    name: str | None = None
+    resume: bool | bytes = False  # Or a folder's path.
+
+
+def _weights_arrived(bindings: Collection[Binding]) -> None:
+    for binding in bindings:
+        binding.copy_out()
+    torch.autograd.graph.increment_version([binding.param for binding in bindings])
 
 
 class Job:
@@ -50,13 +59,21 @@ class Job:
             bucket_elements=settings.bucket_size,
             timeout_seconds=max((r.timeout_seconds for r in self._ranks()), default=0),
             watch_weights=True,
+            name=None if settings.name is None else settings.name.encode(),
+            storage=_capi.STORAGES[settings.storage],
+            resume=bool(settings.resume),
+            resume_folder=settings.resume if isinstance(settings.resume, bytes) else None,
         )
         try:
             new, array = self._describe(wanted)
             self._check(self._library.offload_open(options, array, len(new), self._handle))
+            # Where the state came from, until a step or a load makes it this trainer's own.
+            self.resumed_from = self.restored()[0]
+            if self.resumed_from != _capi.FRESH:
+                _weights_arrived(new)
             self._adopt(new)
         except BaseException:
-            self.close()
+            self.close(keep=True)
             raise
         if self._data and self._data.has_twin:
             self._returns.start_helper()
@@ -71,7 +88,7 @@ class Job:
         if status == 0:
             return
         error = _capi.error_of(status)
-        self.healthy &= isinstance(error, (ConfigError, CapacityError))
+        self.healthy &= isinstance(error, (ConfigError, CapacityError, StorageError))
         cause = next((ranks.error for ranks in self._ranks() if ranks.error), None)
         if cause is not None and not isinstance(cause, Exception):
             raise cause
@@ -157,6 +174,7 @@ class Job:
         result = _capi.StepResult()
         self.call("step", options, result)
         sent, self.sent = self.sent, []
+        self.resumed_from = _capi.FRESH
         if not result.skipped:
             everyone = [binding.param for binding in self.bindings.values()]
             torch.autograd.graph.increment_version(everyone if self._data else sent)
@@ -181,13 +199,30 @@ class Job:
         values = values.detach().to("cpu", torch.float32).contiguous()
         self.call("write", binding.index, _capi.STATES[state], values.data_ptr())
 
-    def close(self) -> None:
+    def refresh(self) -> None:
+        self.follow_moves()
+        self.call("refresh", self.stream())
+
+    def load(self, folder: bytes) -> None:
+        self.follow_moves()
+        self.call("load", folder, self.stream())
+        self.sent, self.resumed_from = [], _capi.FRESH
+        _weights_arrived(self.bindings.values())
+
+    def restored(self) -> tuple[int, _capi.StepOptions]:
+        """The source of the state, and its settings, which last until the next call."""
+        source, settings = ctypes.c_int32(), _capi.StepOptions()
+        self.call("restored", source, settings)
+        return source.value, settings
+
+    def close(self, keep: bool) -> None:
+        """With `keep`, a named job's state stays in the daemon."""
         if os.getpid() != self._owner:
             return
         try:
             self._returns.close()
         finally:
-            self._library.offload_close(self._handle)
+            (self._library.offload_detach if keep else self._library.offload_close)(self._handle)
             self._handle = ctypes.c_void_p()
             self.bindings = {}
             for ranks in self._ranks():

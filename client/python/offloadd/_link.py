@@ -18,7 +18,11 @@ from ._state import Groups
 def _close_quietly(job: Job) -> None:
     # The script is over, or has dropped the optimizer. It may be failing for a better reason.
     with contextlib.suppress(Error):
-        job.close()
+        job.close(keep=True)
+
+
+def _alias(group: int, position: int) -> str:
+    return f"group{group}.param{position}"
 
 
 class Link:
@@ -40,7 +44,7 @@ class Link:
         if position < len(names):
             return str(names[position])
         place = self._places.get(id(groups[group]["params"][position]))
-        return place[1] if place else f"group{group}.param{position}"
+        return place[1] if place else _alias(group, position)
 
     def wanted(self, groups: Groups) -> Wanted:
         """The parameters that need state, in forward order as far as it is known."""
@@ -54,10 +58,11 @@ class Link:
                 if key in found or not (trains or key in bound or key in self.carried):
                     continue
                 name = self.name_of(groups, number, position) or "unnamed"
+                alias = _alias(number, position)
                 if name in names:  # Two models' named_parameters(), chained.
-                    name = f"group{number}.param{position}.{name}"
+                    name = f"{alias}.{name}"
                 names.add(name)
-                found[key] = (param, Spec.of(param, name, number, self._reduce_dtype))
+                found[key] = (param, Spec.of(param, name, alias, number, self._reduce_dtype))
         last = (len(self._places), "")
         return sorted(found.values(), key=lambda item: self._places.get(id(item[0]), last)[0])
 
@@ -65,12 +70,26 @@ class Link:
         """Takes order and names from the model, and changes settings."""
         self._places = {id(p): (i, name) for i, (name, p) in enumerate(model.named_parameters())}
         self.settings = dataclasses.replace(self.settings, **changes)
-        if job := self.job:
+        job = self.job
+        if job is None:
+            return
+        if job.resumed_from == _capi.LIVE:  # It keeps the layout that it has in the daemon.
+            fits = job.switch_to(dataclasses.replace(self.settings, bucket_size=0))
+        else:
             have = [(key, binding.spec) for key, binding in job.bindings.items()]
-            if have != [(id(p), spec) for p, spec in self.wanted(groups)] or not job.switch_to(
-                self.settings
-            ):
-                self._set_aside(job)
+            wanted = [(id(p), spec) for p, spec in self.wanted(groups)]
+            fits = have == wanted and job.switch_to(self.settings)
+        if fits:
+            return
+        if job.resumed_from == _capi.FRESH:
+            self._set_aside(job)
+        else:  # Resuming again takes no memory, where carrying the state would take all of it.
+            job.refresh()
+            self._drop_job(keep=job.resumed_from == _capi.LIVE)
+
+    @property
+    def awaits_resume(self) -> bool:
+        return bool(self.settings.resume) and self.job is None and not self.closed
 
     def current(self, groups: Groups) -> Job | None:
         """The job, up to date; None while nothing trains. Collective if anything has changed."""
@@ -90,7 +109,7 @@ class Link:
         return self.job
 
     def load(self, groups: Groups, entries: _state.Entries, number: int) -> None:
-        if self.job is None and not self.closed:
+        if self.job is None and not self.closed and not self.awaits_resume:
             self.carried, self.number = copy.deepcopy(entries), number
             return
         self.carried = entries  # So that frozen parameters with state are admitted.
@@ -101,6 +120,7 @@ class Link:
                 self.carried = {}
         if job:
             job.synchronize()
+            job.resumed_from = _capi.FRESH
             _state.restore(job, entries, number)
 
     @staticmethod
@@ -113,7 +133,10 @@ class Link:
                 f"{spec.name!r} has changed its shape from {list(binding.spec.shape)} to "
                 f"{list(spec.shape)} since it was last updated: make a new optimizer"
             )
-        return dataclasses.replace(spec, name=binding.spec.name) != binding.spec
+        return (
+            dataclasses.replace(spec, name=binding.spec.name, alias=binding.spec.alias)
+            != binding.spec
+        )
 
     def _set_aside(self, job: Job) -> None:
         if job.sent:
@@ -121,6 +144,7 @@ class Link:
                 "a parameter's dtype, device or group changed between backward and step()"
             )
         self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
+        self.settings = dataclasses.replace(self.settings, resume=False)
         self._drop_job()
 
     def _open(self, wanted: Wanted, device: torch.device) -> None:
@@ -130,11 +154,11 @@ class Link:
             _state.restore(self.job, self.carried, self.number)
             self.carried = {}
 
-    def _drop_job(self) -> None:
+    def _drop_job(self, keep: bool = False) -> None:
         job, self.job = self.job, None
         if job:
             self._finalizer.detach()
-            job.close()
+            job.close(keep)
 
     def close(self) -> None:
         self.closed = True

@@ -1,17 +1,20 @@
 """The torch optimizers."""
 
 import contextlib
+import ctypes
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from . import _capi, _ranks, _state
+from . import _capi, _kept, _ranks, _saving, _state
 from ._edit_watch import EditWatch
 from ._errors import ConfigError, Error
 from ._job import Job, Settings
@@ -43,6 +46,23 @@ def _settings_of(group: Mapping[str, Any], number: int) -> _capi.Group:
     )
 
 
+def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
+    if not isinstance(storage, str) or storage not in _capi.STORAGES:
+        raise ConfigError(f'storage must be "ram", "nvme" or "auto", not {storage!r}')
+    if job is not None and not (
+        isinstance(job, str)
+        and job
+        and "\0" not in job
+        and job == job.encode(errors="replace").decode()
+    ):
+        raise ConfigError(f"job must be a name, not {job!r}")
+    if resume is True and job is None:
+        raise ConfigError("resume=True needs the name of the job to resume: job=NAME")
+    if resume is None or isinstance(resume, bool):
+        return bool(resume)
+    return _kept.path_of(resume, "resume, unless True or False,")
+
+
 class Adam(torch.optim.Optimizer):
     """torch.optim.Adam on fp32 master weights, held and updated by the daemon.
 
@@ -53,6 +73,10 @@ class Adam(torch.optim.Optimizer):
         process_group: ranks with equal weights. They average gradients and split the state.
         model_parallel_group: ranks with different weights. They share one norm and one skip.
         reduce_dtype: torch.float32 reduces the gradients of 16-bit weights in fp32.
+        storage: "ram", "nvme", or "auto" for RAM as far as it goes and NVMe for the rest.
+        job: a name. The state then outlives this process, until close().
+        resume: True goes on with the named job if the daemon has it, and sets the weights. A folder
+            takes the newest of that and the checkpoints there.
         address: "unix:PATH" or "HOST:PORT".
 
     `foreach` and `fused` are accepted and have no effect.
@@ -75,6 +99,9 @@ class Adam(torch.optim.Optimizer):
         process_group: dist.ProcessGroup | None = None,
         model_parallel_group: dist.ProcessGroup | None = None,
         reduce_dtype: torch.dtype | None = None,
+        storage: str = "ram",
+        job: str | None = None,
+        resume: bool | str | os.PathLike[str] | None = False,
         address: str | None = None,
         maximize: bool = False,
         amsgrad: bool = False,
@@ -95,7 +122,16 @@ class Adam(torch.optim.Optimizer):
         self._last = LastStep(loss_scale=self._scale.scale)
         self._streamer: Streamer | None = None
         self._edits = EditWatch()
-        self._link = Link(Settings(address, process_group, model_parallel_group), reduce_dtype)
+        settings = Settings(
+            address,
+            process_group,
+            model_parallel_group,
+            storage=storage,
+            name=job,
+            resume=_check_job(storage, job, resume),
+        )
+        self._link = Link(settings, reduce_dtype)
+        self._resume_due = bool(settings.resume)
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -123,7 +159,35 @@ class Adam(torch.optim.Optimizer):
         job = self._link.current(self.param_groups)
         if job and self._streamer:
             self._streamer.watch(job)
+        if job and self._resume_due:
+            self._resume_due = False
+            if job.resumed_from != _capi.FRESH:
+                self._take_restored(job)
         return job
+
+    def _take_restored(self, job: Job) -> None:
+        kept, result = _kept.Kept.of(job.restored()[1]), _capi.StepResult()
+        job.call("last_step", result)
+        kept.apply_to(self.param_groups)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] |= self._decoupled
+        self._scale = self._scale.loaded(kept.loss_scale)
+        if kept.stepping and kept.loss_scale:
+            with contextlib.suppress(
+                Error
+            ):  # At the lowest scale. The next overflow says so again.
+                self._scale.update(overflow=bool(result.skipped))
+        self._last = LastStep(
+            result.number, result.grad_norm, bool(result.skipped), self._scale.scale, kept.extra
+        )
+        self._note_state()
+
+    def _check_resumed(self) -> None:
+        if self._link.awaits_resume:
+            raise ConfigError(
+                "the job has not resumed yet, since its ranks or weights were not known when the "
+                "optimizer was made: wrap the model in DataParallel first, or give process_group"
+            )
 
     def _clip_norm(self) -> float:
         if self.max_grad_norm in (None, 0, math.inf):
@@ -151,6 +215,7 @@ class Adam(torch.optim.Optimizer):
     @property
     def last_step(self) -> LastStep:
         """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra` and `seconds`."""
+        self._check_resumed()
         if self._link.job:
             result = _capi.StepResult()
             with contextlib.suppress(Error):  # After a failure, what was last known.
@@ -177,7 +242,8 @@ class Adam(torch.optim.Optimizer):
         if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
             raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
         extra = None if extra is None else bytes(extra)
-        options = self._step_options(extra)
+        self._check_resumed()
+        options = self._step_options(extra, stepping=True)
         job = self._job()
         if job is None:
             return loss
@@ -199,17 +265,19 @@ class Adam(torch.optim.Optimizer):
             self._note_state()
         return loss
 
-    def _step_options(self, extra: bytes | None) -> _capi.StepOptions:
+    def _step_options(self, extra: bytes | None, stepping: bool) -> _capi.StepOptions:
         groups = [_settings_of(group, number) for number, group in enumerate(self.param_groups)]
         grad_scale = getattr(self, "grad_scale", None)  # GradScaler sets this and found_inf.
+        noted = not stepping or self._link.settings.name is not None
         return _capi.StepOptions(
             groups=(_capi.Group * len(groups))(*groups),
             group_count=len(groups),
             max_grad_norm=self._clip_norm(),
             loss_scale=self._scale.scale * (1 if grad_scale is None else float(grad_scale)),
-            extra=extra,
+            extra=ctypes.cast(ctypes.c_char_p(extra), ctypes.POINTER(ctypes.c_char)),
             extra_bytes=len(extra or b""),
             overflowed=bool(getattr(self, "found_inf", False)),
+            notes=_kept.notes_of(self.param_groups, self._scale, stepping) if noted else None,
         )
 
     def _send_and_step(self, job: Job, options: _capi.StepOptions) -> _capi.StepResult:
@@ -239,11 +307,12 @@ class Adam(torch.optim.Optimizer):
             self._link.job.synchronize()
 
     def close(self) -> None:
-        """Waits for the weights, then frees the daemon's state."""
+        """Waits for the weights and for a save, then frees the daemon's state."""
         try:
             if self._link.job and self._link.job.healthy:
                 self.synchronize()
-            self._last = self.last_step
+            if self._link.job:
+                self._last = self.last_step
         finally:
             if self._streamer:
                 self._streamer.detach()
@@ -254,9 +323,37 @@ class Adam(torch.optim.Optimizer):
     def _refreshed_job(self) -> Job | None:
         job = self._job()
         if job:
-            job.follow_moves()
-            job.call("refresh", job.stream())
+            job.refresh()
         return job
+
+    def save(self, folder: str | os.PathLike[str], wait: bool = True) -> Future[None] | None:
+        """Writes a checkpoint, which replaces one in `folder` only once it is whole. Collective.
+
+        With `wait=False` it returns a future, and the next forward and backward run meanwhile.
+        """
+        path = _kept.path_of(folder, "folder")
+        job = self._refreshed_job()
+        if job is None:
+            raise ConfigError("there is nothing to save: no parameter is trainable")
+        settings = self._step_options(self._last.extra, stepping=False)
+        if not wait:
+            return _saving.start(job, path, settings)
+        job.call("save", path, settings, None)
+        return None
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Takes the state, the groups' settings and the model's weights from a checkpoint.
+
+        Collective. If it fails, nothing has changed.
+        """
+        path = _kept.path_of(folder, "folder")
+        job = self._job()
+        if job is None:
+            raise ConfigError("there is nothing to load into: no parameter is trainable")
+        job.load(path)
+        if self._streamer:
+            self._streamer.discard()
+        self._take_restored(job)
 
     def read(self, param: torch.Tensor, state: str) -> torch.Tensor:
         """A copy of the parameter's whole "master", "exp_avg" or "exp_avg_sq", in fp32 on the CPU.

@@ -1,0 +1,185 @@
+#include "client/ctl/export.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+
+#include "client/ctl/daemon.h"
+#include "client/ctl/weights_file.h"
+#include "client/transport/shard_reader.h"
+#include "proto/limits.h"
+#include "storage/checkpoint_reader.h"
+
+namespace offloadd {
+namespace {
+
+constexpr Seconds kTimeout(1800);
+
+StatusOr<std::pair<int, int>> StagesOf(const ExportOptions& options, int count) {
+  if (!options.stage) return std::pair(0, count);
+  if (*options.stage >= count) return Invalid("--stage must be below ", count);
+  return std::pair(*options.stage, *options.stage + 1);
+}
+
+StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file) {
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(options.source));
+  const std::vector<Stage>& stages = reader.manifest().stages;
+  ASSIGN_OR_RETURN(const auto chosen, StagesOf(options, static_cast<int>(stages.size())));
+  std::vector<wire::Tensor> tensors;
+  for (int s = chosen.first; s < chosen.second; ++s) {
+    RETURN_IF_ERROR(reader.SelectStage(s));  // This vouches for the shapes.
+    tensors.insert(tensors.end(), stages[s].tensors.begin(), stages[s].tensors.end());
+  }
+  RETURN_IF_ERROR(file.Create(options.target, tensors, options.dtype));
+  std::vector<char> floats(kMaxFetchElements * 4);
+  for (int64_t s = chosen.first, first = 0; s < chosen.second;
+       first += std::ssize(stages[s++].tensors)) {
+    RETURN_IF_ERROR(reader.SelectStage(s));
+    for (int64_t t = 0; t < std::ssize(stages[s].tensors); ++t) {
+      ASSIGN_OR_RETURN(const int64_t elements, CheckTensor(stages[s].tensors[t]));
+      for (int64_t at = 0; at < elements; at += kMaxFetchElements) {
+        const int64_t count = std::min(kMaxFetchElements, elements - at);
+        RETURN_IF_ERROR(reader.Read(t, 0, at, count, floats.data()));
+        RETURN_IF_ERROR(file.Write(first + t, at, floats.data(), count));
+      }
+    }
+  }
+  return reader.manifest().steps;
+}
+
+struct LiveShard {
+  Status Borrow() {
+    reader = {};
+    ASSIGN_OR_RETURN(reader, ShardReader::Open(address, which, kTimeout));
+    return {};
+  }
+
+  // Copies the next values into the file. Returns whether there are more.
+  StatusOr<bool> CopySome(WeightsFile& file) {
+    if (segment == layout.segments_size()) return false;
+    ASSIGN_OR_RETURN(std::string_view values, reader.Next(1));
+    if (values.empty()) return absl::DataLossError("a shard ended early");
+    while (!values.empty() && segment < layout.segments_size()) {
+      const wire::Segment& s = layout.segments(segment);
+      const int64_t count = std::min(s.count() - done, std::ssize(values) / 4);
+      RETURN_IF_ERROR(
+          file.Write(first_tensor + s.tensor(), s.offset() + done, values.data(), count));
+      values.remove_prefix(count * 4);
+      done = (done + count) % s.count();
+      segment += done == 0 ? 1 : 0;
+    }
+    if (segment == layout.segments_size()) reader = {};
+    return true;
+  }
+
+  Address address;
+  wire::Open which;
+  ShardReader reader;
+  wire::Add layout;
+  int64_t first_tensor = 0;  // In the file.
+  int segment = 0;
+  int64_t done = 0;  // Of that segment.
+};
+
+using LiveShards = std::map<std::pair<int, int>, LiveShard>;  // By stage and rank.
+
+StatusOr<LiveShards> FindShards(const ExportOptions& options) {
+  LiveShards shards;
+  std::string word = options.source;
+  for (const std::string& address : options.addresses) {
+    ASSIGN_OR_RETURN(DaemonClient daemon, DaemonClient::Find(address));
+    ASSIGN_OR_RETURN(const v1::Job job, daemon.FindJob(word));
+    word = job.id();
+    for (const v1::Shard& shard : job.shards()) {
+      if (options.stage.value_or(shard.model_parallel_rank()) != shard.model_parallel_rank())
+        continue;
+      LiveShard& live = shards[{shard.model_parallel_rank(), shard.rank()}];
+      live.address = daemon.address();
+      live.which.set_job_id(strtoull(job.id().c_str(), nullptr, 16));
+      live.which.set_rank(shard.rank());
+      live.which.set_model_parallel_rank(shard.model_parallel_rank());
+    }
+  }
+  if (shards.empty()) return Invalid("these daemons hold no shard of that stage");
+  return shards;
+}
+
+// A lease holds its shard's next update, and so the job. Shards that lag are one commit behind.
+StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards) {
+  for (auto& [seat, shard] : shards) RETURN_IF_ERROR(shard.Borrow());
+  const wire::Open job = shards.begin()->second.reader.standing().open();
+  ASSIGN_OR_RETURN(const auto stages, StagesOf(options, std::max(job.model_parallel_size(), 1)));
+  for (int stage = stages.first; stage < stages.second; ++stage) {
+    for (int rank = 0; rank < job.world_size(); ++rank) {
+      if (shards.contains({stage, rank})) continue;
+      return Invalid("rank ", rank, " of stage ", stage,
+                     " is on another daemon: give --address for each of the job's");
+    }
+  }
+  const auto sequence = [](const auto& entry) { return entry.second.reader.standing().sequence(); };
+  for (const Clock::time_point start = Clock::now();; usleep(1000)) {
+    const auto [behind, ahead] = std::ranges::minmax_element(shards, {}, sequence);
+    if (sequence(*behind) == sequence(*ahead)) break;
+    if (SecondsSince(start) > 20) {
+      return absl::FailedPreconditionError(
+          "the shards are at different steps: resume the job first");
+    }
+    RETURN_IF_ERROR(behind->second.Borrow());
+  }
+  for (const auto& [seat, shard] : shards) {
+    const wire::Standing& standing = shard.reader.standing();
+    if (!standing.has_state()) return absl::FailedPreconditionError("the job has not stepped yet");
+    if (!standing.damage().empty())
+      return absl::FailedPreconditionError("the job cannot be read: " + standing.damage());
+  }
+  return shards.begin()->second.reader.standing().steps();
+}
+
+StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, WeightsFile& file) {
+  ASSIGN_OR_RETURN(const int64_t step, BorrowOneStep(options, shards));
+  std::vector<wire::Tensor> tensors;
+  int64_t first = 0;
+  for (auto& [seat, shard] : shards) {
+    std::vector<int64_t> steps;
+    RETURN_IF_ERROR(shard.reader.Describe(shard.layout, steps));
+    const auto& listed = shard.layout.tensors();
+    if (seat.second == 0) {
+      first = std::ssize(tensors);
+      tensors.insert(tensors.end(), listed.begin(), listed.end());
+    }
+    if (first + listed.size() != std::ssize(tensors))
+      return absl::DataLossError("the shards' tensors differ");
+    shard.first_tensor = first;
+    shard.layout.clear_tensors();
+  }
+  RETURN_IF_ERROR(file.Create(options.target, tensors, options.dtype));
+  // In turns, since a reader that stands still is failed.
+  for (bool more = true; std::exchange(more, false);) {
+    for (auto& [seat, shard] : shards) {
+      ASSIGN_OR_RETURN(const bool copied, shard.CopySome(file));
+      more |= copied;
+    }
+  }
+  return step;
+}
+
+}  // namespace
+
+StatusOr<Exported> Export(const ExportOptions& options) {
+  std::error_code ignored;
+  const std::filesystem::path source = options.source;
+  StatusOr<LiveShards> shards = absl::NotFoundError("");
+  if (!std::filesystem::exists(source / kManifestName, ignored)) {
+    shards = FindShards(options);
+    const bool is_path = exists(source, ignored) || source.has_parent_path();
+    if (!shards.ok() && !is_path) return shards.status();
+  }
+  WeightsFile file;
+  const bool live = shards.ok();
+  ASSIGN_OR_RETURN(const int64_t step, live ? FromJob(options, *std::move(shards), file)
+                                            : FromCheckpoint(options, file));
+  RETURN_IF_ERROR(file.Finish());
+  return Exported{file.path(), live, step, file.tensors(), file.bytes()};
+}
+
+}  // namespace offloadd

@@ -1,0 +1,174 @@
+// Saving a job, and loading one.
+#include <cmath>
+#include <filesystem>
+
+#include "client/job.h"
+#include "client/match.h"
+#include "proto/text.h"
+
+namespace offloadd {
+namespace {
+
+// By now the state is partly overwritten, so a read that fails is worth another try.
+constexpr int kReadTries = 3;
+
+// A save goes on while the trainer may change its working folder.
+StatusOr<std::string> AbsolutePath(const char* folder) {
+  if (folder == nullptr || *folder == '\0') return Invalid("the checkpoint's folder has no name");
+  std::error_code error;
+  const auto path = std::filesystem::absolute(folder, error);
+  if (error) return FileError(error.value(), "find", folder);
+  return path.string();
+}
+
+}  // namespace
+
+Status Job::BeginCheckpointCall(Council::Intent intent) {
+  if (rig_->lockstep() && outbound_.in_pass()) {
+    return Invalid("a checkpoint cannot be saved or loaded inside a backward pass");
+  }
+  RETURN_IF_ERROR(inbound_.Drain());
+  RETURN_IF_ERROR(rig_->AwaitCourier());
+  if (saving_) std::exchange(saving_, nullptr)->Wait().IgnoreError();
+  return council_.Agree(rig_->model(), council_.Announce(intent).status());
+}
+
+StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
+                                            const std::optional<StatusOr<StepOptions>>& given) {
+  RETURN_IF_ERROR(BeginCheckpointCall(Council::Intent::kSave));
+  const auto folder = AbsolutePath(where);
+  Status status = folder.status();
+  if (given) status.Update(given->ok() ? CheckPrepare((*given)->prepare, 0) : given->status());
+  RETURN_IF_ERROR(council_.AgreeAll(status));
+  wire::Prepare settings = given ? (*given)->prepare : settings_;
+  Complete(settings);
+
+  CheckpointWriter::Seat seat = {rig_->model().rank(), rig_->data().rank()};
+  ASSIGN_OR_RETURN(const Council::Grid ranks, council_.GatherAll(""));
+  for (const auto& stage : ranks) seat.stage_sizes.push_back(std::ssize(stage));
+  auto writer = std::make_unique<CheckpointWriter>(*folder, std::move(seat), rig_->timeout());
+  const auto begun = writer->Begin();
+  RETURN_IF_ERROR(council_.AgreeAll(begun.status()));
+  ASSIGN_OR_RETURN(const Council::Grid names, council_.GatherAll(*begun));
+
+  wire::Open mine = identity_;
+  mine.set_epoch(rig_->transport().epoch());
+  status = writer->Join(names[0][0]);
+  auto reader = ShardReader::Open(rig_->transport().line().address(), mine, rig_->timeout());
+  status.Update(reader.status());
+  status = council_.AgreeAll(SaveFailure(*folder, status));
+  if (!status.ok()) return writer->Conclude(status);
+  return saving_ = std::make_shared<Saving>(*std::move(reader), std::move(writer),
+                                            std::move(settings), *folder);
+}
+
+StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
+                                           std::span<const TensorSpec> tensors) const {
+  ASSIGN_OR_RETURN(const std::string folder, AbsolutePath(where));
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
+  const std::string source = "the checkpoint in " + Quoted(folder);
+  const std::vector<Stage>& stages = reader.manifest().stages;
+  if (std::ssize(stages) != rig_->model().size()) {
+    return Invalid(source, " was saved by ", stages.size(), " model-parallel ranks, not ",
+                   rig_->model().size());
+  }
+  ASSIGN_OR_RETURN(auto index,
+                   MatchTensors(tensors, stages[rig_->model().rank()].tensors, source, false));
+  RETURN_IF_ERROR(reader.SelectStage(rig_->model().rank()));
+  return Loading{std::move(reader), std::move(index)};
+}
+
+// Reads all that this rank will load, so that damage is found while the job is still untouched.
+Status Job::Verify(Loading& loading, wire::Restore& restore) {
+  const Manifest& manifest = loading.reader.manifest();
+  const Stage& stage = manifest.stages[rig_->model().rank()];
+  restore.set_steps(manifest.steps);
+  restore.set_skipped_steps(manifest.skipped_steps);
+  *restore.mutable_settings() = stage.settings;
+  ASSIGN_OR_RETURN(*restore.mutable_settings()->mutable_extra(),
+                   loading.reader.ReadExtra(rig_->data().rank() % std::ssize(stage.ranks)));
+  std::vector<char> scratch(WriteBatch::kMostElements * 4);
+  for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
+    const int64_t saved = loading.saved_index[tensor];
+    restore.add_tensor_steps(stage.tensor_steps[saved]);
+    RETURN_IF_ERROR(
+        state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) -> Status {
+          for (int state = 0; state < kStates; ++state) {
+            RETURN_IF_ERROR(loading.reader.Read(saved, state, element, count, scratch.data()));
+          }
+          return {};
+        }));
+  }
+  return {};
+}
+
+Status Job::Overwrite(Loading& loading) {
+  WriteBatch batch(*rig_);
+  for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
+    const auto copy = [&](int64_t segment, int64_t offset, int64_t element,
+                          int64_t count) -> Status {
+      for (int state = 0; state < kStates; ++state) {
+        const auto which = static_cast<wire::State>(wire::STATE_MASTER + state);
+        ASSIGN_OR_RETURN(char* to,
+                         batch.Add(segment, which, offset, count, DType::kFloat32, false));
+        Status status = absl::UnknownError("");
+        for (int tries = 0; tries < kReadTries && !status.ok(); ++tries) {
+          status = loading.reader.Read(loading.saved_index[tensor], state, element, count, to);
+        }
+        RETURN_IF_ERROR(status);
+      }
+      return {};
+    };
+    RETURN_IF_ERROR(state_.ForEachRun(tensor, copy));
+  }
+  return batch.Flush();
+}
+
+Status Job::Load(const char* folder, Stream stream) {
+  RETURN_IF_ERROR(BeginCheckpointCall(Council::Intent::kLoad));
+  auto loading = OpenCheckpoint(folder, plan_.tensors());
+  wire::Request request;
+  RETURN_IF_ERROR(council_.AgreeAll(loading.ok() ? Verify(*loading, *request.mutable_restore())
+                                                 : loading.status()));
+  RETURN_IF_ERROR(outbound_.Discard(0, plan_.tensor_count()));
+  Status status = Overwrite(*loading);
+  if (IsRefusal(status)) {
+    status =
+        Error(absl::StatusCode::kDataLoss, status.message(),
+              ". It was whole a moment before, so the job is now half loaded and cannot go on");
+  }
+  RETURN_IF_ERROR(council_.AgreeAll(status));
+  RETURN_IF_ERROR(council_.AgreeAll(Fatal(rig_->Call(request).status())));
+  RETURN_IF_ERROR(rig_->FollowCaller(stream));
+  RETURN_IF_ERROR(watch_.Scan(edited_));
+  ASSIGN_OR_RETURN(wire::Standing standing, Restock(false));
+  return ReturnWeights(std::move(standing), OFFLOAD_CHECKPOINT);
+}
+
+StatusOr<wire::Standing> Job::Restock(bool take_over) {
+  wire::Request request;
+  request.mutable_restock()->set_take_over(take_over);
+  auto reply = rig_->Call(request);
+  RETURN_IF_ERROR(council_.AgreeAll(Fatal(reply.status())));
+  return std::move(*reply->mutable_standing());
+}
+
+// Brings back the weights that Restock has put in the slots, and goes on from the daemon's step.
+Status Job::ReturnWeights(wire::Standing standing, offload_source source) {
+  source_ = source;
+  sequence_ = standing.sequence();
+  settings_ = std::move(*standing.mutable_last());
+  edits_weights_ = settings_.edits_weights();
+  has_stepped_ = just_resumed_ = false;
+  last_step_ = {.number = standing.steps(),
+                .skipped = std::isfinite(standing.grad_norm()) ? 0 : 1,
+                .grad_norm = standing.grad_norm()};
+  outbound_.set_deliveries(standing.deliveries());
+  outbound_.SuggestOrder({settings_.bucket_order().begin(), settings_.bucket_order().end()});
+  std::ranges::fill(edited_, 0);
+  std::ranges::fill(master_written_, 0);
+  inbound_.Start(Flags(plan_.tensor_count(), 1), true);
+  return Fatal(inbound_.Drain());
+}
+
+}  // namespace offloadd

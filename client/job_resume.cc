@@ -1,0 +1,153 @@
+// Opening a job that may have run before: from its live state, from a checkpoint, or afresh.
+#include "client/job.h"
+#include "client/match.h"
+#include "proto/log.h"
+#include "proto/text.h"
+
+namespace offloadd {
+
+void Job::Report(const std::string& line) const {
+  if (rig_->data().rank() != 0 || rig_->model().rank() != 0) return;
+  Log(options_.name.empty() ? "the job" : "job " + Quoted(options_.name), " ", line);
+}
+
+Status Job::Resume(Tensors tensors) {
+  RETURN_IF_ERROR(council_.AgreeAll(CheckTensors(tensors)));
+  ASSIGN_OR_RETURN(const Survey survey, SurveyDaemons());
+  ASSIGN_OR_RETURN(const Found found, FindCheckpoint());
+  if (survey.usable()) {
+    RETURN_IF_ERROR(Attach(*std::move(tensors), survey));
+  } else {
+    RETURN_IF_ERROR(StartOver(std::move(tensors), survey, found));
+  }
+  if (!found.folder.empty() && (!survey.usable() || found.steps > last_step_.number)) {
+    RETURN_IF_ERROR(Load(found.folder.c_str(), options_.stream));
+    Report(absl::StrCat("resumes at step ", last_step_.number, " from the checkpoint in ",
+                        Quoted(found.folder)));
+  } else if (survey.usable()) {
+    Report(absl::StrCat("resumes at step ", last_step_.number, " from the daemon's live state"));
+  } else {
+    Report(absl::StrCat(
+        "starts afresh: there is no ", options_.attach ? "live state" : "",
+        options_.attach && !options_.resume_folder.empty() ? " and no " : "",
+        options_.resume_folder.empty() ? "" : "checkpoint in " + Quoted(options_.resume_folder)));
+  }
+  just_resumed_ = source_ != OFFLOAD_FRESH;
+  return {};
+}
+
+// Each rank fences its own shard before it reports, so once all have, no shard can move on.
+StatusOr<Survey> Job::SurveyDaemons() {
+  if (!options_.attach) return Survey();
+  attached_ = true;
+  RETURN_IF_ERROR(council_.AgreeAll(Connect(wire::MODE_ATTACH)));
+  wire::Reply mine = rig_->transport().line().greeting();
+  if (mine.has_standing()) {
+    mine.mutable_standing()->clear_updated();
+    if (mine.standing().has_prepared()) mine.mutable_standing()->mutable_prepared()->Clear();
+  } else {
+    rig_->set_transport(nullptr);
+  }
+  ASSIGN_OR_RETURN(const Council::Grid replies, council_.GatherAll(mine.SerializeAsString()));
+  return Survey::Of(replies);
+}
+
+StatusOr<Job::Found> Job::FindCheckpoint() {
+  if (options_.resume_folder.empty()) return Found();
+  std::string mine;
+  const auto look = [&]() -> Status {
+    ASSIGN_OR_RETURN(const std::string folder,
+                     CheckpointReader::FindNewest(options_.resume_folder));
+    if (folder.empty()) return {};
+    ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(folder));
+    AppendBytes(mine, reader.manifest().steps);
+    mine += folder;
+    return {};
+  };
+  const bool leads = rig_->data().rank() == 0 && rig_->model().rank() == 0;
+  RETURN_IF_ERROR(council_.AgreeAll(leads ? look() : Status()));
+  ASSIGN_OR_RETURN(const Council::Grid all, council_.GatherAll(mine));
+  std::string_view found = all[0][0];
+  if (found.empty()) return Found();
+  const auto steps = TakeBytes<int64_t>(found);
+  return Found{std::string(found), steps};
+}
+
+Status Job::StartOver(Tensors tensors, const Survey& survey, const Found& found) {
+  if (survey.exists && found.folder.empty()) {
+    return Error(
+        absl::StatusCode::kDataLoss, "job ", Quoted(options_.name), " cannot resume: ", survey.flaw,
+        ". Start the same ranks on the same nodes, resume from a folder of checkpoints, or "
+        "free the job on each node (offloadctl drop) to start afresh");
+  }
+  if (survey.exists) {
+    RETURN_IF_ERROR(council_.AgreeAll(OpenCheckpoint(found.folder.c_str(), *tensors).status()));
+    Report("has live state that cannot be used, and is dropped: " + survey.flaw);
+  }
+  rig_->set_transport(nullptr);
+  attached_ = false;
+  return OpenNew(std::move(tensors), options_.attach ? wire::MODE_REPLACE : wire::MODE_CREATE);
+}
+
+// Nobody commits before all have voted, so a shard that lags still has its gradients and settings.
+Status Job::RollForward(const Survey& survey) {
+  const wire::Standing mine = rig_->transport().line().greeting().standing();
+  sequence_ = mine.sequence();
+  if (!survey.lagging) return {};
+  const bool lags = sequence_ < survey.leader.sequence();
+  ASSIGN_OR_RETURN(const auto all, council_.GatherUneven(rig_->data(), lags ? mine.prepared().sent()
+                                                                            : mine.updated()));
+  if (!lags) return {};
+  Log("rank ", rig_->data().rank(), " finishes the step that its last trainer had voted on");
+  Flags sent = mine.prepared().sent();
+  for (const Flags& theirs : all) {
+    for (size_t t = 0; t < std::min(sent.size(), theirs.size()); ++t) sent[t] |= theirs[t];
+  }
+  return Fatal(Commit(mine.prepared(), std::move(sent), survey.leader.grad_norm()).status());
+}
+
+Status Job::Attach(std::vector<TensorSpec> tensors, const Survey& survey) {
+  identity_.set_job_id(survey.leader.open().job_id());
+  RETURN_IF_ERROR(council_.AgreeAll(RollForward(survey)));
+  ASSIGN_OR_RETURN(wire::Standing standing, Restock(true));
+  plan_.set_bucket_elements(standing.open().bucket_elements());
+  RETURN_IF_ERROR(council_.Agree(rig_->model(), AdoptPlan(std::move(tensors), standing.extents())));
+  if (options_.accumulate) {
+    wire::Request request;
+    request.mutable_reserve();
+    RETURN_IF_ERROR(council_.AgreeAll(rig_->Call(request).status()));
+  }
+  RETURN_IF_ERROR(rig_->FollowCaller(options_.stream));
+  return ReturnWeights(std::move(standing), OFFLOAD_LIVE);
+}
+
+// Lays the caller's tensors out as the daemon has them, whatever their order and however they were
+// added.
+Status Job::AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents) {
+  std::vector<wire::Tensor> stored;
+  std::vector<size_t> ends;
+  const auto match = [&]() -> Status {
+    wire::Request request;
+    for (int64_t extent = 0; extent < extents; ++extent) {
+      request.mutable_describe()->set_extent(extent);
+      ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
+      stored.insert(stored.end(), reply.add().tensors().begin(), reply.add().tensors().end());
+      ends.push_back(stored.size());
+    }
+    const std::string source = "the live state of job " + Quoted(options_.name);
+    ASSIGN_OR_RETURN(plan_index_, MatchTensors(tensors, stored, source, true));
+    return {};
+  };
+  RETURN_IF_ERROR(council_.Agree(rig_->data(), match()));
+  std::vector<TensorSpec> ordered(tensors.size());
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    ordered[plan_index_[t]] = std::move(tensors[t]);
+    ordered[plan_index_[t]].description = std::move(stored[plan_index_[t]]);
+  }
+  const auto at = [&](int64_t index) { return std::make_move_iterator(ordered.begin() + index); };
+  for (const size_t end : ends) RETURN_IF_ERROR(Extend({at(plan_.tensor_count()), at(end)}));
+  PlanGrew();
+  return {};
+}
+
+}  // namespace offloadd

@@ -1,0 +1,19 @@
+#ifndef CLIENT_MATCH_H_
+#define CLIENT_MATCH_H_
+
+#include <span>
+
+#include "client/plan.h"
+
+namespace offloadd {
+
+// For each of `ours`, the index of the saved tensor that is its own. They pair by name, or by alias
+// if one side has only aliases for names. Refuses with the tensors that are missing, left over or
+// different. `source` names the saved state, and `exact` asks for equal dtypes too.
+StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
+                                            std::span<const wire::Tensor> saved,
+                                            const std::string& source, bool exact);
+
+}  // namespace offloadd
+
+#endif  // CLIENT_MATCH_H_

@@ -1,0 +1,87 @@
+"""What an optimizer keeps beside its tensors, with a step or in a checkpoint."""
+
+import ctypes
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _capi
+from ._errors import ConfigError
+from ._loss_scale import LossScale
+from ._state import Groups
+
+FORMAT_VERSION = 1
+
+
+def path_of(folder: object, what: str) -> bytes:
+    if not isinstance(folder, (str, bytes, os.PathLike)) or not os.fspath(folder):
+        raise ConfigError(f"{what} must be a folder's path, not {folder!r}")
+    if b"\0" in (path := os.fsencode(folder)):
+        raise ConfigError(f"{what} holds a NUL character")
+    return os.path.join(os.getcwdb(), path)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(_is_plain(item) for item in value)
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return value is None or isinstance(value, (bool, int, float, str))
+
+
+def notes_of(groups: Groups, scale: LossScale, stepping: bool) -> bytes:
+    """`stepping`: the scale is from before a step, whose outcome must still be applied to it."""
+    plain = [
+        {k: v for k, v in group.items() if k not in ("params", "param_names") and _is_plain(v)}
+        for group in groups
+    ]
+    notes = {"python": FORMAT_VERSION, "groups": plain, "stepping": stepping}
+    if scale.dynamic:
+        notes["loss_scale"] = scale.state()
+    return json.dumps(notes, default=lambda tensor: tensor.item(), skipkeys=True).encode()
+
+
+def _parse(notes: bytes | None) -> Mapping[str, Any]:
+    """A C program's notes are its own affair."""
+    try:
+        parsed = json.loads(notes or b"{}")
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) and "python" in parsed else {}
+
+
+@dataclass(frozen=True)
+class Kept:
+    groups: Groups
+    loss_scale: Mapping[str, float] | None
+    stepping: bool
+    extra: bytes | None
+
+    @classmethod
+    def of(cls, settings: _capi.StepOptions) -> "Kept":
+        notes = _parse(settings.notes)
+        groups = notes.get("groups") or [
+            {
+                "lr": group.lr,
+                "betas": (group.beta1, group.beta2),
+                "eps": group.eps,
+                "weight_decay": group.weight_decay,
+                "maximize": bool(group.maximize),
+                "decoupled_weight_decay": not group.l2_decay,
+            }
+            for group in settings.groups[: settings.group_count]
+        ]
+        extra = ctypes.string_at(settings.extra, settings.extra_bytes) or None
+        return cls(groups, notes.get("loss_scale"), notes.get("stepping", False), extra)
+
+    def apply_to(self, groups: Groups) -> None:
+        for group, saved in zip(groups, self.groups, strict=False):
+            for key, value in saved.items():
+                if isinstance(group.get(key), torch.Tensor):
+                    group[key].fill_(value)
+                else:
+                    group[key] = tuple(value) if isinstance(group.get(key), tuple) else value

@@ -1,0 +1,56 @@
+#include "client/survey.h"
+
+namespace offloadd {
+namespace {
+
+std::string FlawOf(const wire::Reply& reply, const wire::Standing& leader, int64_t stages,
+                   int64_t ranks) {
+  const wire::Standing& mine = reply.standing();
+  if (!reply.has_standing()) return "finds no state for it on its node";
+  if (mine.open().world_size() != ranks || mine.open().model_parallel_size() != stages) {
+    return absl::StrCat("finds that it was made for ", mine.open().world_size(),
+                        " data-parallel and ", mine.open().model_parallel_size(),
+                        " model-parallel ranks, not ", ranks, " and ", stages);
+  }
+  if (mine.open().job_id() != leader.open().job_id()) return "finds the state of another run";
+  if (mine.sequence() + 1 == leader.sequence() && mine.has_prepared()) return "";
+  if (!mine.damage().empty()) return "finds that " + mine.damage();
+  if (mine.has_state() && mine.sequence() == leader.sequence() && mine.steps() == leader.steps()) {
+    return "";
+  }
+  return absl::StrCat("is at step ", mine.steps(), " and another at ", leader.steps());
+}
+
+}  // namespace
+
+Survey Survey::Of(const Council::Grid& replies) {
+  Survey survey;
+  std::vector<std::vector<wire::Reply>> grid;
+  for (const auto& row : replies) {
+    grid.emplace_back();
+    for (const std::string& bytes : row) {
+      wire::Reply& reply = grid.back().emplace_back();
+      reply.ParseFromString(bytes);
+      const wire::Standing& standing = reply.standing();
+      survey.exists |= reply.namesakes() > 0 || standing.has_state();
+      if (standing.has_state() &&
+          (!survey.leader.has_state() || standing.sequence() > survey.leader.sequence())) {
+        survey.leader = standing;
+      }
+    }
+  }
+  for (size_t stage = 0; stage < grid.size(); ++stage) {
+    for (size_t rank = 0; rank < grid[stage].size() && survey.flaw.empty(); ++rank) {
+      const wire::Reply& reply = grid[stage][rank];
+      survey.lagging |= reply.standing().sequence() < survey.leader.sequence();
+      const std::string flaw =
+          FlawOf(reply, survey.leader, std::ssize(grid), std::ssize(grid[stage]));
+      if (flaw.empty()) continue;
+      survey.flaw = absl::StrCat(
+          "rank ", rank, grid.size() > 1 ? absl::StrCat(" of stage ", stage) : "", " ", flaw);
+    }
+  }
+  return survey;
+}
+
+}  // namespace offloadd

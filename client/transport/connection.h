@@ -1,0 +1,29 @@
+// One connection to a daemon: on its descriptor socket, or a gRPC stream.
+#ifndef CLIENT_TRANSPORT_CONNECTION_H_
+#define CLIENT_TRANSPORT_CONNECTION_H_
+
+#include <memory>
+
+#include "client/transport/address.h"
+#include "proto/checks.h"
+#include "proto/clock.h"
+#include "proto/handles.h"
+
+namespace offloadd {
+
+// One thread at a time, but for Cancel. A failure ends the connection: kUnavailable if the daemon
+// has gone, kDeadlineExceeded if it was silent for the timeout.
+class Connection {
+ public:
+  virtual ~Connection() = default;
+  virtual Status Send(const wire::Request& request) = 0;
+  virtual Status Receive(wire::Reply& reply, UniqueFd* fd) = 0;
+  virtual void Cancel() = 0;
+};
+
+StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Seconds timeout);
+StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Seconds timeout);
+
+}  // namespace offloadd
+
+#endif  // CLIENT_TRANSPORT_CONNECTION_H_

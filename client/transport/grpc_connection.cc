@@ -1,0 +1,95 @@
+#include <algorithm>
+
+#include "client/transport/channel.h"
+#include "client/transport/connection.h"
+#include "proto/session.grpc.pb.h"
+#include "proto/text.h"
+
+namespace offloadd {
+namespace {
+
+constexpr Seconds kConnectTimeout(30);
+
+// The stream is asynchronous only because that is how gRPC puts a deadline on one read or write.
+class GrpcConnection final : public Connection {
+ public:
+  explicit GrpcConnection(Seconds timeout) : timeout_(timeout) {}
+
+  ~GrpcConnection() override {
+    context_.TryCancel();
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  Status Start(const Channel& channel) {
+    channel.Authorize(context_);
+    stub_ = wire::Sessions::NewStub(channel.channel);
+    stream_ = stub_->AsyncRun(&context_, &queue_, this);
+    return Complete(std::min(timeout_, kConnectTimeout));
+  }
+
+  Status Send(const wire::Request& request) override {
+    RETURN_IF_ERROR(cause_);
+    stream_->Write(request, this);
+    return Complete(timeout_);
+  }
+
+  Status Receive(wire::Reply& reply, UniqueFd* /*fd*/) override {
+    RETURN_IF_ERROR(cause_);
+    stream_->Read(&reply, this);
+    return Complete(timeout_);
+  }
+
+  void Cancel() override { context_.TryCancel(); }
+
+ private:
+  // Waits for the one operation in flight. If it fails, the stream is over.
+  Status Complete(Seconds timeout) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto deadline = std::chrono::system_clock::now() +
+                          std::chrono::duration_cast<std::chrono::system_clock::duration>(timeout);
+    if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) {
+      context_.TryCancel();
+      queue_.Next(&tag, &ok);
+      cause_ = Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout.count(), " s");
+    } else if (!ok) {
+      grpc::Status end;
+      stream_->Finish(&end, this);
+      if (queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + std::chrono::seconds(1)) !=
+          grpc::CompletionQueue::GOT_EVENT) {
+        context_.TryCancel();
+        queue_.Next(&tag, &ok);
+      }
+      cause_ = absl::UnavailableError(end.ok() ? "it ended the session"
+                                               : Printable(end.error_message()));
+    }
+    return cause_;
+  }
+
+  const Seconds timeout_;
+  Status cause_;
+  std::unique_ptr<wire::Sessions::Stub> stub_;
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<wire::Request, wire::Reply>> stream_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Seconds timeout) {
+  // A forked child inherits gRPC's state without its threads, and a call there hangs both
+  // processes.
+  static const pid_t first_user = getpid();
+  if (first_user != getpid()) {
+    return Invalid("a forked child cannot use a HOST:PORT address after its parent has: spawn it");
+  }
+  ASSIGN_OR_RETURN(const Channel channel, Channel::Create(address));
+  auto connection = std::make_unique<GrpcConnection>(timeout);
+  RETURN_IF_ERROR(connection->Start(channel));
+  return connection;
+}
+
+}  // namespace offloadd

@@ -1,0 +1,63 @@
+// A session with a daemon, which goes on when the daemon is restarted.
+#ifndef CLIENT_TRANSPORT_LINE_H_
+#define CLIENT_TRANSPORT_LINE_H_
+
+#include <atomic>
+#include <mutex>
+
+#include "absl/functional/function_ref.h"
+#include "client/transport/connection.h"
+
+namespace offloadd {
+
+// The daemon's refusal, if the reply is one.
+Status StatusOf(const wire::Reply& reply);
+
+// One thread at a time, but for Cancel. Once the session is beyond recovery, every call fails with
+// kDataLoss or with the daemon's reason.
+class Line {
+ public:
+  // How long a daemon that systemd restarts is waited for.
+  static constexpr Seconds kRestartPatience{60};
+
+  // kUnavailable if no daemon answers. Starts one if the address is on demand.
+  static StatusOr<std::unique_ptr<Line>> Open(const Address& address, const wire::Open& open,
+                                              Seconds timeout);
+  Line(Address address, wire::Open open, Seconds timeout)
+      : address_(std::move(address)), open_(std::move(open)), timeout_(timeout) {}
+
+  const Address& address() const { return address_; }
+
+  // The reply to the latest Open, and the descriptor that came with it, if it has not been taken.
+  const wire::Reply& greeting() const { return greeting_; }
+  UniqueFd TakeGreetingFd() { return std::move(greeting_fd_); }
+
+  // Runs `talk`, and again from its start whenever the connection has had to be replaced. `talk`
+  // returns only the connection's failures.
+  Status Converse(absl::FunctionRef<Status(Connection&)> talk);
+
+  // Returns the daemon's refusal as the status.
+  Status Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd = nullptr);
+
+  // Ends the session, and any call on it.
+  void Cancel();
+
+ private:
+  Status Dial();
+  Status Redial(const Status& cause);
+
+  const Address address_;
+  wire::Open open_;
+  const Seconds timeout_;
+  wire::Reply greeting_;
+  UniqueFd greeting_fd_;
+  Status end_;
+
+  std::mutex mutex_;  // For changes to these two, and for other threads.
+  std::unique_ptr<Connection> connection_;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace offloadd
+
+#endif  // CLIENT_TRANSPORT_LINE_H_

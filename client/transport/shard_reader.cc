@@ -1,0 +1,54 @@
+#include "client/transport/shard_reader.h"
+
+#include "proto/limits.h"
+
+namespace offloadd {
+
+StatusOr<ShardReader> ShardReader::Open(const Address& address, wire::Open which, Seconds timeout) {
+  which.set_version(kProtocolVersion);
+  which.set_mode(wire::MODE_BORROW);
+  ShardReader reader;
+  ASSIGN_OR_RETURN(reader.line_, Line::Open(address, which, timeout));
+  reader.standing_ = reader.line_->greeting().standing();
+  return reader;
+}
+
+Status ShardReader::Call(const wire::Request& request) {
+  RETURN_IF_ERROR(line_->Call(request, reply_));
+  // A restart ends the lease, and the new one will do only if nothing has changed in between.
+  const wire::Standing& now = line_->greeting().standing();
+  if (now.sequence() != standing_.sequence() || now.writes() != standing_.writes()) {
+    return absl::CancelledError("the daemon was restarted, and has gone on to a later step");
+  }
+  if (const UniqueFd fd = line_->TakeGreetingFd(); fd.valid()) {
+    ASSIGN_OR_RETURN(window_, Mapping::Create(fd.get(), 3 * kMaxFetchElements * 4));
+  }
+  return {};
+}
+
+Status ShardReader::Describe(wire::Add& all, std::vector<int64_t>& steps) {
+  wire::Request request;
+  for (int64_t extent = 0; extent < standing_.extents(); ++extent) {
+    request.mutable_describe()->set_extent(extent);
+    RETURN_IF_ERROR(Call(request));
+    all.MergeFrom(reply_.add());
+    steps.insert(steps.end(), reply_.tensor_steps().begin(), reply_.tensor_steps().end());
+  }
+  reply_ = {};
+  return {};
+}
+
+StatusOr<std::string_view> ShardReader::Next(int states) {
+  wire::Request request;
+  request.mutable_fetch()->set_states(states);
+  request.mutable_fetch()->set_position(position_);
+  RETURN_IF_ERROR(Call(request));
+  position_ += reply_.elements();
+  const std::string_view from =
+      window_.size() > 0 ? std::string_view(window_.data(), window_.size()) : reply_.data();
+  const size_t bytes = reply_.elements() * states * 4;
+  if (bytes > from.size()) return absl::InternalError("the daemon's values did not arrive");
+  return from.substr(0, bytes);
+}
+
+}  // namespace offloadd

@@ -1,0 +1,36 @@
+#ifndef CLIENT_TRANSPORT_SHARD_READER_H_
+#define CLIENT_TRANSPORT_SHARD_READER_H_
+
+#include "client/transport/line.h"
+
+namespace offloadd {
+
+// Reads one whole step of a shard under a lease, while training goes on. The next update trails it,
+// so it must keep going. One thread at a time.
+class ShardReader {
+ public:
+  // `which` has the job's id, the ranks and, from the shard's own trainer, the epoch.
+  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Seconds timeout);
+
+  const wire::Standing& standing() const { return standing_; }
+
+  // The extents as one, with a step count for each tensor.
+  Status Describe(wire::Add& all, std::vector<int64_t>& steps);
+
+  // The next fp32 values of each of the first `states` states in turn, in the order of the
+  // segments. They last until the next call, and are empty at the end.
+  StatusOr<std::string_view> Next(int states);
+
+ private:
+  Status Call(const wire::Request& request);
+
+  std::unique_ptr<Line> line_;
+  wire::Standing standing_;
+  wire::Reply reply_;
+  Mapping window_;
+  int64_t position_ = 0;
+};
+
+}  // namespace offloadd
+
+#endif  // CLIENT_TRANSPORT_SHARD_READER_H_

@@ -1,0 +1,253 @@
+#include "server/registry.h"
+
+#include <algorithm>
+
+#include "proto/log.h"
+
+namespace offloadd {
+namespace {
+
+bool SameSeat(const wire::Open& a, const wire::Open& b) {
+  return a.rank() == b.rank() && a.model_parallel_rank() == b.model_parallel_rank();
+}
+
+// Each user has names of their own.
+bool IsNamesake(Shard& shard, const wire::Open& open, const Caller& caller) {
+  return !open.name().empty() && shard.identity().name() == open.name() &&
+         shard.tenancy().owner() == caller.user;
+}
+
+Status NotYours(uint64_t id) {
+  return absl::PermissionDeniedError("job " + JobIdText(id) + " belongs to another user");
+}
+
+Status Fenced() { return absl::FailedPreconditionError(kFencedMessage); }
+
+}  // namespace
+
+std::string JobIdText(uint64_t id) { return absl::StrCat(absl::Hex(id, absl::kZeroPad16)); }
+
+std::string LabelOf(const Shard& shard) {
+  const wire::Open& open = shard.identity();
+  return absl::StrCat("job ", JobIdText(open.job_id()),
+                      open.name().empty() ? "" : " " + Quoted(open.name()), " rank ", open.rank(),
+                      " (", Printable(open.program()), ")");
+}
+
+void Registry::Recover() {
+  const std::lock_guard lock(mutex_);
+  bool understood = true;
+  for (const int64_t id : resources_.vault.Roots()) {
+    auto records = KeptRegion::Recover(id, resources_);
+    auto shard = records.ok() ? Shard::Recover(*records, resources_) : records.status();
+    if (shard.ok()) {
+      Log(LabelOf(**shard), " was taken over at step ", (*shard)->Summarize().steps,
+          (*shard)->interrupted() ? ", whose update is being finished" : "");
+      Insert(*std::move(shard));
+    } else if (absl::IsUnimplemented(shard.status())) {
+      Log("a shard is left in the descriptor store: ", shard.status().message());
+      [[maybe_unused]] const Vault* kept = records->ticket.release();
+      understood = false;
+    } else {
+      Log("a shard is lost: ", shard.status().message());
+    }
+  }
+  if (understood) resources_.vault.DropUnclaimed();
+}
+
+Registry::Shards Registry::All() const {
+  const std::lock_guard lock(mutex_);
+  Shards shards;
+  for (const Entry& entry : entries_) shards.push_back(entry.shard);
+  return shards;
+}
+
+void Registry::Insert(std::shared_ptr<Shard> shard) {
+  Entry entry = {std::move(shard)};
+  for (const Entry& other : entries_) {
+    if (other.shard->identity().job_id() == entry.shard->identity().job_id()) {
+      entry.sharing = other.sharing;
+    }
+  }
+  entries_.push_back(std::move(entry));
+  used_ = true;
+}
+
+void Registry::Remove(absl::FunctionRef<bool(Shard&)> goes, const std::string& why, Shards& freed) {
+  entries_.remove_if([&](const Entry& entry) {
+    if (!goes(*entry.shard)) return false;
+    Log(LabelOf(*entry.shard), " is freed: ", why);
+    entry.shard->leases().EndAll("the job was freed");
+    freed.push_back(entry.shard);
+    idle_since_ = Clock::now();
+    return true;
+  });
+}
+
+std::shared_ptr<Shard> Registry::Find(const wire::Open& open) const {
+  for (const Entry& entry : entries_) {
+    const wire::Open& identity = entry.shard->identity();
+    if (identity.job_id() == open.job_id() && SameSeat(identity, open)) return entry.shard;
+  }
+  return nullptr;
+}
+
+Status Registry::MakeWay(const wire::Open& open, const Caller& caller, Shards& freed) {
+  if (stopped_) return absl::UnavailableError("the daemon is leaving");
+  const auto is_rival = [&](Shard& shard) {
+    return IsNamesake(shard, open, caller) && shard.identity().job_id() != open.job_id();
+  };
+  for (const Entry& entry : entries_) {
+    Shard& shard = *entry.shard;
+    // One job's ranks may come some over the socket and some over TCP.
+    const int64_t owner = shard.tenancy().owner();
+    const bool mixed = (owner == Caller::kRemote || caller.user == Caller::kRemote) &&
+                       !SameSeat(shard.identity(), open);
+    if (shard.identity().job_id() == open.job_id() && owner != caller.user && !mixed) {
+      return NotYours(open.job_id());
+    }
+    if (is_rival(shard) && open.mode() != wire::MODE_REPLACE) {
+      return Invalid("a job named ", Quoted(open.name()), " is at step ", shard.Summarize().steps,
+                     " on this daemon. Go on with it (resume=True), free it (offloadctl drop ",
+                     JobIdText(shard.identity().job_id()), "), or choose another name");
+    }
+  }
+  if (const auto twin = Find(open); twin && open.version() > 1) {
+    if (twin->Summarize().parameters > 0) return Invalid("the job already has this shard");
+    Remove([&](Shard& shard) { return &shard == twin.get(); }, "it was opened again", freed);
+  }
+  Remove(is_rival, "a new job has taken its name", freed);
+  if (entries_.size() < kMaxShards) return {};
+  return Error(absl::StatusCode::kResourceExhausted, "the daemon already holds ", kMaxShards,
+               " shards");
+}
+
+StatusOr<std::shared_ptr<Shard>> Registry::Create(const wire::Open& open, const Caller& caller,
+                                                  int64_t session) {
+  // Twice, so that what it replaces has given back its memory before the new shard asks for any.
+  for (std::shared_ptr<Shard> shard;;) {
+    {
+      Shards freed;
+      const std::lock_guard lock(mutex_);
+      RETURN_IF_ERROR(MakeWay(open, caller, freed));
+      if (shard) {
+        shard->tenancy().Admit(session, caller);
+        Insert(shard);
+        return shard;
+      }
+    }
+    ASSIGN_OR_RETURN(shard, Shard::Create(open, caller.user, resources_));
+  }
+}
+
+StatusOr<std::shared_ptr<Shard>> Registry::Reconnect(const wire::Open& open, const Caller& caller,
+                                                     int64_t session) {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Shard> shard = Find(open);
+  if (!shard) return absl::DataLossError("the daemon no longer has the job");
+  if (shard->tenancy().owner() != caller.user) return NotYours(open.job_id());
+  if (shard->tenancy().epoch() != open.epoch()) return Fenced();
+  shard->tenancy().Readmit(session, caller);
+  return shard;
+}
+
+std::shared_ptr<Shard> Registry::Attach(const wire::Open& open, const Caller& caller,
+                                        int64_t session, wire::Reply& reply) {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Shard> found;
+  for (const Entry& entry : entries_) {
+    if (!IsNamesake(*entry.shard, open, caller)) continue;
+    if (entry.shard->Summarize().has_state) reply.set_namesakes(reply.namesakes() + 1);
+    if (SameSeat(entry.shard->identity(), open)) found = entry.shard;
+  }
+  if (found) {
+    found->tenancy().Admit(session, caller);
+    found->leases().EndAll("another trainer has attached");
+    Log(LabelOf(*found), " has a new trainer, ", caller.label);
+  }
+  return found;
+}
+
+StatusOr<std::shared_ptr<Shard>> Registry::FindToRead(const wire::Open& open,
+                                                      const Caller& caller) const {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<Shard> shard = Find(open);
+  if (!shard) return absl::DataLossError("the daemon no longer has the job");
+  if (!caller.MayManage(shard->tenancy().owner())) return NotYours(open.job_id());
+  if (open.epoch() != 0 && open.epoch() != shard->tenancy().epoch()) return Fenced();
+  return shard;
+}
+
+void Registry::Leave(Shard& shard, int64_t session, Parting how) {
+  Shards freed;
+  const std::lock_guard lock(mutex_);
+  if (!shard.tenancy().IsHeldBy(session) || (stopped_ && how == Parting::kGone)) return;
+  if (how == Parting::kClosed || shard.identity().name().empty()) {
+    return Remove([&](Shard& other) { return &other == &shard; },
+                  how == Parting::kGone ? "its trainer has gone" : "it was closed", freed);
+  }
+  shard.tenancy().Leave(how == Parting::kDetached);
+  Log(LabelOf(shard), " has no trainer, and is kept for ", keep_.count(), " s");
+}
+
+StatusOr<int64_t> Registry::Drop(const std::string& id, const Caller& caller, bool force) {
+  Shards freed;
+  const std::lock_guard lock(mutex_);
+  const auto is_it = [&](Shard& shard) { return JobIdText(shard.identity().job_id()) == id; };
+  for (const Entry& entry : entries_) {
+    if (!is_it(*entry.shard)) continue;
+    const Tenancy& tenancy = entry.shard->tenancy();
+    if (!caller.MayManage(tenancy.owner())) return NotYours(entry.shard->identity().job_id());
+    if (!force && !tenancy.client().empty()) {
+      return Error(absl::StatusCode::kFailedPrecondition, "the job has a trainer (",
+                   tenancy.client(), "): stop that, or drop the job with --force");
+    }
+  }
+  Remove(is_it, "it was dropped by " + caller.label, freed);
+  if (freed.empty()) return absl::NotFoundError("there is no job " + Quoted(id.substr(0, 200)));
+  return std::ssize(freed);
+}
+
+Status Registry::Share(const Shard& shard, absl::FunctionRef<Status(int)> admit) {
+  if (shard.identity().storage() != wire::STORAGE_AUTO) return admit(1);
+  auto sharing = std::make_shared<std::mutex>();
+  Shards siblings;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const Entry& entry : entries_) {
+      if (entry.shard->identity().job_id() != shard.identity().job_id()) continue;
+      siblings.push_back(entry.shard);
+      sharing = entry.sharing;
+    }
+  }
+  const std::lock_guard turn(*sharing);
+  const auto waiting = std::ranges::count_if(siblings, [&](const auto& sibling) {
+    return sibling->Summarize().admissions <= shard.Summarize().admissions;
+  });
+  return admit(std::max(static_cast<int>(waiting), 1));
+}
+
+void Registry::Tick() {
+  Shards freed;
+  const std::lock_guard lock(mutex_);
+  for (const Entry& entry : entries_) entry.shard->leases().EndStalled();
+  const auto expired = [&](Shard& shard) {
+    bool ended = false;
+    const Seconds vacancy = shard.tenancy().Vacancy(ended);
+    return vacancy >= keep_ || (ended && shard.identity().name().empty());
+  };
+  Remove(expired, "no trainer came back for it", freed);
+}
+
+void Registry::Stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+}
+
+bool Registry::RetireIfIdle(Seconds first_patience, Seconds patience) {
+  const std::lock_guard lock(mutex_);
+  stopped_ |= entries_.empty() && Clock::now() - idle_since_ > (used_ ? patience : first_patience);
+  return stopped_;
+}
+
+}  // namespace offloadd

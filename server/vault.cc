@@ -1,0 +1,94 @@
+#include "server/vault.h"
+
+#include <fcntl.h>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "proto/log.h"
+#include "proto/socket.h"
+#include "proto/text.h"
+
+namespace offloadd {
+namespace {
+
+// Names are short, since all of them must fit in one environment variable.
+constexpr char kRoot = 'r', kPart = 'p';
+
+std::string Variable(const char* name) {
+  const char* value = getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace
+
+Status Vault::MeetSupervisor() {
+  address_ = Variable("NOTIFY_SOCKET");
+  if (address_.empty()) return {};
+  if (address_[0] == '@') address_[0] = 0;
+  socket_ = UniqueFd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const timeval patience = {.tv_sec = 30};
+  if (setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) != 0) {
+    return SystemError(errno, "cannot make a socket for NOTIFY_SOCKET");
+  }
+  if (Variable("LISTEN_PID") == absl::StrCat(getpid())) Inherit();
+  return {};
+}
+
+void Vault::Inherit() {
+  int count = 0;
+  if (!absl::SimpleAtoi(Variable("LISTEN_FDS"), &count)) return;
+  const std::vector<std::string> names = absl::StrSplit(Variable("LISTEN_FDNAMES"), ':');
+  for (int i = 0; i < std::min<int64_t>(count, std::ssize(names)); ++i) {
+    UniqueFd fd(3 + i);
+    fcntl(fd.get(), F_SETFD, FD_CLOEXEC);
+    int64_t id = 0;
+    if ((names[i].starts_with(kRoot) || names[i].starts_with(kPart)) &&
+        absl::SimpleAtoi(names[i].substr(1), &id)) {
+      inherited_[id] = {std::move(fd), names[i]};
+      last_id_ = std::max<int64_t>(last_id_, id);
+    } else {
+      Forget(names[i]);
+    }
+  }
+}
+
+void Vault::Notify(const std::string& message, int fd) {
+  if (!supervised()) return;
+  const Status status = SendDatagram(socket_.get(), address_, message, fd);
+  if (!status.ok()) Log("warning: jobs may not survive a restart: ", status.message());
+}
+
+Vault::Ticket Vault::Put(int fd, bool root) {
+  const int64_t id = ++last_id_;
+  const std::string name = std::string(1, root ? kRoot : kPart) + std::to_string(id);
+  // The store would otherwise drop the descriptor of a process that has ended.
+  Notify("FDSTORE=1\nFDPOLL=0\nFDNAME=" + name, fd);
+  return {this, Remove{id, name}};
+}
+
+void Vault::Forget(const std::string& name) {
+  if (!sealed_) Notify("FDSTOREREMOVE=1\nFDNAME=" + name);
+}
+
+std::vector<int64_t> Vault::Roots() const {
+  std::vector<int64_t> roots;
+  for (const auto& [id, inherited] : inherited_) {
+    if (inherited.name[0] == kRoot) roots.push_back(id);
+  }
+  return roots;
+}
+
+StatusOr<UniqueFd> Vault::Claim(int64_t id, Ticket& ticket) {
+  auto node = inherited_.extract(id);
+  if (node.empty()) {
+    return absl::DataLossError("a descriptor was not kept: raise FileDescriptorStoreMax");
+  }
+  ticket = {this, Remove{id, node.mapped().name}};
+  return std::move(node.mapped().fd);
+}
+
+void Vault::DropUnclaimed() {
+  for (const auto& [id, inherited] : std::exchange(inherited_, {})) Forget(inherited.name);
+}
+
+}  // namespace offloadd

@@ -1,0 +1,162 @@
+"""Daemons that die, under a simulation of systemd."""
+
+import gc
+import os
+import signal
+import socket
+import struct
+import tarfile
+from pathlib import Path
+
+import offloadd
+import pytest
+import torch
+from daemons import wait_until
+from forked import Ranks
+from kill_loop import kill_loop
+from reference import STATES, Gpt, parameters, randomize_grads, same_bits, snapshot
+from supervisor import SupervisedDaemon
+
+KEPT_V1 = Path(__file__).parent / "data" / "kept_v1.tar.gz"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def train(device, disturb, folder, **options):
+    torch.manual_seed(0)
+    model = Gpt().to(device, torch.bfloat16)
+    optimizer = offloadd.AdamW(model.named_parameters(), lr=0.01, max_grad_norm=1.0, **options)
+    wrapped = offloadd.DataParallel(model, optimizer, bucket_size=1000)
+    model.blocks[0].out.weight.register_hook(lambda _: disturb())  # In the middle of backward.
+    for step in range(3):
+        for turn in range(1 + step):
+            wrapped(Gpt.batch(step, turn, device=device)).backward()
+        optimizer.step()
+        disturb()
+    optimizer.save(folder)
+    disturb()
+    optimizer.load(folder)
+    result = snapshot(optimizer, model.parameters())
+    optimizer.close()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("storage", "remote", "how"),
+    [
+        ("ram", False, signal.SIGKILL),
+        ("nvme", False, signal.SIGTERM),
+        ("nvme", True, signal.SIGKILL),
+        ("ram", True, signal.SIGTERM),
+    ],
+)
+def test_trainers_go_on_through_restarts_with_the_same_bits(device, tmp_path, storage, remote, how):
+    tcp = f"127.0.0.1:{free_port()}"
+    with SupervisedDaemon("--nvme-dir", tmp_path, "--listen", tcp) as daemon:
+        address = tcp if remote else daemon.address
+        disturbed = train(
+            device, lambda: daemon.restart(how), tmp_path, storage=storage, address=address
+        )
+        assert daemon.log.count("was taken over") == 10
+        wait_until(lambda: daemon.store == [])
+    assert same_bits(disturbed, train(device, lambda: None, tmp_path))
+
+
+def test_a_short_kill_loop():
+    counts = kill_loop(kills=40, seed=1, steps=25)
+    assert min(counts["of the daemon"], counts["of a trainer"]) > 0
+
+
+def test_a_save_goes_on_through_a_restart(tmp_path):
+    with SupervisedDaemon() as daemon:
+        params = parameters((20_000_000,))
+        optimizer = offloadd.AdamW(params, address=daemon.address)
+        expected = params[0].detach().clone()
+        future = optimizer.save(tmp_path, wait=False)
+        daemon.kill()
+        future.result(60)
+        params[0].data.zero_()
+        optimizer.load(tmp_path)
+        assert torch.equal(params[0], expected)
+
+
+@pytest.mark.parametrize("capacity", [0, 4])
+def test_state_that_the_store_did_not_keep_is_a_data_loss(capacity):
+    with SupervisedDaemon(capacity=capacity) as daemon:
+        params = parameters((5,))
+        optimizer = offloadd.AdamW(params, address=daemon.address)
+        daemon.restart()
+        before = params[0].detach().clone()
+        randomize_grads(params)
+        for _ in range(2):
+            with pytest.raises(offloadd.DataLossError, match="no longer has the job"):
+                optimizer.step()
+        assert torch.equal(params[0], before)
+        assert ("FileDescriptorStoreMax" in daemon.log) == (capacity > 0)
+        wait_until(lambda: daemon.store == [])
+
+
+def idle(rank, address):
+    _unnamed = offloadd.AdamW(parameters((5,)), address=address)
+    _named = offloadd.AdamW(parameters((5,)), address=address, job="named")
+    signal.pause()
+
+
+def test_after_a_restart_an_idle_trainer_is_waited_for_as_long_as_it_lives():
+    with SupervisedDaemon("--keep-jobs", "1s") as daemon:
+        ranks = Ranks(1, idle, daemon.address)
+        wait_until(lambda: daemon.log.count("holds 5 parameters") == 2)
+        daemon.restart()
+        offloadd.AdamW(parameters((5,)), address=daemon.address, job="clock")
+        gc.collect()
+        wait_until(lambda: "no trainer came back" in daemon.log)
+        assert len(daemon.ask("jobs")["jobs"]) == 2
+        ranks.results(0)
+        wait_until(lambda: [job["name"] for job in daemon.ask("jobs")["jobs"]] == ["named"])
+        wait_until(lambda: daemon.store == [])
+
+
+def inherit(folder, version=1):
+    """The descriptor store of release 0.2, with two jobs whose second step is committed and not
+    yet applied. Both have lr 0.25, no decay, weights that began at 1, and gradients that sum to 2.
+    """
+    with tarfile.open(KEPT_V1) as archive:
+        for member in archive:
+            name, kind = member.name.split(".")
+            data = bytearray(archive.extractfile(member).read())
+            if name.startswith("r"):
+                struct.pack_into("qq", data, 0, version, os.getuid())
+            fd = (
+                os.open(folder, os.O_TMPFILE | os.O_RDWR)
+                if kind == "file"
+                else os.memfd_create(name)
+            )
+            os.write(fd, data)
+            yield name, fd
+
+
+def test_jobs_kept_in_layout_1_are_taken_over(tmp_path):
+    stray = ("stray", os.memfd_create("stray"))
+    with SupervisedDaemon(inherited=[*inherit(tmp_path), stray]) as daemon:
+        assert daemon.log.count("at step 2, whose update is being finished") == 2
+        for job in ("ram", "nvme"):
+            params = parameters((3, 40), dtype=torch.bfloat16)
+            optimizer = offloadd.AdamW(
+                [("w", params[0])], job=job, resume=True, address=daemon.address
+            )
+            assert (optimizer.last_step.number, optimizer.last_step.extra) == (2, b"second")
+            assert (params[0] == 0.5).all()
+            for state, value in zip(STATES, (0.5, 0.38, 0.007996), strict=True):
+                assert torch.allclose(optimizer.read(params[0], state), torch.tensor(value))
+            optimizer.close()
+        wait_until(lambda: daemon.store == [])
+
+
+def test_a_later_layout_is_left_for_the_release_that_made_it(tmp_path):
+    inherited = list(inherit(tmp_path, version=2))
+    with SupervisedDaemon(inherited=inherited) as daemon:
+        assert "layout 2, of a later release" in daemon.log
+        assert (daemon.ask("jobs")["jobs"], daemon.store) == ([], inherited)

@@ -53,6 +53,7 @@ Status Inbound::Fetch(size_t position) {
   char* window = rig_.transport().Window(bucket.slice, index);
   for (const Run& run : runs) {
     RETURN_IF_ERROR(rig_.transport().Download(run.slots, window + run.window_offset));
+    if (UnpacksFromWindow()) continue;
     RETURN_IF_ERROR(rig_.device().Copy(buffer.data + run.buffer_offset, window + run.window_offset,
                                        run.slots.bytes, rig_.copy_stream()));
   }
@@ -61,7 +62,10 @@ Status Inbound::Fetch(size_t position) {
 
 Status Inbound::Finish(size_t position) {
   const Bucket& bucket = plan_.buckets()[queue_[position]];
-  Rig::Buffer& buffer = rig_.buffer(static_cast<int>(position % kBuffers));
+  const int number = static_cast<int>(position % kBuffers);
+  Rig::Buffer& buffer = rig_.buffer(number);
+  const char* from =
+      UnpacksFromWindow() ? rig_.transport().Window(bucket.slice, number) : buffer.data;
   const Stream stream = rig_.work_stream();
   RETURN_IF_ERROR(
       rig_.device().WaitOnStream(stream, buffer.handoff.get(), "weights to reach the device"));
@@ -72,7 +76,7 @@ Status Inbound::Finish(size_t position) {
     if (!IsUpdated(index)) continue;
     const Piece& piece = plan_.pieces()[index];
     const TensorSpec& tensor = plan_.tensor(piece.tensor);
-    moves[tensor.dtype()].push_back({buffer.data + piece.bucket_offset * SizeOf(bucket.dtype),
+    moves[tensor.dtype()].push_back({from + piece.bucket_offset * SizeOf(bucket.dtype),
                                      tensor.WeightsAt(piece.tensor_offset), piece.count,
                                      watch_.Rewriting(index)});
   }

@@ -99,7 +99,11 @@ void Job::Close(std::unique_ptr<Job> job, Ending ending) {
   if (ending != Ending::kBroken && job->rig_->connected()) {
     wire::Request request;
     request.mutable_close()->set_keep(ending == Ending::kKeep);
-    job->rig_->Call(request).IgnoreError();
+    // A script should not hang at its end because the service was stopped.
+    if (job->rig_->AwaitCourier().ok()) {
+      job->rig_->transport().line().set_restart_patience(Seconds(5));
+      job->rig_->Call(request).IgnoreError();
+    }
   }
   if (!job->rig_->Shutdown()) {
     Log("warning: work is stuck on the device, so the job's buffers stay allocated");

@@ -32,6 +32,9 @@ class Device {
   // Refuses a pointer that this device's kernels cannot use.
   virtual Status CheckPointer(const void* pointer) = 0;
 
+  // Whether Run may read host memory, which saves a copy.
+  virtual bool IsHost() const { return false; }
+
   // Either end may be in host memory.
   virtual Status Copy(void* to, const void* from, int64_t bytes, Stream stream) = 0;
   virtual Status Zero(void* to, int64_t bytes, Stream stream) = 0;

@@ -1,8 +1,15 @@
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <vector>
+
 #include "client/device/device.h"
 #include "proto/handles.h"
 
 namespace offloadd {
 namespace {
+
+constexpr int64_t kElementsForAThread = 1 << 24;
 
 class HostDevice final : public Device {
  public:
@@ -15,6 +22,7 @@ class HostDevice final : public Device {
   StatusOr<Owned> NewEvent() override { return Owned(); }
   Owned Pin(void* /*host*/, int64_t /*bytes*/) override { return {}; }
   Status CheckPointer(const void* /*pointer*/) override { return {}; }
+  bool IsHost() const override { return true; }
 
   Status Copy(void* to, const void* from, int64_t bytes, Stream /*stream*/) override {
     memcpy(to, from, bytes);
@@ -25,7 +33,21 @@ class HostDevice final : public Device {
     return {};
   }
   Status Run(std::span<const Move> moves, DType from, DType to, Stream /*stream*/) override {
-    for (const Move& move : moves) MoveOnHost(move, from, to);
+    int64_t elements = 0;
+    for (const Move& move : moves) elements += move.count;
+    std::atomic<size_t> next = 0;
+    const auto work = [&] {
+      for (size_t i = next++; i < moves.size(); i = next++) MoveOnHost(moves[i], from, to);
+    };
+    // One core cannot use all the memory's speed, and a scan of the weights is long enough to
+    // share.
+    const int64_t threads = elements < 2 * kElementsForAThread
+                                ? 1
+                                : std::min<int64_t>({elements / kElementsForAThread,
+                                                     std::thread::hardware_concurrency(), 4});
+    std::vector<std::jthread> helpers;
+    while (std::ssize(helpers) + 1 < threads) helpers.emplace_back(work);
+    work();
     return {};
   }
 

@@ -90,7 +90,8 @@ Status Line::Redial(const Status& cause) {
   if (absl::IsDeadlineExceeded(cause)) {
     return Error(absl::StatusCode::kDataLoss, "lost ", daemon, " (", cause.message(), ")");
   }
-  const Seconds patience = greeting_.restarts() ? std::min(kRestartPatience, timeout_) : Seconds(0);
+  const Seconds patience =
+      greeting_.restarts() ? std::min(restart_patience_, timeout_) : Seconds(0);
   Status status = Dial();
   for (const Clock::time_point start = Clock::now();
        absl::IsUnavailable(status) && Clock::now() - start < patience; status = Dial()) {

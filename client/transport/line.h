@@ -17,9 +17,6 @@ Status StatusOf(const wire::Reply& reply);
 // kDataLoss or with the daemon's reason.
 class Line {
  public:
-  // How long a daemon that systemd restarts is waited for.
-  static constexpr Seconds kRestartPatience{60};
-
   // kUnavailable if no daemon answers. Starts one if the address is on demand.
   static StatusOr<std::unique_ptr<Line>> Open(const Address& address, const wire::Open& open,
                                               Seconds timeout);
@@ -39,6 +36,8 @@ class Line {
   // Returns the daemon's refusal as the status.
   Status Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd = nullptr);
 
+  void set_restart_patience(Seconds patience) { restart_patience_ = patience; }
+
   // Ends the session, and any call on it.
   void Cancel();
 
@@ -49,6 +48,7 @@ class Line {
   const Address address_;
   wire::Open open_;
   const Seconds timeout_;
+  Seconds restart_patience_{60};  // How long a daemon that systemd restarts is waited for.
   wire::Reply greeting_;
   UniqueFd greeting_fd_;
   Status end_;

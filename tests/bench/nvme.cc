@@ -23,10 +23,12 @@ double BytesMoved() {
   return total;
 }
 
-// Bytes a second, both ways together. The file is `size` long, and twice that is moved.
+// Bytes a second, both ways together. The file is `size` long, and twice that is moved. Like the
+// daemon, fio gets huge pages for its buffers, which is worth a quarter of its speed.
 StatusOr<double> RunFio(int64_t size, const char* settings) {
   const std::string command = absl::StrCat(
-      "fio --name=peer --filename=offloadd-fio --direct=1 --ioengine=io_uring --minimal --loops=2 "
+      "GLIBC_TUNABLES=glibc.malloc.hugetlb=1 fio --name=peer --filename=offloadd-fio --direct=1 "
+      "--ioengine=io_uring --minimal --loops=2 "
       "--size=",
       size, " ", settings);
   FILE* output = popen(command.c_str(), "r");

@@ -1,5 +1,6 @@
 """Runs the real daemon and offloadctl."""
 
+import contextlib
 import json
 import os
 import re
@@ -55,7 +56,11 @@ class Daemon:
         return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
 
     def descriptors(self):
-        return {path: os.readlink(path) for path in Path(f"/proc/{self.pid}/fd").iterdir()}
+        found = {}
+        for path in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found[path] = os.readlink(path)
+        return found
 
     def __enter__(self):
         return self

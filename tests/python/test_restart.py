@@ -81,6 +81,7 @@ def test_a_save_goes_on_through_a_restart(tmp_path):
         params[0].data.zero_()
         optimizer.load(tmp_path)
         assert torch.equal(params[0], expected)
+        optimizer.close()
 
 
 @pytest.mark.parametrize("capacity", [0, 4])

@@ -64,7 +64,7 @@ def test_a_new_trainer_goes_on_and_the_old_one_is_fenced_out(
     model, new, wrapped = gpt(1, name, device, resume=True, address=address)
     assert f"at step {stop - 1} from the daemon's live state" in capfd.readouterr().err
     for field in ("number", "grad_norm", "skipped", "loss_scale", "extra"):
-        assert getattr(new.last_step, field) == getattr(old.last_step, field)
+        assert repr(getattr(new.last_step, field)) == repr(getattr(old.last_step, field))
     assert new.param_groups[1]["lr"] == 0.01 / stop
     with pytest.raises(offloadd.Error, match="fenced out"):
         old.step()
@@ -260,7 +260,7 @@ def vote_and_die(rank, address, stages, die):
     def counting(*arguments):
         gather(*arguments).wait()
         gathers.append(None)
-        if len(gathers) == 2 and die and rank == 1:
+        if len(gathers) == (2 if stages else 3) and die and rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         return type("Done", (), {"wait": lambda _: None})()
 

@@ -21,7 +21,7 @@ constexpr offload_group kGroup = {.lr = 0.1, .beta1 = 0.9, .beta2 = 0.999, .eps 
 
 fs::path NewFolder() {
   std::string path = testing::TempDir() + "/XXXXXX";
-  return mkdtemp(path.data());
+  return fs::canonical(mkdtemp(path.data()));
 }
 
 // Its gradients depend only on the step.

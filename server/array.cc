@@ -13,7 +13,7 @@ Split Array::Place(StoreShape shape, wire::Storage storage, int64_t room) {
 }
 
 int64_t Array::MemoryBytes(Split split) {
-  return WholePages(split.ram().bytes()) + Disk::BufferBytes(split.disk());
+  return WholePages(RamBytes(split.ram())) + Disk::BufferBytes(split.disk());
 }
 
 StatusOr<std::unique_ptr<Array>> Array::Create(const char* name, Split split, Bookkeeping books,
@@ -26,7 +26,7 @@ StatusOr<std::unique_ptr<Array>> Array::Create(const char* name, Split split, Bo
     array->file_ticket_ = resources.vault.Put(array->file_.get());
   }
   if (split.ram().elements > 0) {
-    ASSIGN_OR_RETURN(array->ram_, KeptRegion::Create(name, split.ram().bytes(), resources));
+    ASSIGN_OR_RETURN(array->ram_, KeptRegion::Create(name, RamBytes(split.ram()), resources));
   }
   RETURN_IF_ERROR(array->Open(books, resources));
   return array;

@@ -1,8 +1,9 @@
 // The bookkeeping that a shard keeps in memfds beside its arrays. It holds offsets and no pointers,
 // and each change takes effect with one aligned 8-byte store, so it is whole at every instant.
 //
-// A newer daemon takes these over from a running older one. So any change here, in BlockPlace or in
-// UndoRecord needs a new kLayoutVersion, and code that still reads the old one.
+// A newer daemon takes these over from a running older one. So any change here, in BlockPlace, in
+// UndoRecord or in how a store lays out its values needs a new kLayoutVersion, and code that still
+// reads the old one.
 #ifndef SERVER_RECORDS_H_
 #define SERVER_RECORDS_H_
 

@@ -3,13 +3,12 @@
 namespace offloadd {
 namespace {
 
-// The planes lie one after another, so that an update reads each as one long stream.
 class RamStore final : public Store {
  public:
-  RamStore(StoreShape shape, float* data) : shape_(shape), data_(data) {}
+  RamStore(StoreShape shape, float* data) : stride_(RamStride(shape)), data_(data) {}
 
   void Load(int64_t block, bool /*contents*/, Loaded then) override {
-    then(Page{data_ + block * StoreShape::kBlockElements, shape_.elements, true});
+    then(Page{data_ + block * StoreShape::kBlockElements, stride_, true});
   }
 
   void Keep(int64_t /*block*/, const Page& /*page*/, int64_t /*stamp*/, Kept then) override {
@@ -17,7 +16,7 @@ class RamStore final : public Store {
   }
 
  private:
-  const StoreShape shape_;
+  const int64_t stride_;
   float* const data_;
 };
 

@@ -57,7 +57,14 @@ class Store {
   virtual void ReadAhead(int64_t /*first*/) {}
 };
 
-// `data` has shape.bytes(), and outlives the store.
+// In RAM the planes lie one after another, so that an update reads each as one long stream. A gap
+// keeps them from being a power of two apart, which halves the speed of some CPUs' caches.
+inline int64_t RamStride(StoreShape shape) {
+  return shape.blocks() > 1 ? RoundUp(shape.elements, 1024) + 1360 : shape.elements;
+}
+inline int64_t RamBytes(StoreShape shape) { return shape.planes * RamStride(shape) * 4; }
+
+// `data` has RamBytes(shape), and outlives the store.
 std::unique_ptr<Store> NewRamStore(StoreShape shape, float* data);
 
 // Spreads `ram_blocks` evenly among the others, so that a pass keeps both stores busy throughout.

@@ -37,13 +37,14 @@ void Touch(Line* master, Line* exp_avg, Line* exp_avg_sq, Line* slot, int64_t st
 // The faster of the loop with and without software prefetching.
 StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots,
                            int64_t parameters) {
+  const int64_t stride = RamStride({3, parameters});
   double best = INFINITY;
   for (const bool prefetch : {false, true}) {
     const Clock::time_point start = Clock::now();
     RETURN_IF_ERROR(pool.Run(parameters / StoreShape::kBlockElements, [&](int64_t chunk) {
       const int64_t at = chunk * StoreShape::kBlockElements;
-      Touch(state.At<Line>(4 * at), state.At<Line>(4 * (parameters + at)),
-            state.At<Line>(4 * (2 * parameters + at)), slots.At<Line>(2 * at),
+      Touch(state.At<Line>(4 * at), state.At<Line>(4 * (stride + at)),
+            state.At<Line>(4 * (2 * stride + at)), slots.At<Line>(2 * at),
             StoreShape::kBlockElements / 32, prefetch);
       return Status();
     }));
@@ -57,13 +58,14 @@ Status Measure(int64_t parameters) {
   Pool pool(UsableCpus(""));
   BareShard shard;
   RETURN_IF_ERROR(shard.Open(daemon.address(), parameters));
-  ASSIGN_OR_RETURN(const Region state, AllocateRegion("limit", 12 * parameters, pool));
+  ASSIGN_OR_RETURN(const Region state, AllocateRegion("limit", RamBytes({3, parameters}), pool));
   ASSIGN_OR_RETURN(const Region slots, AllocateRegion("limit", 2 * parameters, pool));
   const std::vector<BFloat16> gradient = RandomValues(shard.plan.bucket_elements());
   // Some memory systems move zeros faster than real data.
   for (const Region* region : {&state, &slots}) {
     for (int64_t at = 0; at < region->size(); at += 2 << 20)
-      memcpy(region->At<char>(at), gradient.data(), 2 << 20);
+      memcpy(region->At<char>(at), gradient.data(),
+             std::min<int64_t>(2 << 20, region->size() - at));
   }
   Samples limit, update, ratio;
   for (int round = 0; round <= kRounds; ++round) {

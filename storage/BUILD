@@ -7,6 +7,7 @@ cc_library(
     name = "files",
     srcs = [
         "checksum.cc",
+        "checksum_avx2.cc",
         "files.cc",
     ],
     hdrs = [

@@ -57,7 +57,9 @@ class Disk {
   friend class DiskStore;
 
   // Blocks in flight. Each has a buffer, and a spare slot in the file.
-  static int64_t Depth(StoreShape shape) { return std::min<int64_t>(shape.blocks(), 16); }
+  static int64_t Depth(StoreShape shape) {
+    return std::min(shape.blocks(), std::clamp<int64_t>(shape.blocks() / 32, 16, 32));
+  }
   static int64_t SlotBytes(StoreShape shape) {
     return RoundUp(shape.planes * shape.ElementsIn(0) * 4, kSector);
   }

@@ -1,19 +1,69 @@
 """Runs clang-tidy on the compile commands that `bazel aquery` prints to standard input.
 
+Nearly all its time goes into system headers, so neighbouring files are checked together, as one
+translation unit.
+
 usage: tidy.py OUTPUT_BASE [FILE]...
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
+MOST_FILES = 16
+# One SIMD target is enough to check the source, and much quicker.
+FLAGS = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-unknown-warning-option"]
+# What a line in the first column declares.
+DECLARED = re.compile(
+    r"^(?:(?:class|struct) (\w+)|\w[^=(\n]*?[ *&](\w+)(?:\[\w*\])? ?[=({;])", re.M
+)
 
-def tidy(source: str, flags: list[str]) -> bool:
-    command = ["clang-tidy", "--quiet", source, "--", *flags]
+
+@dataclass
+class Batch:
+    kind: str
+    sources: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+
+
+def batches_of(commands: dict[str, list[str]]) -> list[Batch]:
+    batches: list[Batch] = []
+    for source, flags in sorted(commands.items()):
+        text = Path(source).read_text()
+        alone = source.endswith(".c") or re.search(r'^#(define|include ".*\.c[cu]")', text, re.M)
+        kind = source if alone else source.split("/")[0]
+        names = {a or b for a, b in DECLARED.findall(text)} - {"offloadd"}
+        fitting = (
+            b
+            for b in batches
+            if b.kind == kind and len(b.sources) < MOST_FILES and not b.names & names
+        )
+        if (batch := next(fitting, None)) is None:
+            batches.append(batch := Batch(kind))
+        batch.sources.append(source)
+        batch.flags += flags
+        batch.names |= names
+    return sorted(batches, key=lambda batch: -len(batch.sources))
+
+
+def tidy(sources: list[str], flags: list[str]) -> bool:
+    unit = Path(sources[0])
+    if len(sources) > 1:
+        unit = Path("build/tidy") / sources[0]
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        unit.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
+    command = ["clang-tidy", "--quiet", str(unit), "--", *flags, *FLAGS]
     result = subprocess.run(command, capture_output=True, text=True)
+    clash = re.search(r".*clang-diagnostic-error.*", result.stdout)
+    if clash and len(sources) > 1:
+        print(f"checking apart, because of {clash[0]}", flush=True)
+        return all([tidy(sources[::2], flags), tidy(sources[1::2], flags)])
     if result.returncode:
         print(result.stdout or result.stderr, flush=True)
     return result.returncode == 0
@@ -25,18 +75,15 @@ def main(output_base: str, *only: str) -> int:
         arguments = action["arguments"][1:]
         source = arguments[arguments.index("-c") + 1]
         if not source.startswith("bazel-out/") and (not only or source in only):
-            kept = [
-                a
+            commands[source] = [
+                f"{output_base}/{a}" if a.startswith("external/") else a
                 for a in arguments[: arguments.index("-c")]
                 if a != "-fno-canonical-system-headers"
             ]
-            flags = [f"{output_base}/{a}" if a.startswith("external/") else a for a in kept]
-            # One SIMD target is enough to check the source, and much quicker.
-            commands[source] = [*flags, "-DHWY_COMPILE_ONLY_STATIC", "-Wno-unknown-warning-option"]
-    largest_first = sorted(commands, key=lambda source: -Path(source).stat().st_size)
+    batches = batches_of(commands)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda source: tidy(source, commands[source]), largest_first))
-    print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
+        passed = list(pool.map(lambda batch: tidy(batch.sources, batch.flags), batches))
+    print(f"clang-tidy: {sum(passed)} of {len(passed)} batches are clean, of {len(commands)} files")
     return 0 if passed and all(passed) else 1
 
 

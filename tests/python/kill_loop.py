@@ -10,6 +10,7 @@ import os
 import pickle
 import random
 import re
+import select
 import signal
 import sys
 import tempfile
@@ -23,7 +24,7 @@ from reference import same_bits, snapshot
 from supervisor import SupervisedDaemon
 from torch import nn
 
-SHAPES = [(600_001,), (7,), (300, 1001), (1025,), (500_000,)]
+SHAPES = [(3_000_001,), (7,), (300, 1001), (1025,), (2_500_000,)]
 STEPS = 60
 
 
@@ -57,6 +58,7 @@ class Square(torch.autograd.Function):
 
 def train(rank, address, storage, name, steps, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    beat = os.open(log.with_name("beat"), os.O_RDWR | os.O_NONBLOCK)
     torch.manual_seed(0)
     model = Model()
     optimizer = offloadd.AdamW(
@@ -69,7 +71,7 @@ def train(rank, address, storage, name, steps, log):
         address=address,
         loss_scale={"initial": 8, "window": 4, "hysteresis": 1},
     )
-    wrapped = offloadd.DataParallel(model, optimizer, bucket_size=400_000)
+    wrapped = offloadd.DataParallel(model, optimizer, bucket_size=1_000_000)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
     history = []
     if optimizer.last_step.extra:
@@ -86,9 +88,22 @@ def train(rank, address, storage, name, steps, log):
         for turn in range(2):
             optimizer.scale(wrapped(step, turn, rank)).backward()
         optimizer.step(extra=pickle.dumps((history, scheduler.state_dict())))
+        with contextlib.suppress(BlockingIOError):
+            os.write(beat, b".")
         if not optimizer.last_step.skipped:
             scheduler.step()
     return snapshot(optimizer, model.parameters()), repr(history)
+
+
+def await_moment(dice, fifo):
+    """Any moment; or, since the update is a small part of a step, any just after a commit."""
+    if dice.random() < 0.4:
+        time.sleep(dice.uniform(0, dice.choice([0.02, 0.3])))
+        return
+    with open(os.open(fifo, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as beat:
+        beat.read()
+        select.select([beat], [], [], 2)
+    time.sleep(dice.uniform(0, dice.choice([0, 0.002, 0.02])))
 
 
 def disturbed_run(daemon, arguments, dice, counts, most_kills):
@@ -96,10 +111,10 @@ def disturbed_run(daemon, arguments, dice, counts, most_kills):
         ranks = Ranks(2, train, *arguments, timeout=30)
         killed_a_rank = False
         while counts["kills"] < most_kills and not killed_a_rank:
-            time.sleep(dice.uniform(0, dice.choice([0.02, 0.2, 0.4])))
+            await_moment(dice, arguments[-1].with_name("beat"))
             if not all(process.is_alive() for process in ranks.processes):
                 break
-            for victim in dice.choice([["daemon"]] * 5 + [[0], [1], [0, 1], ["daemon", 0]]):
+            for victim in dice.choice([["daemon"]] * 8 + [[0], [1], [0, 1], ["daemon", 0]]):
                 counts["kills"] += 1
                 counts["of the daemon" if victim == "daemon" else "of a trainer"] += 1
                 if victim == "daemon":
@@ -122,6 +137,7 @@ def kill_loop(kills, seed, steps=STEPS):
     dice, counts = random.Random(seed), collections.Counter()
     with tempfile.TemporaryDirectory() as folder, SupervisedDaemon("--nvme-dir", folder) as daemon:
         log = Path(folder) / "trainers.log"
+        os.mkfifo(log.with_name("beat"))
         expected = succeed(2, train, daemon.address, "ram", "calm", steps, log)
         daemon.ask("drop", "calm", "--force")
         for share, storage in ((0.5, "ram"), (1, "nvme")):

@@ -51,6 +51,12 @@ def snapshot(optimizer, params):
     ]
 
 
+def read_safetensors(path):
+    import safetensors.torch  # A GPU pack lacks it.
+
+    return safetensors.torch.load_file(path)
+
+
 def same_bits(first, second):
     return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 

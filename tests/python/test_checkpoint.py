@@ -9,11 +9,17 @@ from pathlib import Path
 
 import offloadd
 import pytest
-import safetensors.torch
 import torch
-import xxhash
 from daemons import Daemon, wait_until
-from reference import STATES, Gpt, parameters, randomize_grads, same_bits, snapshot
+from reference import (
+    STATES,
+    Gpt,
+    parameters,
+    randomize_grads,
+    read_safetensors,
+    same_bits,
+    snapshot,
+)
 from torch import nn
 
 MANIFEST = "offloadd-manifest.json"
@@ -127,6 +133,8 @@ def test_a_background_save_reports_its_failure_and_the_job_goes_on(tmp_path, cap
 
 def test_the_files_are_as_the_manual_says(tmp_path):
     """Read with the reference libraries, and none of our code."""
+    import xxhash  # A GPU pack lacks it.
+
     params, optimizer = stepped((700, 500), (), (0, 2), steps=2)
     optimizer.save(tmp_path)
     text = (tmp_path / MANIFEST).read_bytes()
@@ -148,7 +156,7 @@ def test_the_files_are_as_the_manual_says(tmp_path):
             xxhash.xxh3_64_hexdigest(raw[at : at + 2**20]) for at in range(0, len(raw), 2**20)
         )
         assert stage["ranks"][0][state] == {"bytes": len(raw), "checksums": sums}
-        values = safetensors.torch.load(raw)
+        values = read_safetensors(data / f"{state}-0-0.safetensors")
         assert values.keys() == {"w0[0:350000]", "w1[0:1]"}
         assert torch.equal(values["w0[0:350000]"], optimizer.read(params[0], state).flatten())
 

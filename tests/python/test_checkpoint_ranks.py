@@ -2,12 +2,11 @@ import resource
 
 import offloadd
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from daemons import Daemon
 from forked import Ranks, succeed
-from reference import Gpt, parameters, randomize_grads, same_bits, snapshot
+from reference import Gpt, parameters, randomize_grads, read_safetensors, same_bits, snapshot
 
 
 def trainer(rank, seed, bucket_size, addresses, **options):
@@ -62,7 +61,7 @@ def test_saved_on_4_ranks_it_loads_on_1_3_4_and_8(tmp_path):
         assert "give --address for each" in first.ctl("export", "saver", tmp_path / "w").stderr
         for source, expected in ((tmp_path / "saved", at_save), ("saver", at_end)):
             first.ask("--address", second.address, "export", source, tmp_path / "w")
-            values = safetensors.torch.load_file(tmp_path / "w" / "model.safetensors")
+            values = read_safetensors(tmp_path / "w" / "model.safetensors")
             assert same_bits([values[name] for name in names], expected[: len(names)])
 
 
@@ -143,7 +142,7 @@ def test_model_parallel_stages_make_one_checkpoint(daemon, tmp_path):
     assert "--stage N" in daemon.ctl("export", tmp_path, tmp_path / "w").stderr
     daemon.ask("export", tmp_path, tmp_path / "w", "--stage", "1")
     assert torch.equal(
-        safetensors.torch.load_file(tmp_path / "w" / "model.safetensors")["split"], results[1][1]
+        read_safetensors(tmp_path / "w" / "model.safetensors")["split"], results[1][1]
     )
     with pytest.raises(offloadd.ConfigError, match="2 model-parallel ranks, not 1"):
         offloadd.AdamW(parameters((3,))).load(tmp_path)

@@ -6,10 +6,10 @@ import threading
 
 import offloadd
 import pytest
-import safetensors.torch
 import torch
 from daemons import Daemon, run
 from offloadd._commands import NATIVE
+from reference import read_safetensors
 from torch import nn
 
 
@@ -41,7 +41,7 @@ def test_transformers_loads_the_weights(daemon, tmp_path, live):
             daemon.ctl("export", source, tmp_path / "w.safetensors", "--dtype", name).returncode
             == 0
         )
-        values = safetensors.torch.load_file(tmp_path / "w.safetensors")
+        values = read_safetensors(tmp_path / "w.safetensors")
         for key, param in model.named_parameters():
             assert torch.equal(values[key], optimizer.read(param, "master").to(dtype))
     optimizer.close()
@@ -68,9 +68,7 @@ def test_a_job_that_is_training_is_exported_at_one_step(tmp_path):
         try:
             for _ in range(5):
                 step = daemon.ask("export", "j", tmp_path)["step"]
-                assert (
-                    safetensors.torch.load_file(tmp_path / "model.safetensors")["w"] == step
-                ).all()
+                assert (read_safetensors(tmp_path / "model.safetensors")["w"] == step).all()
         finally:
             done.set()
             trainer.join()

@@ -66,7 +66,7 @@ def test_trainers_go_on_through_restarts_with_the_same_bits(device, tmp_path, st
 
 
 def test_a_short_kill_loop():
-    counts = kill_loop(kills=40, seed=1, steps=25)
+    counts = kill_loop(kills=30, seed=1, steps=16)
     assert min(counts["of the daemon"], counts["of a trainer"]) > 0
 
 

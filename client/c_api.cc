@@ -206,12 +206,10 @@ offload_status offload_save(offload_job* job, const char* folder,
     const auto given =
         settings == nullptr ? std::nullopt : std::optional(offloadd::ParseStep(settings));
     ASSIGN_OR_RETURN(started->saving, j.Save(folder, given));
-    return {};
+    return saving == nullptr ? j.FinishSave() : Status();
   });
-  if (status != OFFLOAD_OK) return status;
-  if (saving == nullptr) return offload_save_wait(started.release());
-  *saving = started.release();
-  return OFFLOAD_OK;
+  if (status == OFFLOAD_OK && saving != nullptr) *saving = started.release();
+  return status;
 }
 
 offload_status offload_save_wait(offload_saving* saving) {

@@ -173,6 +173,7 @@ Status Job::Add(Tensors tensors, Stream stream) {
 void Job::PlanGrew() {
   outbound_.PlanGrew();
   edited_.resize(plan_.tensor_count());
+  ever_edited_.resize(plan_.tensor_count());
   master_written_.resize(plan_.tensor_count());
 }
 
@@ -194,13 +195,15 @@ Status Job::Extend(std::vector<TensorSpec> tensors) {
 
 Status Job::ScanForEdits() {
   RETURN_IF_ERROR(watch_.Scan(edited_));
-  edits_weights_ |= has_stepped_ && edited_.find('\1') != Flags::npos;
+  for (size_t t = 0; has_stepped_ && t < edited_.size(); ++t) ever_edited_[t] |= edited_[t];
   return {};
 }
 
 Status Job::CheckEdits() const {
-  const size_t tensor = edited_.find('\1');
-  if (!just_resumed_ || edits_weights_ || tensor == Flags::npos) return {};
+  size_t tensor = just_resumed_ ? edited_.find('\1') : Flags::npos;
+  while (tensor != Flags::npos && ever_edited_[tensor] != 0)
+    tensor = edited_.find('\1', tensor + 1);
+  if (tensor == Flags::npos) return {};
   return Invalid("the weights of ", Quoted(plan_.tensor(static_cast<int64_t>(tensor)).name()),
                  " were overwritten after the job resumed at step ", last_step_.number,
                  ", which would undo its training. Load or initialize the model's weights before "

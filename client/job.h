@@ -67,6 +67,7 @@ class Job {
   // Without `settings`, with those of the last step.
   StatusOr<std::shared_ptr<Saving>> Save(const char* folder,
                                          const std::optional<StatusOr<StepOptions>>& settings);
+  Status FinishSave();  // Returns only when it is over on all ranks.
   Status Load(const char* folder, Stream stream);
 
   offload_step_result last_step() const;
@@ -103,10 +104,13 @@ class Job {
     int64_t steps = 0;
   };
   Status Resume(Tensors tensors);
+  Status CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const;
   StatusOr<Survey> SurveyDaemons();
   StatusOr<Found> FindCheckpoint();
   Status StartOver(Tensors tensors, const Survey& survey, const Found& found);
-  Status Attach(std::vector<TensorSpec> tensors, const Survey& survey);
+  Status VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const;
+  StatusOr<wire::Standing> TakeOver(const Survey& survey);
+  Status Attach(std::vector<TensorSpec> tensors, wire::Standing standing);
   Status RollForward(const Survey& survey);
   Status AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents);
   void Report(const std::string& line) const;
@@ -133,13 +137,13 @@ class Job {
   StateAccess state_;
 
   Flags edited_;          // The weights have changed, and the master has not followed.
+  Flags ever_edited_;     // Between two steps, so that a change after resuming is no surprise.
   Flags master_written_;  // The master has changed, and was not yet compared with the weights.
   std::vector<int64_t> plan_index_;  // For each of the caller's. They differ after attaching.
   wire::Open identity_;
   bool attached_ = false;
-  bool has_stepped_ = false;    // Since it was opened or loaded.
-  bool edits_weights_ = false;  // The trainer has changed its weights between two steps.
-  bool just_resumed_ = false;   // No step has followed, and nothing has been loaded on purpose.
+  bool has_stepped_ = false;   // Since it was opened or loaded.
+  bool just_resumed_ = false;  // No step has followed, and nothing has been loaded on purpose.
   offload_source source_ = OFFLOAD_FRESH;
   wire::Prepare settings_;
   std::shared_ptr<Saving> saving_;

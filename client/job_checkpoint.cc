@@ -1,6 +1,7 @@
 // Saving a job, and loading one.
 #include <cmath>
 #include <filesystem>
+#include <set>
 
 #include "client/job.h"
 #include "client/match.h"
@@ -62,6 +63,8 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
                                             std::move(settings), *folder);
 }
 
+Status Job::FinishSave() { return council_.AgreeAll(saving_->Wait()); }
+
 StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
                                            std::span<const TensorSpec> tensors) const {
   ASSIGN_OR_RETURN(const std::string folder, AbsolutePath(where));
@@ -72,8 +75,8 @@ StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
     return Invalid(source, " was saved by ", stages.size(), " model-parallel ranks, not ",
                    rig_->model().size());
   }
-  ASSIGN_OR_RETURN(auto index,
-                   MatchTensors(tensors, stages[rig_->model().rank()].tensors, source, false));
+  const Stage& stage = stages[rig_->model().rank()];
+  ASSIGN_OR_RETURN(auto index, MatchTensors(tensors, stage.tensors, source, &stage.tensor_steps));
   RETURN_IF_ERROR(reader.SelectStage(rig_->model().rank()));
   return Loading{std::move(reader), std::move(index)};
 }
@@ -87,9 +90,13 @@ Status Job::Verify(Loading& loading, wire::Restore& restore) {
   *restore.mutable_settings() = stage.settings;
   ASSIGN_OR_RETURN(*restore.mutable_settings()->mutable_extra(),
                    loading.reader.ReadExtra(rig_->data().rank() % std::ssize(stage.ranks)));
+  const std::set<int64_t> edited(stage.settings.edited_tensors().begin(),
+                                 stage.settings.edited_tensors().end());
+  restore.mutable_settings()->clear_edited_tensors();
   std::vector<char> scratch(WriteBatch::kMostElements * 4);
   for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
     const int64_t saved = loading.saved_index[tensor];
+    if (edited.contains(saved)) restore.mutable_settings()->add_edited_tensors(tensor);
     restore.add_tensor_steps(stage.tensor_steps[saved]);
     RETURN_IF_ERROR(
         state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) -> Status {
@@ -158,7 +165,10 @@ Status Job::ReturnWeights(wire::Standing standing, offload_source source) {
   source_ = source;
   sequence_ = standing.sequence();
   settings_ = std::move(*standing.mutable_last());
-  edits_weights_ = settings_.edits_weights();
+  std::ranges::fill(ever_edited_, 0);
+  for (const int64_t tensor : settings_.edited_tensors()) {
+    if (tensor >= 0 && tensor < plan_.tensor_count()) ever_edited_[tensor] = 1;
+  }
   has_stepped_ = just_resumed_ = false;
   last_step_ = {.number = standing.steps(),
                 .skipped = std::isfinite(standing.grad_norm()) ? 0 : 1,

@@ -13,14 +13,20 @@ void Job::Report(const std::string& line) const {
 
 Status Job::Resume(Tensors tensors) {
   RETURN_IF_ERROR(council_.AgreeAll(CheckTensors(tensors)));
-  ASSIGN_OR_RETURN(const Survey survey, SurveyDaemons());
+  RETURN_IF_ERROR(council_.AgreeAll(CheckAgainstRunning(*tensors)));
+  ASSIGN_OR_RETURN(Survey survey, SurveyDaemons());
   ASSIGN_OR_RETURN(const Found found, FindCheckpoint());
+  auto standing = survey.usable() ? TakeOver(survey) : wire::Standing();
+  if (absl::IsDataLoss(standing.status())) survey.flaw = std::string(standing.status().message());
   if (survey.usable()) {
-    RETURN_IF_ERROR(Attach(*std::move(tensors), survey));
+    RETURN_IF_ERROR(standing.status());
+    RETURN_IF_ERROR(Attach(*std::move(tensors), *std::move(standing)));
   } else {
     RETURN_IF_ERROR(StartOver(std::move(tensors), survey, found));
   }
   if (!found.folder.empty() && (!survey.usable() || found.steps > last_step_.number)) {
+    if (survey.usable())
+      Report(absl::StrCat("drops its older live state, of step ", last_step_.number));
     RETURN_IF_ERROR(Load(found.folder.c_str(), options_.stream));
     Report(absl::StrCat("resumes at step ", last_step_.number, " from the checkpoint in ",
                         Quoted(found.folder)));
@@ -34,6 +40,31 @@ Status Job::Resume(Tensors tensors) {
   }
   just_resumed_ = source_ != OFFLOAD_FRESH;
   return {};
+}
+
+// A script that could not take the job over must not fence out the trainer that is running it.
+Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
+  if (!options_.attach) return {};
+  wire::Open which;
+  which.set_name(options_.name);
+  which.set_rank(rig_->data().rank());
+  which.set_model_parallel_rank(rig_->model().rank());
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address));
+  auto reader = ShardReader::Open(address, which, rig_->timeout());
+  if (!reader.ok() || !reader->standing().has_trainer() || !reader->standing().has_state())
+    return {};
+  const std::string source = "the running job " + Quoted(options_.name);
+  const wire::Open& made = reader->standing().open();
+  if (made.world_size() != rig_->data().size() ||
+      made.model_parallel_size() != rig_->model().size()) {
+    return Invalid(source, " has ", made.world_size(), " data-parallel and ",
+                   made.model_parallel_size(), " model-parallel ranks");
+  }
+  wire::Add all;
+  std::vector<int64_t> steps;
+  if (!reader->Describe(all, steps).ok()) return {};
+  const std::vector<wire::Tensor> stored(all.tensors().begin(), all.tensors().end());
+  return MatchTensors(tensors, stored, source, nullptr).status();
 }
 
 // Each rank fences its own shard before it reports, so once all have, no shard can move on.
@@ -73,6 +104,23 @@ StatusOr<Job::Found> Job::FindCheckpoint() {
   return Found{std::string(found), steps};
 }
 
+// Live state is given up only for a checkpoint that will load. The ranks take its tensors in turn.
+Status Job::VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const {
+  ASSIGN_OR_RETURN(Loading loading, OpenCheckpoint(found.folder.c_str(), tensors));
+  constexpr int64_t kStride = WriteBatch::kMostElements;
+  std::vector<char> scratch(kStride * 4);
+  for (size_t t = rig_->data().rank(); t < tensors.size(); t += rig_->data().size()) {
+    ASSIGN_OR_RETURN(const int64_t count, CheckTensor(tensors[t].description));
+    for (int state = 0; state < kStates; ++state) {
+      for (int64_t at = 0; at < count; at += kStride) {
+        RETURN_IF_ERROR(loading.reader.Read(loading.saved_index[t], state, at,
+                                            std::min(kStride, count - at), scratch.data()));
+      }
+    }
+  }
+  return {};
+}
+
 Status Job::StartOver(Tensors tensors, const Survey& survey, const Found& found) {
   if (survey.exists && found.folder.empty()) {
     return Error(
@@ -80,12 +128,19 @@ Status Job::StartOver(Tensors tensors, const Survey& survey, const Found& found)
         ". Start the same ranks on the same nodes, resume from a folder of checkpoints, or "
         "free the job on each node (offloadctl drop) to start afresh");
   }
+  if (survey.whole_for_other_ranks && survey.leader.steps() > found.steps) {
+    return Invalid(
+        "job ", Quoted(options_.name), " is at step ", survey.leader.steps(), ", but ", survey.flaw,
+        ". Start that many, or free it (offloadctl drop) to go back to the checkpoint of step ",
+        found.steps);
+  }
   if (survey.exists) {
-    RETURN_IF_ERROR(council_.AgreeAll(OpenCheckpoint(found.folder.c_str(), *tensors).status()));
+    RETURN_IF_ERROR(council_.AgreeAll(VerifyWhole(found, *tensors)));
     Report("has live state that cannot be used, and is dropped: " + survey.flaw);
   }
   rig_->set_transport(nullptr);
   attached_ = false;
+  sequence_ = 0;
   return OpenNew(std::move(tensors), options_.attach ? wire::MODE_REPLACE : wire::MODE_CREATE);
 }
 
@@ -106,10 +161,18 @@ Status Job::RollForward(const Survey& survey) {
   return Fatal(Commit(mine.prepared(), std::move(sent), survey.leader.grad_norm()).status());
 }
 
-Status Job::Attach(std::vector<TensorSpec> tensors, const Survey& survey) {
-  identity_.set_job_id(survey.leader.open().job_id());
+StatusOr<wire::Standing> Job::TakeOver(const Survey& survey) {
   RETURN_IF_ERROR(council_.AgreeAll(RollForward(survey)));
-  ASSIGN_OR_RETURN(wire::Standing standing, Restock(true));
+  return Restock(true);
+}
+
+Status Job::Attach(std::vector<TensorSpec> tensors, wire::Standing standing) {
+  identity_.set_job_id(standing.open().job_id());
+  if (standing.merged()) {
+    Log("warning: the weights of rank ", rig_->data().rank(),
+        " already have some or all of the changes that the script made to them after step ",
+        standing.steps());
+  }
   plan_.set_bucket_elements(standing.open().bucket_elements());
   RETURN_IF_ERROR(council_.Agree(rig_->model(), AdoptPlan(std::move(tensors), standing.extents())));
   if (options_.accumulate) {
@@ -135,7 +198,7 @@ Status Job::AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents) {
       ends.push_back(stored.size());
     }
     const std::string source = "the live state of job " + Quoted(options_.name);
-    ASSIGN_OR_RETURN(plan_index_, MatchTensors(tensors, stored, source, true));
+    ASSIGN_OR_RETURN(plan_index_, MatchTensors(tensors, stored, source, nullptr));
     return {};
   };
   RETURN_IF_ERROR(council_.Agree(rig_->data(), match()));

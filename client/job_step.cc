@@ -90,7 +90,10 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
 }
 
 void Job::Complete(wire::Prepare& settings) const {
-  settings.set_edits_weights(edits_weights_);
+  settings.clear_edited_tensors();
+  for (int64_t t = 0; t < std::ssize(ever_edited_); ++t) {
+    if (ever_edited_[t] != 0) settings.add_edited_tensors(t);
+  }
   settings.clear_bucket_order();
   if (rig_->lockstep()) {
     settings.mutable_bucket_order()->Add(outbound_.order().begin(), outbound_.order().end());

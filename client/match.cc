@@ -42,7 +42,9 @@ bool IsUnnamed(const wire::Tensor& tensor) { return tensor.name() == tensor.alia
 
 StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
                                             std::span<const wire::Tensor> saved,
-                                            const std::string& source, bool exact) {
+                                            const std::string& source,
+                                            const std::vector<int64_t>* steps) {
+  const bool exact = steps == nullptr;
   const bool by_alias = std::ranges::all_of(saved, IsUnnamed) ||
                         std::ranges::all_of(ours, IsUnnamed, &TensorSpec::description);
   const auto key = [&](const wire::Tensor& tensor) -> std::string_view {
@@ -67,10 +69,10 @@ StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
       different.Add(absl::StrCat(Quoted(tensor.name()), " is ", there, ", not ", here));
   }
   for (size_t s = 0; s < saved.size(); ++s) {
-    if (!claimed[s]) unexpected.Add(Quoted(saved[s].name()));
+    if (!claimed[s] && (exact || (*steps)[s] > 0)) unexpected.Add(Quoted(saved[s].name()));
   }
   const std::string faults = missing.After("It lacks ") +
-                             unexpected.After("The optimizer lacks, or has frozen, ") +
+                             unexpected.After("The optimizer was not given, or has frozen, ") +
                              different.After("In it, ");
   if (faults.empty()) return found;
   return Invalid(source, " does not fit this optimizer", faults);

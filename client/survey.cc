@@ -39,6 +39,10 @@ Survey Survey::Of(const Council::Grid& replies) {
       }
     }
   }
+  const wire::Open& made = survey.leader.open();
+  survey.whole_for_other_ranks =
+      grid[0][0].namesakes() == made.world_size() * made.model_parallel_size() &&
+      (made.world_size() != std::ssize(grid[0]) || made.model_parallel_size() != std::ssize(grid));
   for (size_t stage = 0; stage < grid.size(); ++stage) {
     for (size_t rank = 0; rank < grid[stage].size() && survey.flaw.empty(); ++rank) {
       const wire::Reply& reply = grid[stage][rank];

@@ -12,10 +12,11 @@ struct Survey {
 
   bool usable() const { return exists && flaw.empty(); }
 
-  bool exists = false;    // Some daemon has state under the name.
-  std::string flaw;       // Why that is not one whole step of a job on these ranks.
-  bool lagging = false;   // Some shards voted on the last step, and did not hear the commit.
-  wire::Standing leader;  // Of a shard that has the last step.
+  bool exists = false;   // Some daemon has state under the name.
+  std::string flaw;      // Why that is not one whole step of a job on these ranks.
+  bool lagging = false;  // Some shards voted on the last step, and did not hear the commit.
+  bool whole_for_other_ranks = false;  // The first rank's daemon has all of it.
+  wire::Standing leader;               // Of a shard that has the last step.
 };
 
 }  // namespace offloadd

@@ -69,7 +69,8 @@ Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
     return Invalid("notes are up to ", kMaxExtraBytes, " bytes of UTF-8");
   }
   if (!(prepare.max_grad_norm() >= 0 && prepare.max_grad_norm() < kLargest) ||
-      std::ssize(prepare.sent()) > kMaxTensors || prepare.bucket_order_size() > kMaxSegments) {
+      std::ssize(prepare.sent()) > kMaxTensors || prepare.bucket_order_size() > kMaxSegments ||
+      prepare.edited_tensors_size() > kMaxTensors) {
     return Invalid("max_grad_norm or the step's lists are out of range");
   }
   return {};

@@ -90,6 +90,7 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
                                                  bool accumulate, Placement placement,
                                                  Resources& resources) {
   RETURN_IF_ERROR(Check(add, layout));
+  RETURN_IF_ERROR(resources.vault.CheckRoom());
   auto extent = std::make_shared<Extent>();
   extent->seed_ = placement.seed;
   extent->Measure(add);

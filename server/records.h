@@ -34,9 +34,10 @@ struct alignas(64) ShardRecord {
   int64_t open_bytes;
   int64_t sequence;  // The last step committed.
   int64_t settled;   // The last step whose update is over and whose slots were released.
-  // These two hold while they equal sequence + 1, so that a commit clears them.
+  // These three hold while they equal sequence + 1, so that a commit clears them.
   int64_t prepared;
   int64_t overwritten;  // A load has begun.
+  int64_t merged;       // The master has taken edits to the weights.
   int64_t restored;
   int64_t accumulating;
   int64_t deliveries;

@@ -36,23 +36,23 @@ std::string LabelOf(const Shard& shard) {
 
 void Registry::Recover() {
   const std::lock_guard lock(mutex_);
-  bool understood = true;
+  bool any_left = false;
   for (const int64_t id : resources_.vault.Roots()) {
-    auto records = KeptRegion::Recover(id, resources_);
-    auto shard = records.ok() ? Shard::Recover(*records, resources_) : records.status();
-    if (shard.ok()) {
-      Log(LabelOf(**shard), " was taken over at step ", (*shard)->Summarize().steps,
-          (*shard)->interrupted() ? ", whose update is being finished" : "");
-      Insert(*std::move(shard));
-    } else if (absl::IsUnimplemented(shard.status())) {
-      Log("a shard is left in the descriptor store: ", shard.status().message());
-      [[maybe_unused]] const Vault* kept = records->ticket.release();
-      understood = false;
-    } else {
-      Log("a shard is lost: ", shard.status().message());
-    }
+    resources_.vault.Attempt([&] {
+      auto shard = Shard::Recover(id, resources_);
+      if (shard.ok()) {
+        Log(LabelOf(**shard), " was taken over at step ", (*shard)->Summarize().steps,
+            (*shard)->interrupted() ? ", whose update is being finished" : "");
+        Insert(*std::move(shard));
+        return true;
+      }
+      const bool lost = absl::IsDataLoss(shard.status());
+      Log("a shard is ", lost ? "lost: " : "left for the next daemon: ", shard.status().message());
+      any_left |= !lost;
+      return lost;
+    });
   }
-  if (understood) resources_.vault.DropUnclaimed();
+  if (!any_left) resources_.vault.DropUnclaimed();
 }
 
 Registry::Shards Registry::All() const {
@@ -172,6 +172,11 @@ StatusOr<std::shared_ptr<Shard>> Registry::FindToRead(const wire::Open& open,
                                                       const Caller& caller) const {
   const std::lock_guard lock(mutex_);
   std::shared_ptr<Shard> shard = Find(open);
+  for (const Entry& entry : entries_) {
+    if (open.job_id() == 0 && IsNamesake(*entry.shard, open, caller) &&
+        SameSeat(entry.shard->identity(), open))
+      shard = entry.shard;
+  }
   if (!shard) return absl::DataLossError("the daemon no longer has the job");
   if (!caller.MayManage(shard->tenancy().owner())) return NotYours(open.job_id());
   if (open.epoch() != 0 && open.epoch() != shard->tenancy().epoch()) return Fenced();

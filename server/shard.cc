@@ -34,6 +34,7 @@ bool LaidOutAlike(const wire::Add& ours, wire::Add theirs) {
 StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t owner,
                                                Resources& resources) {
   RETURN_IF_ERROR(CheckOpen(open, resources));
+  RETURN_IF_ERROR(resources.vault.CheckRoom());
   auto shard = std::make_shared<Shard>(resources);
   shard->open_ = open;
   const auto described = static_cast<int>(open.ByteSizeLong());
@@ -55,7 +56,8 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
   return shard;
 }
 
-StatusOr<std::shared_ptr<Shard>> Shard::Recover(KeptRegion& records, Resources& resources) {
+StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources) {
+  ASSIGN_OR_RETURN(KeptRegion records, KeptRegion::Recover(id, resources));
   const ShardRecord& record = *records.At<ShardRecord>(0);
   if (record.layout_version != ShardRecord::kLayoutVersion) {
     return Error(absl::StatusCode::kUnimplemented, "it has layout ", record.layout_version,
@@ -169,6 +171,7 @@ wire::Standing Shard::StandLocked() const {
   standing.set_writes(shard.writes);
   standing.set_extents(shard.used_extents[now()]);
   standing.set_has_state(shard.sequence > 0 || shard.restored != 0);
+  standing.set_merged(shard.merged == shard.sequence + 1);
   standing.set_grad_norm(commit_.grad_norm());
   if (shard.overwritten == shard.sequence + 1) {
     standing.set_damage("its state was being overwritten, and no step has followed");
@@ -193,6 +196,7 @@ wire::Standing Shard::Stand() {
 StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& standing) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   standing = StandLocked();
+  standing.set_has_trainer(!tenancy_.client().empty());
   if (to_trainer) standing.set_extents(std::ssize(layout().extents));
   std::vector<int64_t> steps;
   steps.reserve(layout().tensors.size());

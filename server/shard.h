@@ -39,8 +39,9 @@ class Shard {
   static StatusOr<std::shared_ptr<Shard>> Create(const wire::Open& open, int64_t owner,
                                                  Resources& resources);
 
-  // Restarts an update that was cut short. kUnimplemented if a later release made the shard.
-  static StatusOr<std::shared_ptr<Shard>> Recover(KeptRegion& records, Resources& resources);
+  // Restarts an update that was cut short. After any failure but kDataLoss, another daemon may
+  // succeed.
+  static StatusOr<std::shared_ptr<Shard>> Recover(int64_t id, Resources& resources);
 
   explicit Shard(Resources& resources) : resources_(resources) {}
   ~Shard();

@@ -109,6 +109,7 @@ Status Shard::Write(std::span<const wire::Write* const> writes, wire::Reply& rep
                                          record().used_extents[now()];
   }
   if (overwrites) Publish(record().overwritten, record().sequence + 1);
+  if (!writes.empty() && writes[0]->merge()) Publish(record().merged, record().sequence + 1);
   Publish(record().writes, record().writes + 1);
   std::atomic<int64_t> replaced = 0;
   RETURN_IF_ERROR(
@@ -170,6 +171,7 @@ Status Shard::Restore(const wire::Restore& restore) {
   shard.steps[now()] = restore.steps();
   shard.skipped_steps[now()] = restore.skipped_steps();
   shard.used_extents[now()] = std::ssize(layout().extents);
+  shard.merged = 0;
   shard.restored = 1;
   ++shard.writes;
   Publish(shard.overwritten, 0);

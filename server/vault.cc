@@ -30,6 +30,9 @@ Status Vault::MeetSupervisor() {
   if (setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) != 0) {
     return SystemError(errno, "cannot make a socket for NOTIFY_SOCKET");
   }
+  // systemd tells its limit from version 254 on.
+  if (int64_t limit = 0; absl::SimpleAtoi(Variable("FDSTORE"), &limit) && limit > 0)
+    capacity_ = std::min(capacity_, limit);
   if (Variable("LISTEN_PID") == absl::StrCat(getpid())) Inherit();
   return {};
 }
@@ -40,6 +43,7 @@ void Vault::Inherit() {
   const std::vector<std::string> names = absl::StrSplit(Variable("LISTEN_FDNAMES"), ':');
   for (int i = 0; i < std::min<int64_t>(count, std::ssize(names)); ++i) {
     UniqueFd fd(3 + i);
+    ++count_;
     fcntl(fd.get(), F_SETFD, FD_CLOEXEC);
     int64_t id = 0;
     if ((names[i].starts_with(kRoot) || names[i].starts_with(kPart)) &&
@@ -60,6 +64,7 @@ void Vault::Notify(const std::string& message, int fd) {
 
 Vault::Ticket Vault::Put(int fd, bool root) {
   const int64_t id = ++last_id_;
+  ++count_;
   const std::string name = std::string(1, root ? kRoot : kPart) + std::to_string(id);
   // The store would otherwise drop the descriptor of a process that has ended.
   Notify("FDSTORE=1\nFDPOLL=0\nFDNAME=" + name, fd);
@@ -67,7 +72,24 @@ Vault::Ticket Vault::Put(int fd, bool root) {
 }
 
 void Vault::Forget(const std::string& name) {
+  if (dropped_ != nullptr) return dropped_->push_back(name);
+  --count_;
   if (!sealed_) Notify("FDSTOREREMOVE=1\nFDNAME=" + name);
+}
+
+Status Vault::CheckRoom() const {
+  // The rest is for what admitted jobs add as they run, which is at most as much again.
+  if (!supervised() || count_ + 8 <= capacity_ / 2) return {};
+  return Error(absl::StatusCode::kResourceExhausted, "jobs already keep ", count_.load(),
+               " descriptors with systemd, and are admitted up to half of ", capacity_);
+}
+
+void Vault::Attempt(absl::FunctionRef<bool()> recover) {
+  std::vector<std::string> dropped;
+  dropped_ = &dropped;
+  const bool removes = recover();
+  dropped_ = nullptr;
+  for (size_t i = 0; removes && i < dropped.size(); ++i) Forget(dropped[i]);
 }
 
 std::vector<int64_t> Vault::Roots() const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "proto/handles.h"
 
 namespace offloadd {
@@ -36,6 +37,12 @@ class Vault {
 
   Ticket Put(int fd, bool root = false);
 
+  // Refuses if one more shard or extent might not be kept.
+  Status CheckRoom() const;
+
+  // Runs `recover`. Descriptors whose tickets it drops are removed only if it returns true.
+  void Attempt(absl::FunctionRef<bool()> recover);
+
   std::vector<int64_t> Roots() const;
   StatusOr<UniqueFd> Claim(int64_t id, Ticket& ticket);
   void DropUnclaimed();
@@ -55,6 +62,9 @@ class Vault {
   std::string address_;
   std::map<int64_t, Inherited> inherited_;
   std::atomic<int64_t> last_id_ = 0;
+  std::atomic<int64_t> count_ = 0;
+  int64_t capacity_ = 12'000;                    // Their names must fit in 128 KiB.
+  std::vector<std::string>* dropped_ = nullptr;  // During an attempt.
   std::atomic<bool> sealed_ = false;
 };
 

@@ -42,8 +42,12 @@ StatusOr<std::string> CheckpointReader::FindNewest(const std::string& folder) {
   for (const std::string& name : names) {
     const std::string candidate = name.empty() ? folder : absl::StrCat(folder, "/", name);
     if (name == "lost+found" || IsMissing(candidate + "/" + kManifestName)) continue;
-    ASSIGN_OR_RETURN(const CheckpointReader reader, Open(candidate));
-    const std::pair steps(reader.manifest().steps, reader.manifest().skipped_steps);
+    const auto reader = Open(candidate);
+    if (!reader.ok()) {
+      return Error(kFileError, reader.status().message(),
+                   ". It may be the newest: move it away to resume without it");
+    }
+    const std::pair steps(reader->manifest().steps, reader->manifest().skipped_steps);
     if (steps < most) continue;
     most = steps;
     newest = candidate;

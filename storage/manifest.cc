@@ -39,7 +39,7 @@ Json ToJson(const wire::Prepare& settings) {
           {"loss_scale", settings.loss_scale()},
           {"max_grad_norm", settings.max_grad_norm()},
           {"notes", settings.notes()},
-          {"edits_weights", settings.edits_weights()},
+          {"edited_tensors", settings.edited_tensors()},
           {"bucket_order", settings.bucket_order()}};
 }
 
@@ -58,7 +58,7 @@ wire::Prepare SettingsOf(const Json& json) {
   settings.set_loss_scale(json.at("loss_scale").get<double>());
   settings.set_max_grad_norm(json.at("max_grad_norm").get<double>());
   settings.set_notes(json.at("notes").get<std::string>());
-  settings.set_edits_weights(json.at("edits_weights").get<bool>());
+  for (const Json& t : ListOf(json.at("edited_tensors"))) settings.add_edited_tensors(CountOf(t));
   for (const Json& b : ListOf(json.at("bucket_order"))) settings.add_bucket_order(CountOf(b));
   const Status status = CheckPrepare(settings, 0);
   Require(status.ok(), std::string(status.message()));

@@ -117,9 +117,9 @@ void Print(const v1::DropJobResponse& dropped) {
 }
 
 void Print(const Exported& e) {
-  std::cout << "wrote " << e.tensors << " tensors of the " << (e.live ? "live job" : "checkpoint")
-            << " at step " << e.step << " to " << Printable(e.path) << " (" << FormatBytes(e.bytes)
-            << ")\n";
+  std::cout << "wrote " << e.tensors << " trainable tensors of the "
+            << (e.live ? "live job" : "checkpoint") << " at step " << e.step << " to "
+            << Printable(e.path) << " (" << FormatBytes(e.bytes) << ")\n";
 }
 
 void PrintJson(const Exported& e) {

@@ -36,6 +36,12 @@ Status WeightsFile::Create(const std::string& path, const std::vector<wire::Tens
                            std::optional<DType> dtype) {
   constexpr const char* kNames[] = {"F32", "BF16", "F16"};
   const std::vector<std::string> names = ModelNames(tensors);
+  if (!tensors.empty() && tensors[0].name() == tensors[0].alias()) {
+    absl::FPrintF(
+        stderr,
+        "offloadctl: warning: no model has names like %s: give the optimizer named_parameters()\n",
+        Quoted(names[0]));
+  }
   std::set<std::string_view> seen;
   for (size_t t = 0; t < tensors.size(); ++t) {
     if (!seen.insert(names[t]).second) {

@@ -99,8 +99,12 @@ Status Line::Redial(const Status& cause) {
   }
   if (status.ok() && open_.mode() != wire::MODE_BORROW) Log("reconnected to ", daemon);
   if (status.ok() || absl::IsFailedPrecondition(status)) return status;
+  const bool may_be_kept =
+      greeting_.restarts() && !absl::IsDataLoss(status) && !open_.name().empty();
   return Error(absl::StatusCode::kDataLoss, "lost ", daemon, " (", cause.message(), "; then ",
-               status.message(), "), and with it this job's optimizer state");
+               status.message(),
+               may_be_kept ? "). If it comes back with its jobs, a new trainer can resume this one"
+                           : "), and with it this job's optimizer state");
 }
 
 Status Line::Converse(absl::FunctionRef<Status(Connection&)> talk) {

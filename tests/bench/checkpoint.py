@@ -68,18 +68,16 @@ def main(mebi=128, parent="/var/tmp"):
         optimizer.close()
     print(f"{count * LAYERS:,} bf16 parameters; medians (range) of {ROUNDS} rounds")
     for name, (_, *seconds) in times.items():
-        print(
-            f"{name:26} {statistics.median(seconds) * 1e3:8.1f} ms ({min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f})"
-        )
+        ms = [1e3 * value for value in seconds]
+        print(f"{name:26} {statistics.median(ms):8.1f} ms ({min(ms):.1f} to {max(ms):.1f})")
     for ours, theirs in (
         ("save(wait=False)", "torch.save"),
         ("attach", "torch.load, cached"),
         ("attach", "torch.load, from disk"),
     ):
         shares = [a / b for a, b in zip(times[ours][1:], times[theirs][1:], strict=True)]
-        print(
-            f"{ours} / {theirs}: {statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
-        )
+        spread = f"{min(shares):.1%} to {max(shares):.1%}"
+        print(f"{ours} / {theirs}: {statistics.median(shares):.1%} ({spread})")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,8 @@ def measure(tensors, each):
         attaching = seconds(start)
         held[0].close()
     print(
-        f"{tensors:8} {tensors * each:14,} {opening:8.2f} {step:8.3f} {attaching:8.2f} {memory / 2**20:10.1f}",
+        f"{tensors:8} {tensors * each:14,} {opening:8.2f} {step:8.3f} "
+        f"{attaching:8.2f} {memory / 2**20:10.1f}",
         flush=True,
     )
 

@@ -1,4 +1,4 @@
-"""Eight clients make, train, save, abandon and resume jobs, while the daemon's footprint is watched.
+"""Eight clients make, train, save, abandon and resume jobs, and the daemon is watched.
 
 usage: soak.py [JOBS [STEPS_EACH]]
 """

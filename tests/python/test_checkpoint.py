@@ -237,6 +237,16 @@ def test_a_mismatch_names_the_tensors(tmp_path):
         stepped((1,))[1].load(tmp_path / "nowhere")
 
 
+def test_a_tensor_that_never_stepped_may_be_frozen_at_the_load(tmp_path):
+    params, first = stepped((3,), (4,), steps=0)
+    randomize_grads(params[:1])
+    first.step()
+    first.save(tmp_path)
+    others, second = stepped((3,), steps=0)
+    second.load(tmp_path)
+    assert same_bits(others, params[:1])
+
+
 def test_names_stay_text_and_unnamed_parameters_pair_by_position(tmp_path):
     names = ["../../x", 'a"\n\\', "w[0:1]", "w", "__metadata__", "é€"]
     params = parameters(*[(i + 1,) for i in range(len(names))])

@@ -100,6 +100,17 @@ def test_state_that_the_store_did_not_keep_is_a_data_loss(capacity):
         wait_until(lambda: daemon.store == [])
 
 
+def test_a_job_that_the_store_has_no_room_for_is_refused(monkeypatch):
+    monkeypatch.setenv("FDSTORE", "30")
+    with SupervisedDaemon(capacity=30) as daemon:
+        first = offloadd.AdamW(parameters((5,)), address=daemon.address)
+        with pytest.raises(offloadd.CapacityError, match="descriptors with systemd"):
+            offloadd.AdamW(parameters((5,)), address=daemon.address)
+        daemon.restart()
+        first.step()
+        first.close()
+
+
 def idle(rank, address):
     _unnamed = offloadd.AdamW(parameters((5,)), address=address)
     _named = offloadd.AdamW(parameters((5,)), address=address, job="named")

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy
 import offloadd
 import pytest
 import torch
@@ -124,6 +125,11 @@ def test_a_named_job_is_kept_for_the_stated_time_but_an_idle_one_for_ever():
 def test_other_tensors_are_refused_and_the_state_stays(name):
     params, first = start(name, steps=1)
     expected = snapshot(first, params)
+    with pytest.raises(offloadd.ConfigError, match=r"running job.*'w1' is \[4, 5\]"):
+        start(name, (300,), (5, 4), resume=True)
+    assert same_bits(snapshot(first, params), expected)  # It was not fenced out.
+    del first
+    gc.collect()
     with pytest.raises(offloadd.ConfigError, match=r"live state.*'w1' is \[4, 5\]"):
         start(name, (300,), (5, 4), resume=True)
     params, third = start(name, resume=True)
@@ -160,7 +166,7 @@ def test_weights_overwritten_after_resuming_are_an_error(name, tmp_path, source)
     assert start(name, resume=True)[1].last_step.number == 2
 
 
-def test_a_script_that_always_edits_its_weights_may_go_on_doing_so(name):
+def test_a_script_that_always_edits_its_weights_may_go_on_doing_so(name, capfd):
     for _ in range(2):
         params, optimizer = start(name, resume=True)
         for _ in range(2):
@@ -168,6 +174,46 @@ def test_a_script_that_always_edits_its_weights_may_go_on_doing_so(name):
             randomize_grads(params)
             optimizer.step()
     assert optimizer.last_step.number == 4
+    params[0].data.mul_(0.5)
+    optimizer.read(params[0], "master")
+    params, optimizer = start(name, resume=True)
+    assert "already have some or all of the changes" in capfd.readouterr().err
+    params[1].data.zero_()
+    with pytest.raises(offloadd.ConfigError, match="'w1' were overwritten"):
+        optimizer.step()
+
+
+def test_a_named_job_stays_resumable_when_it_is_wrapped_and_refuses_a_cast(name):
+    params, optimizer = start(name, steps=2)
+    optimizer.param_groups[0]["lr"] = numpy.float32(0.25)
+    optimizer.step()
+    expected = snapshot(optimizer, params)
+    offloadd.DataParallel(nn.ParameterList(reversed(params)), optimizer, bucket_size=32)
+    params[0].tensor_model_parallel = True  # This opens the job anew.
+    assert same_bits(snapshot(optimizer, params), expected)
+    params[0].data = params[0].data.bfloat16()
+    with pytest.raises(offloadd.ConfigError, match="could not be resumed"):
+        optimizer.read(params[0], "master")
+    params, optimizer = start(name, resume=True)
+    assert same_bits(snapshot(optimizer, params), expected)
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_damaged_live_state_gives_way_only_to_a_checkpoint_that_is_whole(tmp_path):
+    with Daemon("--nvme-dir", tmp_path / "swap") as daemon:
+        options = {"storage": "nvme", "address": daemon.address, "resume": tmp_path}
+        _, first = start("j", (20 << 17,), steps=1, **options)
+        first.save(tmp_path)
+        first.step()
+        os.truncate(next(fd for fd, to in daemon.descriptors().items() if "/swap/" in to), 0)
+        moments = next(tmp_path.glob("*/exp_avg-*"))
+        whole = moments.read_bytes()
+        moments.write_bytes(whole[:-4] + b"oops")
+        with pytest.raises(offloadd.StorageError, match="exp_avg-0-0"):
+            start("j", (20 << 17,), **options)
+        assert daemon.ask("jobs")["jobs"][0]["shards"][0]["steps"] == 2
+        moments.write_bytes(whole)
+        assert start("j", (20 << 17,), **options)[1].last_step.number == 1
 
 
 def test_a_folder_gives_the_newest_of_the_live_state_and_its_checkpoints(
@@ -240,6 +286,10 @@ def test_state_on_only_some_nodes_is_an_error_unless_there_is_a_checkpoint(tmp_p
                 assert isinstance(error, offloadd.DataLossError)
                 assert said in str(error)
         assert succeed(2, on_nodes, [a, b], True, 0) == [2, 2]
+        with Daemon() as one:
+            succeed(2, on_nodes, [one.address] * 2, True, 2)
+            (error,) = Ranks(1, on_nodes, [one.address], tmp_path, 0).results()
+            assert "go back to the checkpoint of step 1" in str(error)
         assert succeed(2, on_nodes, [a, c], tmp_path, 2) == [3, 3]
         for error in Ranks(2, on_nodes, [a, b], True, 0).results():
             assert "another run" in str(error)
@@ -287,7 +337,7 @@ def test_a_rank_that_dies_between_vote_and_commit_is_rolled_forward(stages):
 
 
 def one_rank_falters(rank, address, how):
-    params, optimizer = start(None, process_group=dist.group.WORLD, address=address, steps=1)
+    _, optimizer = start(None, process_group=dist.group.WORLD, address=address, steps=1)
     if rank == 2:
         time.sleep(0.5) if how == "slow" else os.kill(os.getpid(), how)
     optimizer.step()
@@ -309,8 +359,15 @@ def test_a_dead_or_stuck_rank_is_an_error_for_the_others_and_a_slow_one_is_not(h
 
 
 def undecided(rank, address):
-    optimizer = offloadd.AdamW(parameters((3,)), job="j", resume=True, address=address)
-    for call in (optimizer.step, lambda: optimizer.last_step):
+    params = parameters((3,))
+    optimizer = offloadd.AdamW(params, job="j", resume=True, address=address)
+    for call in (
+        optimizer.step,
+        optimizer.state_dict,
+        lambda: optimizer.last_step,
+        lambda: optimizer.read(params[0], "master"),
+        lambda: optimizer.load("x"),
+    ):
         with pytest.raises(offloadd.ConfigError, match="has not resumed yet"):
             call()
     optimizer.close()

@@ -69,7 +69,9 @@ class Job:
             self._check(self._library.offload_open(options, array, len(new), self._handle))
             # Where the state came from, until a step or a load makes it this trainer's own.
             self.resumed_from = self.restored()[0]
-            if self.resumed_from != _capi.FRESH:
+            # Whether the daemon has a whole step, which a new job of this name would find.
+            self.is_whole = self.resumed_from != _capi.FRESH
+            if self.is_whole:
                 _weights_arrived(new)
             self._adopt(new)
         except BaseException:
@@ -174,7 +176,7 @@ class Job:
         result = _capi.StepResult()
         self.call("step", options, result)
         sent, self.sent = self.sent, []
-        self.resumed_from = _capi.FRESH
+        self.resumed_from, self.is_whole = _capi.FRESH, True
         if not result.skipped:
             everyone = [binding.param for binding in self.bindings.values()]
             torch.autograd.graph.increment_version(everyone if self._data else sent)
@@ -206,7 +208,7 @@ class Job:
     def load(self, folder: bytes) -> None:
         self.follow_moves()
         self.call("load", folder, self.stream())
-        self.sent, self.resumed_from = [], _capi.FRESH
+        self.sent, self.resumed_from, self.is_whole = [], _capi.FRESH, True
         _weights_arrived(self.bindings.values())
 
     def restored(self) -> tuple[int, _capi.StepOptions]:

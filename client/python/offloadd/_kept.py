@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ def path_of(folder: object, what: str) -> bytes:
         raise ConfigError(f"{what} must be a folder's path, not {folder!r}")
     if b"\0" in (path := os.fsencode(folder)):
         raise ConfigError(f"{what} holds a NUL character")
-    return os.path.join(os.getcwdb(), path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwdb(), path)
 
 
 def _is_plain(value: object) -> bool:
@@ -30,7 +31,12 @@ def _is_plain(value: object) -> bool:
         return all(_is_plain(item) for item in value)
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
-    return value is None or isinstance(value, (bool, int, float, str))
+    return value is None or isinstance(value, (numbers.Real, str))
+
+
+def _number(value: Any) -> object:
+    """For tensors, and numpy's scalars."""
+    return value.item() if hasattr(value, "item") else float(value)
 
 
 def notes_of(groups: Groups, scale: LossScale, stepping: bool) -> bytes:
@@ -42,7 +48,7 @@ def notes_of(groups: Groups, scale: LossScale, stepping: bool) -> bytes:
     notes = {"python": FORMAT_VERSION, "groups": plain, "stepping": stepping}
     if scale.dynamic:
         notes["loss_scale"] = scale.state()
-    return json.dumps(notes, default=lambda tensor: tensor.item(), skipkeys=True).encode()
+    return json.dumps(notes, default=_number, skipkeys=True).encode()
 
 
 def _parse(notes: bytes | None) -> Mapping[str, Any]:
@@ -64,7 +70,7 @@ class Kept:
     @classmethod
     def of(cls, settings: _capi.StepOptions) -> "Kept":
         notes = _parse(settings.notes)
-        groups = notes.get("groups") or [
+        groups = [
             {
                 "lr": group.lr,
                 "betas": (group.beta1, group.beta2),
@@ -75,6 +81,8 @@ class Kept:
             }
             for group in settings.groups[: settings.group_count]
         ]
+        for group, noted in zip(groups, notes.get("groups", ()), strict=False):
+            group.update(noted)
         extra = ctypes.string_at(settings.extra, settings.extra_bytes) or None
         return cls(groups, notes.get("loss_scale"), notes.get("stepping", False), extra)
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 import weakref
 from typing import Any
 
@@ -27,7 +28,8 @@ def _alias(group: int, position: int) -> str:
 
 class Link:
     """Adds parameters as they become trainable. If one changes its dtype, device or group, the job
-    is opened anew and the state is carried over through this process's memory."""
+    is opened anew: a named one by attaching, and any other with its state carried over through
+    this process's memory."""
 
     def __init__(self, settings: Settings, reduce_dtype: torch.dtype | None) -> None:
         self.settings = settings
@@ -73,19 +75,27 @@ class Link:
         job = self.job
         if job is None:
             return
-        if job.resumed_from == _capi.LIVE:  # It keeps the layout that it has in the daemon.
-            fits = job.switch_to(dataclasses.replace(self.settings, bucket_size=0))
-        else:
+        if job.resumed_from == _capi.CHECKPOINT or not self._can_attach_again(job):
             have = [(key, binding.spec) for key, binding in job.bindings.items()]
             wanted = [(id(p), spec) for p, spec in self.wanted(groups)]
             fits = have == wanted and job.switch_to(self.settings)
+        else:  # It keeps the layout that it has in the daemon.
+            kept = job.settings
+            fits = job.switch_to(
+                dataclasses.replace(self.settings, bucket_size=kept.bucket_size, resume=kept.resume)
+            )
         if fits:
             return
-        if job.resumed_from == _capi.FRESH:
-            self._set_aside(job)
-        else:  # Resuming again takes no memory, where carrying the state would take all of it.
+        if job.resumed_from == _capi.CHECKPOINT:
+            # Loading again takes no memory, where carrying the state would take all of it.
             job.refresh()
-            self._drop_job(keep=job.resumed_from == _capi.LIVE)
+            self._drop_job()
+        else:
+            self._set_aside(job)
+
+    def _can_attach_again(self, job: Job) -> bool:
+        same_ranks = job.settings.data_group is self.settings.data_group
+        return self.settings.name is not None and job.is_whole and same_ranks
 
     @property
     def awaits_resume(self) -> bool:
@@ -101,7 +111,7 @@ class Link:
             if any(self._is_stale(job, param, spec) for param, spec in wanted):
                 self._set_aside(job)
             elif new := [item for item in wanted if id(item[0]) not in job.bindings]:
-                job.add(new)
+                job.add(self._renamed(job, new))
         params = [param for group in groups for param in group["params"]]
         # A frozen pipeline stage has nothing to train, but the others wait for its vote.
         if self.job is None and (wanted or (params and self.settings.model_group)):
@@ -109,7 +119,7 @@ class Link:
         return self.job
 
     def load(self, groups: Groups, entries: _state.Entries, number: int) -> None:
-        if self.job is None and not self.closed and not self.awaits_resume:
+        if self.job is None and not self.closed:
             self.carried, self.number = copy.deepcopy(entries), number
             return
         self.carried = entries  # So that frozen parameters with state are admitted.
@@ -120,11 +130,23 @@ class Link:
                 self.carried = {}
         if job:
             job.synchronize()
-            job.resumed_from = _capi.FRESH
+            job.resumed_from, job.is_whole = _capi.FRESH, False
             _state.restore(job, entries, number)
 
-    @staticmethod
-    def _is_stale(job: Job, param: torch.Tensor, spec: Spec) -> bool:
+    def _renamed(self, job: Job, new: Wanted) -> Wanted:
+        if self.settings.resume:
+            logging.getLogger("offloadd").warning(
+                "offloadd: %r became trainable after the optimizer was made. To resume from a later "
+                "step, it must be trainable and in its group from the start",
+                new[0][1].name,
+            )
+        taken = {binding.spec.name for binding in job.bindings.values()}
+        return [
+            (p, dataclasses.replace(s, name=f"{s.alias}.{s.name}") if s.name in taken else s)
+            for p, s in new
+        ]
+
+    def _is_stale(self, job: Job, param: torch.Tensor, spec: Spec) -> bool:
         binding = job.bindings.get(id(param))
         if binding is None or binding.spec == spec:
             return False
@@ -132,6 +154,12 @@ class Link:
             raise ConfigError(
                 f"{spec.name!r} has changed its shape from {list(binding.spec.shape)} to "
                 f"{list(spec.shape)} since it was last updated: make a new optimizer"
+            )
+        forms = [(s.shape, s.dtype, s.grad_dtype, s.group) for s in (binding.spec, spec)]
+        if forms[0] != forms[1] and (self.settings.resume or self._can_attach_again(job)):
+            raise ConfigError(
+                f"{spec.name!r} has changed its shape, dtype or group, so the job could not be "
+                "resumed: make that change before making the optimizer"
             )
         return (
             dataclasses.replace(spec, name=binding.spec.name, alias=binding.spec.alias)
@@ -143,6 +171,14 @@ class Link:
             raise ConfigError(
                 "a parameter's dtype, device or group changed between backward and step()"
             )
+        attaches = self._can_attach_again(job)
+        if attaches or job.resumed_from != _capi.FRESH:
+            job.synchronize()
+            job.call("refresh", job.stream())
+        if attaches:  # So the state never leaves the daemon.
+            self.settings = dataclasses.replace(self.settings, resume=True)
+            self._drop_job(keep=True)
+            return
         self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
         self.settings = dataclasses.replace(self.settings, resume=False)
         self._drop_job()

@@ -145,10 +145,14 @@ class Adam(torch.optim.Optimizer):
         super().__init__(params, defaults)
         # Opening now reports a job that does not fit at once. It waits if the weights are not real
         # yet, or if DataParallel may still bring ranks to share the state with.
-        alone = process_group is None and model_parallel_group is None
-        undecided = alone and _ranks.size_of(_ranks.default_group()) > 1
-        if not undecided and not any(_is_placeholder(p) for p in self._params()):
+        if self._can_open():
             self._job()
+
+    def _can_open(self) -> bool:
+        settings = self._link.settings
+        alone = settings.data_group is None and settings.model_group is None
+        undecided = alone and _ranks.size_of(_ranks.default_group()) > 1
+        return not undecided and not any(_is_placeholder(p) for p in self._params())
 
     def _params(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
@@ -182,8 +186,11 @@ class Adam(torch.optim.Optimizer):
         )
         self._note_state()
 
-    def _check_resumed(self) -> None:
-        if self._link.awaits_resume:
+    def _check_resumed(self, stepping: bool = False) -> None:
+        """A step's gradients would come from the weights as they were before."""
+        if self._link.awaits_resume and self._can_open() and not stepping:
+            self._job()
+        elif self._link.awaits_resume:
             raise ConfigError(
                 "the job has not resumed yet, since its ranks or weights were not known when the "
                 "optimizer was made: wrap the model in DataParallel first, or give process_group"
@@ -242,7 +249,7 @@ class Adam(torch.optim.Optimizer):
         if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
             raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
         extra = None if extra is None else bytes(extra)
-        self._check_resumed()
+        self._check_resumed(stepping=True)
         options = self._step_options(extra, stepping=True)
         job = self._job()
         if job is None:
@@ -332,6 +339,7 @@ class Adam(torch.optim.Optimizer):
         With `wait=False` it returns a future, and the next forward and backward run meanwhile.
         """
         path = _kept.path_of(folder, "folder")
+        self._check_resumed()
         job = self._refreshed_job()
         if job is None:
             raise ConfigError("there is nothing to save: no parameter is trainable")
@@ -347,6 +355,7 @@ class Adam(torch.optim.Optimizer):
         Collective. If it fails, nothing has changed.
         """
         path = _kept.path_of(folder, "folder")
+        self._check_resumed()
         job = self._job()
         if job is None:
             raise ConfigError("there is nothing to load into: no parameter is trainable")
@@ -360,6 +369,7 @@ class Adam(torch.optim.Optimizer):
 
         Collective over `process_group`.
         """
+        self._check_resumed()
         if state not in _capi.STATES:
             raise ConfigError(f"there is no state {state!r}, only {', '.join(_capi.STATES)}")
         job = self._refreshed_job() if state == "master" else self._job()
@@ -371,6 +381,7 @@ class Adam(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """torch's state dict in whole fp32 tensors, plus "master". Collective, as read() is."""
+        self._check_resumed()
         stepped = self._last.number or self._link.carried or self._link.closed
         job = self._refreshed_job() if stepped else None
         entries = _state.collect(job) if job else {}
@@ -387,6 +398,7 @@ class Adam(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
+        self._check_resumed()
         entries, number = _state.unpack(state_dict, self.param_groups, self._link.name_of)
         for index, group in enumerate(state_dict["param_groups"]):
             _settings_of({"maximize": False, "decoupled_weight_decay": False, **group}, index)

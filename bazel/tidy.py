@@ -1,6 +1,6 @@
 """Runs clang-tidy on the compile commands that `bazel aquery` prints to standard input.
 
-Nearly all its time goes into system headers, so neighbouring files are checked together, as one
+Nearly all its time goes into system headers, so files of one package are checked together, as one
 translation unit.
 
 usage: tidy.py OUTPUT_BASE [FILE]...
@@ -37,7 +37,8 @@ def batches_of(commands: dict[str, list[str]]) -> list[Batch]:
     for source, flags in sorted(commands.items()):
         text = Path(source).read_text()
         alone = source.endswith(".c") or re.search(r'^#(define|include ".*\.c[cu]")', text, re.M)
-        kind = source if alone else source.split("/")[0]
+        package = next(folder for folder in Path(source).parents if (folder / "BUILD").exists())
+        kind = source if alone else str(package)
         names = {a or b for a, b in DECLARED.findall(text)} - {"offloadd"}
         fitting = (
             b

@@ -24,7 +24,7 @@ def join_ranks() -> torch.device:
         torch.cuda.set_device(device)
     # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
     store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-    store = dist.PrefixStore(f"attempt{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    store = dist.PrefixStore(f"attempt{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)  # type: ignore[attr-defined]
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     return device
@@ -85,7 +85,10 @@ def main() -> None:
 
     master = optimizer.read(model[0].get_parameter("weight"), "master")
     if dist.get_rank() == 0:
-        print("done; the first layer's hash is", hashlib.sha256(master.numpy()).hexdigest()[:16])
+        print(
+            "done; the first layer's hash is",
+            hashlib.sha256(master.numpy().tobytes()).hexdigest()[:16],
+        )
     optimizer.close()
     dist.destroy_process_group()
 

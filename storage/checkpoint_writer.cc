@@ -68,7 +68,7 @@ StatusOr<std::string> CheckpointWriter::Begin() {
 
 Status CheckpointWriter::Join(const std::string& name) {
   name_ = name;
-  const Status status = ListFolder(PathOf("")).status();
+  Status status = ListFolder(PathOf("")).status();
   if (status.ok() || leads()) return status;
   return Error(kFileError, status.message(), ". All ranks must save to one folder that they share");
 }

@@ -136,8 +136,8 @@ class Link:
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
         if self.settings.resume:
             logging.getLogger("offloadd").warning(
-                "offloadd: %r became trainable after the optimizer was made. To resume from a later "
-                "step, it must be trainable and in its group from the start",
+                "offloadd: %r became trainable after the optimizer was made. To resume from a "
+                "later step, it must be trainable and in its group from the start",
                 new[0][1].name,
             )
         taken = {binding.spec.name for binding in job.bindings.values()}

@@ -199,6 +199,16 @@ def test_a_named_job_stays_resumable_when_it_is_wrapped_and_refuses_a_cast(name)
     assert optimizer.param_groups[0]["lr"] == 0.25
 
 
+def test_state_that_was_carried_once_is_not_put_back_at_a_later_reopening(name):
+    params, optimizer = start(name, steps=1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for sharded in (True, False):  # The first change carries the state, and the second attaches.
+        expected = snapshot(optimizer, params)
+        params[0].tensor_model_parallel = sharded
+        assert same_bits(snapshot(optimizer, params), expected)
+        optimizer.step()
+
+
 def test_damaged_live_state_gives_way_only_to_a_checkpoint_that_is_whole(tmp_path):
     with Daemon("--nvme-dir", tmp_path / "swap") as daemon:
         options = {"storage": "nvme", "address": daemon.address, "resume": tmp_path}

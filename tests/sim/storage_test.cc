@@ -28,7 +28,7 @@ fs::path NewFolder() {
 struct Trainer {
   Trainer(const char* address, int64_t count, int32_t storage = OFFLOAD_RAM)
       : weights(count, 1),
-        job({.address = address, .timeout_seconds = 5, .storage = storage},
+        job({.address = address, .timeout_seconds = 60, .storage = storage},
             {{.name = "w",
               .shape = &count,
               .dimensions = 1,
@@ -191,6 +191,20 @@ TEST(Fallbacks, SaySoOnceAndGiveTheSameBits) {
   for (Trainer* trainer : {&first, &in_ram}) trainer->Step(2);
   EXPECT_TRUE(first.State() == in_ram.State());
   EXPECT_TRUE(fs::is_empty(root));
+}
+
+TEST(ReadAhead, StartsWithTheFirstGradient) {
+  const fs::path root = NewFolder();
+  FaultyFiles files(root);
+  const TestDaemon daemon({.nvme_dir = root});
+  std::atomic<int> calls = 0;
+  files.before_call = [&] { ++calls; };
+  Trainer trainer(daemon.address(), 32 << 17, OFFLOAD_NVME);
+  const int before = calls;
+  trainer.job.Send(0, trainer.weights.data(), OFFLOAD_FLOAT32);
+  trainer.job.EndPass();
+  for (int waited = 0; waited < 30'000 && calls < before + 8; ++waited) usleep(1000);
+  EXPECT_GE(calls, before + 8);
 }
 
 constexpr int kRanks = 3;

@@ -38,6 +38,7 @@ class Link:
         self.number = 0
         self.carried: _state.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
+        self._means_to_resume = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
         self._finalizer: Any = None
 
@@ -134,7 +135,7 @@ class Link:
             _state.restore(job, entries, number)
 
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
-        if self.settings.resume:
+        if self._means_to_resume:
             logging.getLogger("offloadd").warning(
                 "offloadd: %r became trainable after the optimizer was made. To resume from a "
                 "later step, it must be trainable and in its group from the start",
@@ -156,7 +157,7 @@ class Link:
                 f"{list(spec.shape)} since it was last updated: make a new optimizer"
             )
         forms = [(s.shape, s.dtype, s.grad_dtype, s.group) for s in (binding.spec, spec)]
-        if forms[0] != forms[1] and (self.settings.resume or self._can_attach_again(job)):
+        if forms[0] != forms[1] and (self._means_to_resume or self._can_attach_again(job)):
             raise ConfigError(
                 f"{spec.name!r} has changed its shape, dtype or group, so the job could not be "
                 "resumed: make that change before making the optimizer"
@@ -188,7 +189,7 @@ class Link:
         self._finalizer = weakref.finalize(self, _close_quietly, self.job)
         if self.carried or self.number:
             _state.restore(self.job, self.carried, self.number)
-            self.carried = {}
+            self.carried, self.number = {}, 0
 
     def _drop_job(self, keep: bool = False) -> None:
         job, self.job = self.job, None

@@ -104,8 +104,12 @@ class RunningDaemon final : public Daemon {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any sleeper;
+    int64_t granted = 0;
     while (!sleeper.wait_for(lock, stop, Seconds(0.2), [&] { return stop.stop_requested(); })) {
       registry_.Tick();
+      // The heap would otherwise keep the buffers of jobs that have gone.
+      const int64_t now = resources_.budget.granted();
+      if (now < std::exchange(granted, now)) malloc_trim(0);
     }
   }
 
@@ -124,6 +128,7 @@ StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   // of the gRPC transport's speed.
   mallopt(M_MMAP_THRESHOLD, 4 * kMaxPieceBytes);
   mallopt(M_TRIM_THRESHOLD, 16 * kMaxPieceBytes);
+  mallopt(M_ARENA_MAX, 4);  // Each may keep that much.
   auto daemon = std::make_unique<RunningDaemon>(options);
   RETURN_IF_ERROR(daemon->Listen(options));
   return daemon;

@@ -143,8 +143,13 @@ Status Run(Command command) {
 }  // namespace offloadd
 
 int main(int argc, char** argv) {
-  const auto command = offloadd::Parse(argc, argv);
-  const absl::Status status = command.ok() ? offloadd::Run(*command) : command.status();
+  absl::Status status;
+  try {
+    const auto command = offloadd::Parse(argc, argv);
+    status = command.ok() ? offloadd::Run(*command) : command.status();
+  } catch (const std::exception& error) {
+    status = absl::InternalError(error.what());
+  }
   if (status.ok()) return 0;
   std::cerr << "offloadctl: " << offloadd::Printable(std::string(status.message())) << "\n";
   return absl::IsInvalidArgument(status) ? 2 : 1;

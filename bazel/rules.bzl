@@ -63,3 +63,30 @@ def cuda_library(name, src, hdrs = [], deps = [], **kwargs):
         deps = deps + ["@cuda//:cudart"],
         **kwargs
     )
+
+def cc_unit(name, srcs, kind = "cc_library", **kwargs):
+    """A library or binary whose sources compile as one, which reads the large headers only once.
+
+    That takes under half the time. The price is that the files' private names must differ.
+
+    Args:
+      name: the target's name.
+      srcs: its sources and private headers.
+      kind: the name of a C++ rule.
+      **kwargs: passed to that rule.
+    """
+    parts = [src for src in srcs if src.endswith(".cc")]
+    lines = ["'#include \"%s/%s\"'" % (native.package_name(), part) for part in parts]
+    native.genrule(
+        name = name + "_unit",
+        outs = [name + ".unit.cc"],
+        cmd = "printf '%%s\\n' %s >$@" % " ".join(lines),
+    )
+    native.cc_library(name = name + "_parts", textual_hdrs = parts)
+    getattr(native, kind)(
+        name = name,
+        srcs = [name + ".unit.cc"] + [src for src in srcs if src not in parts],
+        deps = kwargs.pop("deps", []) + [name + "_parts"],
+        copts = kwargs.pop("copts", []) + ["-Wno-subobject-linkage"],
+        **kwargs
+    )

@@ -135,6 +135,6 @@ print(p.dirname(p.dirname(s.origin)) if s else "")' 2>/dev/null) || true
   stamp=$VENV/installed-$(cksum <<<"$*" | cut -d' ' -f1)
   [[ -f $stamp ]] && return
   say "Installing $* into $VENV"
-  "$VENV/bin/pip" install -q "$@" >&2
+  "$VENV/bin/pip" install -q --no-compile "$@" >&2
   touch "$stamp"
 }

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-MOST_FILES = 16
+MOST_FILES = 40
 # One SIMD target is enough to check the source, and much quicker.
 FLAGS = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-unknown-warning-option"]
 # What a line in the first column declares.
@@ -75,12 +75,15 @@ def main(output_base: str, *only: str) -> int:
     for action in json.load(sys.stdin)["actions"]:
         arguments = action["arguments"][1:]
         source = arguments[arguments.index("-c") + 1]
-        if not source.startswith("bazel-out/") and (not only or source in only):
-            commands[source] = [
-                f"{output_base}/{a}" if a.startswith("external/") else a
-                for a in arguments[: arguments.index("-c")]
-                if a != "-fno-canonical-system-headers"
-            ]
+        flags = [
+            f"{output_base}/{a}" if a.startswith("external/") else a
+            for a in arguments[: arguments.index("-c")]
+            if a != "-fno-canonical-system-headers"
+        ]
+        is_unit = source.endswith(".unit.cc")
+        for part in re.findall(r'"(.*)"', Path(source).read_text()) if is_unit else [source]:
+            if not part.startswith("bazel-out/") and (not only or part in only):
+                commands[part] = flags
     batches = batches_of(commands)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         passed = list(pool.map(lambda batch: tidy(batch.sources, batch.flags), batches))

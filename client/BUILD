@@ -1,4 +1,5 @@
 load("@cuda//:defs.bzl", "HAVE_CUDA", "REQUIRES_CUDA")
+load("//bazel:rules.bzl", "cc_unit")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -45,7 +46,7 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+cc_unit(
     name = "collective",
     srcs = [
         "collective/callbacks.cc",
@@ -58,7 +59,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "channel",
     srcs = [
         "transport/address.cc",
@@ -76,7 +77,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "line",
     srcs = [
         "transport/connection.h",
@@ -101,7 +102,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "transport",
     srcs = [
         "transport/local_transport.cc",
@@ -116,7 +117,7 @@ cc_library(
 )
 
 # The C API, less a CUDA device.
-cc_library(
+cc_unit(
     name = "pipeline",
     srcs = glob(
         ["*.cc"],

@@ -69,8 +69,9 @@ offload_status Call(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
   return Translate(Use(handle, call));
 }
 
-offloadd::StatusOr<offloadd::wire::State> ParseState(offload_state state) {
-  if (state < OFFLOAD_MASTER || state > OFFLOAD_EXP_AVG_SQ) return Invalid("unknown state ", state);
+offloadd::StatusOr<offloadd::wire::State> ParseState(const Job& job, offload_state state) {
+  if (state < OFFLOAD_MASTER || state >= OFFLOAD_MASTER + job.states())
+    return Invalid("unknown state ", state);
   return static_cast<offloadd::wire::State>(state);
 }
 
@@ -95,8 +96,9 @@ offload_status offload_open(const offload_options* options, const offload_tensor
     *job = nullptr;
     auto handle = std::make_unique<offload_job>();
     ASSIGN_OR_RETURN(handle->job, offloadd::MakeJob(options));
-    Status status =
-        Use(handle.get(), [&](Job& j) { return j.Open(offloadd::ParseTensors(tensors, count)); });
+    Status status = Use(handle.get(), [&](Job& j) {
+      return j.Open(offloadd::ParseTensors(tensors, count, j.presharded()));
+    });
     if (status.ok()) {
       *job = handle.release();
     } else {
@@ -110,7 +112,9 @@ offload_status offload_open(const offload_options* options, const offload_tensor
 
 offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
                            void* stream) {
-  return Call(job, [&](Job& j) { return j.Add(offloadd::ParseTensors(tensors, count), stream); });
+  return Call(job, [&](Job& j) {
+    return j.Add(offloadd::ParseTensors(tensors, count, j.presharded()), stream);
+  });
 }
 
 offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
@@ -165,7 +169,7 @@ offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights) {
 
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values) {
   return Call(job, [&](Job& j) -> Status {
-    ASSIGN_OR_RETURN(const auto which, ParseState(state));
+    ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
     return j.Read(tensor, which, values);
   });
 }
@@ -173,7 +177,7 @@ offload_status offload_read(offload_job* job, int64_t tensor, offload_state stat
 offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
                              const float* values) {
   return Call(job, [&](Job& j) -> Status {
-    ASSIGN_OR_RETURN(const auto which, ParseState(state));
+    ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
     return j.Write(tensor, which, values);
   });
 }
@@ -226,7 +230,7 @@ offload_status offload_restored(offload_job* job, offload_source* source,
                                 offload_step_options* settings) {
   return Call(job, [&](Job& j) {
     if (source != nullptr) *source = j.source();
-    return offloadd::WriteSettings(j.settings(), job->groups, settings);
+    return offloadd::WriteSettings(j, job->groups, settings);
   });
 }
 

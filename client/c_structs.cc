@@ -17,6 +17,15 @@ template <>
 constexpr size_t kFirstSize<offload_tensor> = offsetof(offload_tensor, alias);
 template <>
 constexpr size_t kFirstSize<offload_step_options> = offsetof(offload_step_options, notes);
+template <>
+constexpr size_t kFirstSize<offload_group> = offsetof(offload_group, no_bias_correction);
+
+// The caller indexes groups by its own header's sizeof, which only its step options tell. So those
+// must grow whenever offload_group does.
+size_t GroupSizeBeside(const offload_step_options& options) {
+  const bool older = options.struct_size <= offsetof(offload_step_options, optimizer);
+  return older ? kFirstSize<offload_group> : sizeof(offload_group);
+}
 
 template <typename T>
 StatusOr<T> Unpack(const T* array, int64_t index, const char* type) {
@@ -62,34 +71,40 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
     return Invalid("timeout_seconds must be between 0 and 1e6");
   }
   if (!wire::Storage_IsValid(given.storage)) return Invalid("unknown storage ", given.storage);
+  if (!wire::Algorithm_IsValid(given.optimizer))
+    return Invalid("unknown optimizer ", given.optimizer);
+  const bool presharded = given.presharded != 0;
   const Seconds timeout(given.timeout_seconds > 0 ? given.timeout_seconds : 1800);
   const auto* data_group = given.data_parallel;
   const auto* model_group = given.model_parallel;
-  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, true, cuda, timeout));
+  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, !presharded, cuda, timeout));
   ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, timeout));
   if (data_group != nullptr && model_group != nullptr && data_group->nccl_comm != nullptr &&
       data_group->nccl_comm == model_group->nccl_comm) {
     return Invalid("the data-parallel and model-parallel groups are the same");
   }
-  ASSIGN_OR_RETURN(auto device, cuda ? NewCudaDevice(given.device_index) : NewHostDevice());
+  ASSIGN_OR_RETURN(auto device,
+                   cuda ? NewCudaDevice(given.device_index, given.pageable == 0) : NewHostDevice());
   JobOptions job = {.address = Text(given.address),
                     .stream = given.stream,
                     .accumulate = given.accumulate != 0,
                     .watch_weights = given.watch_weights != 0,
                     .storage = static_cast<wire::Storage>(given.storage),
                     .name = Text(given.name),
-                    .resume_folder = Text(given.resume_folder)};
+                    .resume_folder = Text(given.resume_folder),
+                    .nvme_dir = Text(given.nvme_dir),
+                    .algorithm = static_cast<wire::Algorithm>(given.optimizer)};
   job.attach = !job.name.empty() && (given.resume != 0 || !job.resume_folder.empty());
   if (given.resume != 0 && !job.attach && job.resume_folder.empty()) {
     return Invalid("resuming needs the job's name, or a folder of checkpoints");
   }
   if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
-  return std::make_unique<Job>(
-      std::make_unique<Rig>(std::move(device), std::move(data), std::move(model), timeout),
-      std::move(job));
+  return std::make_unique<Job>(std::make_unique<Rig>(std::move(device), std::move(data),
+                                                     std::move(model), timeout, presharded),
+                               std::move(job));
 }
 
-Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count) {
+Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count, bool presharded) {
   if (count < 0 || count > kMaxTensors)
     return Invalid("a job may have 0 to ", kMaxTensors, " tensors");
   std::vector<TensorSpec> specs(count);
@@ -102,6 +117,11 @@ Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count) {
     }
     if ((given.flags & ~int64_t{OFFLOAD_SHARDED | OFFLOAD_DUPLICATE}) != 0) {
       return Invalid("tensor ", i, " has unknown flags");
+    }
+    if (presharded) {
+      specs[i].part = {given.part_begin, given.part_count};
+    } else if (given.part_begin != 0 || given.part_count != 0) {
+      return Invalid("tensor ", i, " is a part, but the job is not presharded");
     }
     wire::Tensor& description = specs[i].description;
     description.set_name(given.name);
@@ -144,20 +164,38 @@ StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
     group.set_weight_decay(settings.weight_decay);
     group.set_decoupled(settings.l2_decay == 0);
     group.set_maximize(settings.maximize != 0);
+    group.set_no_bias_correction(settings.no_bias_correction != 0);
+    group.set_nesterov(settings.nesterov != 0);
+    group.set_dampening(settings.dampening);
+    group.set_lr_decay(settings.lr_decay);
+    group.set_initial_sum(settings.initial_sum);
   }
   return step;
 }
 
-Status WriteSettings(const wire::Prepare& settings, std::vector<offload_group>& groups,
-                     offload_step_options* to) {
+Status WriteSettings(const Job& job, std::vector<offload_group>& groups, offload_step_options* to) {
   if (to == nullptr) return {};
   if (to->struct_size < kFirstSize<offload_step_options>) {
     return Invalid("set struct_size to sizeof(offload_step_options)");
   }
-  groups.clear();
+  const wire::Prepare& settings = job.settings();
+  groups.resize(settings.groups_size());
+  auto* bytes = reinterpret_cast<char*>(groups.data());
   for (const wire::Group& g : settings.groups()) {
-    groups.push_back({sizeof(offload_group), g.lr(), g.beta1(), g.beta2(), g.eps(),
-                      g.weight_decay(), g.decoupled() ? 0 : 1, g.maximize() ? 1 : 0});
+    const offload_group group = {GroupSizeBeside(*to),
+                                 g.lr(),
+                                 g.beta1(),
+                                 g.beta2(),
+                                 g.eps(),
+                                 g.weight_decay(),
+                                 g.decoupled() ? 0 : 1,
+                                 g.maximize() ? 1 : 0,
+                                 g.no_bias_correction() ? 1 : 0,
+                                 g.nesterov() ? 1 : 0,
+                                 g.dampening(),
+                                 g.lr_decay(),
+                                 g.initial_sum()};
+    bytes = static_cast<char*>(mempcpy(bytes, &group, group.struct_size));
   }
   const offload_step_options options = {.struct_size = to->struct_size,
                                         .groups = groups.data(),
@@ -166,7 +204,8 @@ Status WriteSettings(const wire::Prepare& settings, std::vector<offload_group>& 
                                         .loss_scale = settings.loss_scale(),
                                         .extra = settings.extra().data(),
                                         .extra_bytes = std::ssize(settings.extra()),
-                                        .notes = settings.notes().c_str()};
+                                        .notes = settings.notes().c_str(),
+                                        .optimizer = job.options().algorithm};
   memcpy(to, &options, std::min(to->struct_size, sizeof options));
   return {};
 }

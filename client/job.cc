@@ -21,7 +21,26 @@ std::string Describe(const TensorSpec& tensor) {
 }
 
 bool IsEmpty(const TensorSpec& tensor) {
-  return std::ranges::count(tensor.description.shape(), 0) > 0;
+  return tensor.part ? tensor.part->count == 0
+                     : std::ranges::count(tensor.description.shape(), 0) > 0;
+}
+
+// `parts` has each rank's Share of every tensor.
+Status CheckParts(const std::vector<TensorSpec>& tensors, const std::vector<std::string>& parts) {
+  std::vector<std::string_view> rests(parts.begin(), parts.end());
+  for (const TensorSpec& tensor : tensors) {
+    std::vector<Share> shares;
+    for (std::string_view& rest : rests) {
+      if (const auto share = TakeBytes<Share>(rest); share.count != 0) shares.push_back(share);
+    }
+    std::ranges::sort(shares, {}, &Share::offset);
+    int64_t end = 0;
+    for (const Share& s : shares) end = s.offset == end && end >= 0 ? end + s.count : -1;
+    if (end != *CheckTensor(tensor.description)) {
+      return Invalid("the ranks' parts do not make up tensor ", Quoted(tensor.name()));
+    }
+  }
+  return {};
 }
 
 }  // namespace
@@ -30,7 +49,7 @@ Job::Job(std::unique_ptr<Rig> rig, JobOptions options)
     : rig_(std::move(rig)),
       options_(std::move(options)),
       council_(*rig_),
-      plan_(rig_->data().rank(), rig_->data().size(), options_.bucket_elements),
+      plan_(rig_->buckets().rank(), rig_->buckets().size(), options_.bucket_elements),
       watch_(*rig_, plan_, options_.watch_weights),
       outbound_(*rig_, council_, plan_, options_.accumulate),
       inbound_(*rig_, plan_, watch_),
@@ -50,7 +69,8 @@ Status Job::Open(Tensors tensors) {
 Status Job::CompareOptions() {
   std::string mine;
   AppendBytes(mine, uint64_t{std::random_device()()} << 32 | std::random_device()());
-  absl::StrAppend(&mine, "job ", Quoted(options_.name), options_.attach ? ", attaching" : "",
+  absl::StrAppend(&mine, presharded() ? "presharded " : "", "job ", Quoted(options_.name), " with ",
+                  kAlgorithmNames[options_.algorithm], options_.attach ? ", attaching" : "",
                   options_.resume_folder.empty() ? "" : ", resuming from a folder");
   ASSIGN_OR_RETURN(const Council::Grid all, council_.GatherAll(mine));
   std::string_view first = all[0][0];
@@ -82,9 +102,10 @@ Status Job::Connect(wire::Mode mode) {
   identity_.set_model_parallel_size(rig_->model().size());
   identity_.set_accumulate(options_.accumulate);
   identity_.set_storage(options_.storage);
+  identity_.set_algorithm(options_.algorithm);
   identity_.set_bucket_elements(plan_.bucket_elements());
   identity_.set_timeout_seconds(rig_->timeout().count());
-  ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address));
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
   ASSIGN_OR_RETURN(auto transport,
                    offloadd::Connect(address, identity_, rig_->device(), rig_->timeout()));
   rig_->set_transport(std::move(transport));
@@ -134,10 +155,35 @@ Status Job::CheckArray(const TensorSpec& tensor, const char* role, const void* a
 Status Job::CheckTensors(const Tensors& tensors) const {
   RETURN_IF_ERROR(tensors.status());
   for (const TensorSpec& tensor : *tensors) {
-    RETURN_IF_ERROR(CheckTensor(tensor.description).status());
+    ASSIGN_OR_RETURN(const int64_t size, CheckTensor(tensor.description));
+    if (const Share part = tensor.part.value_or(Share());
+        part.offset < 0 || part.count < 0 || part.count > size - part.offset) {
+      return Invalid("this rank's part lies outside tensor ", Quoted(tensor.name()));
+    }
     RETURN_IF_ERROR(CheckArray(tensor, "weights", tensor.weights, tensor.dtype()));
   }
   return {};
+}
+
+Status Job::CompareTensors(const std::vector<TensorSpec>& tensors) {
+  std::vector<std::string> lines = {absl::StrCat("buckets of ", plan_.bucket_elements(),
+                                                 " elements",
+                                                 options_.accumulate ? " and accumulation" : "")};
+  for (size_t i = 0; rig_->data().size() > 1 && i < tensors.size(); ++i) {
+    lines.push_back(Describe(tensors[i]));
+  }
+  RETURN_IF_ERROR(council_.Compare(rig_->data(), lines));
+  if (!presharded()) return {};
+  std::string mine;
+  for (const TensorSpec& tensor : tensors) AppendBytes(mine, *tensor.part);
+  ASSIGN_OR_RETURN(const auto parts, council_.Gather(rig_->data(), mine));
+  return CheckParts(tensors, parts);
+}
+
+Status Job::CheckAlgorithm(wire::Algorithm theirs, const std::string& source) const {
+  if (theirs == options_.algorithm) return {};
+  return Invalid(source, " is of ", kAlgorithmNames[theirs], ", not ",
+                 kAlgorithmNames[options_.algorithm]);
 }
 
 Status Job::Add(Tensors tensors, Stream stream) {
@@ -148,14 +194,7 @@ Status Job::Add(Tensors tensors, Stream stream) {
   RETURN_IF_ERROR(rig_->FollowCaller(stream));
   RETURN_IF_ERROR(ScanForEdits());
   RETURN_IF_ERROR(council_.Agree(rig_->data(), CheckTensors(tensors)));
-
-  std::vector<std::string> lines = {absl::StrCat("buckets of ", plan_.bucket_elements(),
-                                                 " elements",
-                                                 options_.accumulate ? " and accumulation" : "")};
-  for (size_t i = 0; rig_->lockstep() && i < tensors->size(); ++i) {
-    lines.push_back(Describe((*tensors)[i]));
-  }
-  RETURN_IF_ERROR(council_.Compare(rig_->data(), lines));
+  RETURN_IF_ERROR(CompareTensors(*tensors));
 
   const int64_t first = plan_.tensor_count();
   RETURN_IF_ERROR(Extend(*std::move(tensors)));
@@ -184,7 +223,7 @@ Status Job::Extend(std::vector<TensorSpec> tensors) {
   const bool planned = status.ok();
   if (planned) status = rig_->transport().Add(request, plan_.largest_slice_bytes());
   const bool admitted = status.ok();
-  if (status.ok()) status = rig_->GrowBuffers(plan_.largest_slice_bytes() * rig_->data().size());
+  if (status.ok()) status = rig_->GrowBuffers(plan_.largest_slice_bytes() * rig_->buckets().size());
   if (status.ok()) status = watch_.Grow();
   status = council_.Agree(rig_->data(), status);
   if (status.ok()) return {};
@@ -259,7 +298,7 @@ Status Job::Read(int64_t tensor, wire::State state, float* values) {
   if (rig_->lockstep() && outbound_.in_pass())
     return Invalid("state cannot be read inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
-  RETURN_IF_ERROR(council_.Announce(Council::Intent::kRead).status());
+  if (rig_->lockstep()) RETURN_IF_ERROR(council_.Announce(Council::Intent::kRead).status());
   return state_.Read(tensor, state, values);
 }
 

@@ -24,6 +24,8 @@ struct JobOptions {
   std::string name;
   bool attach = false;
   std::string resume_folder;
+  std::string nvme_dir;
+  wire::Algorithm algorithm = wire::ALGORITHM_ADAM;
 };
 
 struct StepOptions {
@@ -44,6 +46,10 @@ class Job {
   // Frees the job, and the shard unless it has a name and is to be kept.
   enum class Ending { kFree, kKeep, kBroken };
   static void Close(std::unique_ptr<Job> job, Ending ending);
+
+  const JobOptions& options() const { return options_; }
+  int states() const { return StatesOf(options_.algorithm); }
+  bool presharded() const { return rig_->presharded(); }
 
   // Whether the shard has state from an earlier trainer.
   bool attached() const { return attached_; }
@@ -82,6 +88,8 @@ class Job {
   Status OpenNew(Tensors tensors, wire::Mode mode);
   Status Connect(wire::Mode mode);
   Status CheckTensors(const Tensors& tensors) const;
+  Status CompareTensors(const std::vector<TensorSpec>& tensors);
+  Status CheckAlgorithm(wire::Algorithm theirs, const std::string& source) const;
   Status Extend(std::vector<TensorSpec> tensors);
   void PlanGrew();
   StatusOr<int64_t> IndexOf(int64_t tensor) const;

@@ -76,6 +76,7 @@ StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
                    rig_->model().size());
   }
   const Stage& stage = stages[rig_->model().rank()];
+  RETURN_IF_ERROR(CheckAlgorithm(stage.algorithm, source));
   ASSIGN_OR_RETURN(auto index, MatchTensors(tensors, stage.tensors, source, &stage.tensor_steps));
   RETURN_IF_ERROR(reader.SelectStage(rig_->model().rank()));
   return Loading{std::move(reader), std::move(index)};
@@ -98,10 +99,12 @@ Status Job::Verify(Loading& loading, wire::Restore& restore) {
     const int64_t saved = loading.saved_index[tensor];
     if (edited.contains(saved)) restore.mutable_settings()->add_edited_tensors(tensor);
     restore.add_tensor_steps(stage.tensor_steps[saved]);
+    const int64_t first = plan_.tensor(tensor).first_element();
     RETURN_IF_ERROR(
         state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) -> Status {
-          for (int state = 0; state < kStates; ++state) {
-            RETURN_IF_ERROR(loading.reader.Read(saved, state, element, count, scratch.data()));
+          for (int state = 0; state < states(); ++state) {
+            RETURN_IF_ERROR(
+                loading.reader.Read(saved, state, first + element, count, scratch.data()));
           }
           return {};
         }));
@@ -112,15 +115,17 @@ Status Job::Verify(Loading& loading, wire::Restore& restore) {
 Status Job::Overwrite(Loading& loading) {
   WriteBatch batch(*rig_);
   for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
+    const int64_t first = plan_.tensor(tensor).first_element();
     const auto copy = [&](int64_t segment, int64_t offset, int64_t element,
                           int64_t count) -> Status {
-      for (int state = 0; state < kStates; ++state) {
+      for (int state = 0; state < states(); ++state) {
         const auto which = static_cast<wire::State>(wire::STATE_MASTER + state);
         ASSIGN_OR_RETURN(char* to,
                          batch.Add(segment, which, offset, count, DType::kFloat32, false));
         Status status = absl::UnknownError("");
         for (int tries = 0; tries < kReadTries && !status.ok(); ++tries) {
-          status = loading.reader.Read(loading.saved_index[tensor], state, element, count, to);
+          status =
+              loading.reader.Read(loading.saved_index[tensor], state, first + element, count, to);
         }
         RETURN_IF_ERROR(status);
       }

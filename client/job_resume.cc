@@ -25,9 +25,9 @@ Status Job::Resume(Tensors tensors) {
     RETURN_IF_ERROR(StartOver(std::move(tensors), survey, found));
   }
   if (!found.folder.empty() && (!survey.usable() || found.steps > last_step_.number)) {
-    if (survey.usable())
-      Report(absl::StrCat("drops its older live state, of step ", last_step_.number));
+    const int64_t live_step = last_step_.number;
     RETURN_IF_ERROR(Load(found.folder.c_str(), options_.stream));
+    if (survey.usable()) Report(absl::StrCat("drops its older live state, of step ", live_step));
     Report(absl::StrCat("resumes at step ", last_step_.number, " from the checkpoint in ",
                         Quoted(found.folder)));
   } else if (survey.usable()) {
@@ -49,7 +49,7 @@ Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
   which.set_name(options_.name);
   which.set_rank(rig_->data().rank());
   which.set_model_parallel_rank(rig_->model().rank());
-  ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address));
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
   auto reader = ShardReader::Open(address, which, rig_->timeout());
   if (!reader.ok() || !reader->standing().has_trainer() || !reader->standing().has_state())
     return {};
@@ -60,6 +60,7 @@ Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
     return Invalid(source, " has ", made.world_size(), " data-parallel and ",
                    made.model_parallel_size(), " model-parallel ranks");
   }
+  RETURN_IF_ERROR(CheckAlgorithm(made.algorithm(), source));
   wire::Add all;
   std::vector<int64_t> steps;
   if (!reader->Describe(all, steps).ok()) return {};
@@ -111,7 +112,7 @@ Status Job::VerifyWhole(const Found& found, const std::vector<TensorSpec>& tenso
   std::vector<char> scratch(kStride * 4);
   for (size_t t = rig_->data().rank(); t < tensors.size(); t += rig_->data().size()) {
     ASSIGN_OR_RETURN(const int64_t count, CheckTensor(tensors[t].description));
-    for (int state = 0; state < kStates; ++state) {
+    for (int state = 0; state < states(); ++state) {
       for (int64_t at = 0; at < count; at += kStride) {
         RETURN_IF_ERROR(loading.reader.Read(loading.saved_index[t], state, at,
                                             std::min(kStride, count - at), scratch.data()));
@@ -167,6 +168,8 @@ StatusOr<wire::Standing> Job::TakeOver(const Survey& survey) {
 }
 
 Status Job::Attach(std::vector<TensorSpec> tensors, wire::Standing standing) {
+  RETURN_IF_ERROR(council_.AgreeAll(CheckAlgorithm(
+      standing.open().algorithm(), "the live state of job " + Quoted(options_.name))));
   identity_.set_job_id(standing.open().job_id());
   if (standing.merged()) {
     Log("warning: the weights of rank ", rig_->data().rank(),

@@ -130,7 +130,7 @@ Status Job::Step(StatusOr<StepOptions> options) {
                             : Ballot{.status = polled.status(),
                                      .sum_squares = std::vector<double>(plan_.tensor_count())};
   const double unscale =
-      1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->data().size());
+      1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->buckets().size());
   ASSIGN_OR_RETURN(const double norm,
                    VoteOnNorm(*rig_, council_, plan_, ballot, unscale, sequence_ == 0));
 
@@ -159,7 +159,7 @@ StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, dou
     // The formula of torch.nn.utils.clip_grad_norm_.
     const double most = settings.max_grad_norm();
     const double clip = most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1;
-    commit.set_scale(1 / (settings.loss_scale() * rig_->data().size()) * clip);
+    commit.set_scale(1 / (settings.loss_scale() * rig_->buckets().size()) * clip);
     commit.set_updated(std::move(sent));
   }
   return rig_->Call(request);

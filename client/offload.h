@@ -42,6 +42,9 @@ enum {
 typedef int32_t offload_dtype;
 enum { OFFLOAD_FLOAT32 = 1, OFFLOAD_BFLOAT16 = 2, OFFLOAD_FLOAT16 = 3 };
 
+enum { OFFLOAD_ADAM = 0, OFFLOAD_SGD = 1, OFFLOAD_ADAGRAD = 2, OFFLOAD_LION = 3 };
+
+/* OFFLOAD_EXP_AVG is also SGD's momentum and Adagrad's sum. Only Adam has OFFLOAD_EXP_AVG_SQ. */
 typedef int32_t offload_state;
 enum { OFFLOAD_MASTER = 1, OFFLOAD_EXP_AVG = 2, OFFLOAD_EXP_AVG_SQ = 3 };
 
@@ -101,6 +104,13 @@ typedef struct offload_options {
   int32_t resume;
   /* A checkpoint, or a folder of them. It implies `resume`, and the newest of all is taken. */
   const char* resume_folder;
+  const char* nvme_dir; /* For a daemon that the library starts. Default: OFFLOADD_NVME_DIR. */
+  int32_t optimizer;    /* OFFLOAD_ADAM, OFFLOAD_SGD, OFFLOAD_ADAGRAD or OFFLOAD_LION. */
+  int32_t pageable;     /* Pin no host memory. Copies are then slower, and overlap no compute. */
+  /* As under FSDP: each data-parallel rank holds only a part of each tensor, and sends gradients
+   * that are averaged already. All ranks send the same tensors. Weights, gradients and the values
+   * of offload_read and offload_write are then those of the part. */
+  int64_t presharded;
 } offload_options;
 
 /* A model-parallel group counts a tensor in the norm once for each name and shape, unless: */
@@ -124,14 +134,22 @@ typedef struct offload_tensor {
   /* A second name, such as a position. Saved state is matched by it when, on either side, every
    * name is only the alias. May be NULL. */
   const char* alias;
+  /* With `presharded`: this rank's elements of the flattened tensor, which may be none. `shape` is
+   * the whole tensor's, and the ranks' parts make it up exactly. */
+  int64_t part_begin, part_count;
 } offload_tensor;
 
-/* The settings of torch.optim.AdamW. None has a default. */
+/* The settings of torch.optim's optimizers. The first five have no default. SGD's momentum is
+ * `beta1`. Lion moves by lr * sign(beta1 * m + (1 - beta1) * g), and m decays by `beta2`. */
 typedef struct offload_group {
   size_t struct_size;
   double lr, beta1, beta2, eps, weight_decay;
-  int32_t l2_decay; /* Add the decay to the gradient, as torch.optim.Adam does. */
+  int32_t l2_decay; /* Add the decay to the gradient, as torch's Adam, SGD and Adagrad do. */
   int32_t maximize;
+  int32_t no_bias_correction;   /* Adam. */
+  int32_t nesterov;             /* SGD. */
+  double dampening;             /* SGD. */
+  double lr_decay, initial_sum; /* Adagrad. */
 } offload_group;
 
 typedef struct offload_step_options {
@@ -147,6 +165,7 @@ typedef struct offload_step_options {
   /* Text that is equal on all ranks, kept with the step: a framework's own state. UTF-8, or NULL.
    */
   const char* notes;
+  int64_t optimizer; /* Set by offload_restored, and otherwise unused. */
 } offload_step_options;
 
 typedef struct offload_step_result {

@@ -18,14 +18,16 @@ Status Outbound::ReserveAccumulators() {
   if (accumulating_) return {};
   wire::Request request;
   request.mutable_reserve();
-  RETURN_IF_ERROR(council_.Agree(rig_.data(), rig_.Call(request).status()));
+  RETURN_IF_ERROR(council_.Agree(rig_.buckets(), rig_.Call(request).status()));
   accumulating_ = true;
   return {};
 }
 
 Status Outbound::BeginPass() {
   if (in_pass_) return {};
-  RETURN_IF_ERROR(council_.Announce(Council::Intent::kPass, passes_ > 0).status());
+  if (rig_.lockstep()) {
+    RETURN_IF_ERROR(council_.Announce(Council::Intent::kPass, passes_ > 0).status());
+  }
   return JoinPass();
 }
 

@@ -19,7 +19,8 @@ Status Plan::CheckNew(const std::vector<TensorSpec>& tensors, std::vector<int64_
   for (const TensorSpec& tensor : tensors_) names.insert(tensor.name());
   int64_t most_pieces = std::ssize(pieces_);
   for (const TensorSpec& tensor : tensors) {
-    ASSIGN_OR_RETURN(const int64_t size, CheckTensor(tensor.description));
+    ASSIGN_OR_RETURN(int64_t size, CheckTensor(tensor.description));
+    if (tensor.part) size = tensor.part->count;
     if (!names.insert(tensor.name()).second)
       return Invalid("two tensors are named ", Quoted(tensor.name()));
     sizes.push_back(size);
@@ -86,7 +87,8 @@ void Plan::PlaceSlices(wire::Add& add) {
       piece.segment = segments_++;
       wire::Segment& segment = *add.add_segments();
       segment.set_tensor(piece.tensor);
-      segment.set_offset(piece.tensor_offset + mine.offset);
+      segment.set_offset(tensors_[piece.tensor].first_element() + piece.tensor_offset +
+                         mine.offset);
       segment.set_count(mine.count);
       segment.set_slot_offset(bucket.slice.offset +
                               (piece.bucket_offset + mine.offset - rank_ * bucket.slice_elements) *

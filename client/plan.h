@@ -2,6 +2,7 @@
 #ifndef CLIENT_PLAN_H_
 #define CLIENT_PLAN_H_
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,29 +11,31 @@
 
 namespace offloadd {
 
+// Elements, counted from the start of a piece or a tensor.
+struct Share {
+  int64_t offset = 0;
+  int64_t count = 0;
+};
+
 struct TensorSpec {
   const std::string& name() const { return description.name(); }
   DType dtype() const { return static_cast<DType>(description.dtype()); }
   DType slot_dtype() const { return static_cast<DType>(description.slot_dtype()); }
+  int64_t first_element() const { return part ? part->offset : 0; }
   char* WeightsAt(int64_t element) const {
     return static_cast<char*>(weights) + element * SizeOf(dtype());
   }
 
   wire::Tensor description;
   void* weights = nullptr;
-  bool sharded = false;                    // OFFLOAD_SHARDED
-  bool duplicate = false;                  // OFFLOAD_DUPLICATE
+  std::optional<Share> part;  // Of a presharded tensor. The plan lays out nothing else of it.
+  bool sharded = false;       // OFFLOAD_SHARDED
+  bool duplicate = false;     // OFFLOAD_DUPLICATE
   int64_t first_piece = 0, end_piece = 0;  // Set by the plan.
 };
 
 // One flag for each tensor or bucket, 0 or 1, ready to be sent as bytes.
 using Flags = std::string;
-
-// Elements, counted from the start of a piece.
-struct Share {
-  int64_t offset = 0;
-  int64_t count = 0;
-};
 
 // The part of one tensor that lies in one bucket.
 struct Piece {

@@ -10,10 +10,11 @@ constexpr Seconds kShutdownPatience(10);
 }  // namespace
 
 Rig::Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
-         std::unique_ptr<Collective> model, Seconds timeout)
+         std::unique_ptr<Collective> model, Seconds timeout, bool presharded)
     : device_(std::move(device)),
       data_(std::move(data)),
       model_(std::move(model)),
+      alone_(presharded ? NewOneRank() : nullptr),
       timeout_(timeout) {}
 
 Status Rig::Start() {

@@ -21,7 +21,7 @@ class Rig {
   };
 
   Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
-      std::unique_ptr<Collective> model, Seconds timeout);
+      std::unique_ptr<Collective> model, Seconds timeout, bool presharded);
 
   // Creates the streams and events.
   Status Start();
@@ -39,8 +39,12 @@ class Rig {
   Courier& courier() { return courier_; }
   Seconds timeout() const { return timeout_; }
 
+  // The ranks that buckets are reduced over and gathered from.
+  Collective& buckets() const { return alone_ ? *alone_ : *data_; }
+  bool presharded() const { return alone_ != nullptr; }
+
   // Whether buckets go through collectives, so that all ranks must handle them in one order.
-  bool lockstep() const { return data_->size() > 1; }
+  bool lockstep() const { return buckets().size() > 1; }
 
   Stream work_stream() const { return work_stream_.get(); }  // Collectives and kernels.
   Stream copy_stream() const { return copy_stream_.get(); }
@@ -68,7 +72,7 @@ class Rig {
   Status CheckPeers(Clock::time_point start, const char* what);
 
   const std::unique_ptr<Device> device_;
-  const std::unique_ptr<Collective> data_, model_;
+  const std::unique_ptr<Collective> data_, model_, alone_;
   const Seconds timeout_;
   std::unique_ptr<Transport> transport_;
   Owned work_stream_, copy_stream_;

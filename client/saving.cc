@@ -51,14 +51,16 @@ Status Saving::WritePart(ShardReader reader, wire::Prepare settings) {
   Manifest part = {.steps = reader.standing().steps(),
                    .skipped_steps = reader.standing().skipped_steps()};
   Stage& stage = part.stages.emplace_back();
+  stage.algorithm = reader.standing().open().algorithm();
+  const int states = StatesOf(stage.algorithm);
   wire::Add shard;
   RETURN_IF_ERROR(reader.Describe(shard, stage.tensor_steps));
-  RETURN_IF_ERROR(writer_->StartFiles(SlicesOf(shard)));
+  RETURN_IF_ERROR(writer_->StartFiles(SlicesOf(shard), states));
   while (true) {
-    ASSIGN_OR_RETURN(const std::string_view values, reader.Next(kStates));
+    ASSIGN_OR_RETURN(const std::string_view values, reader.Next(states));
     if (values.empty()) break;
-    const size_t each = values.size() / kStates;
-    for (int state = 0; state < kStates; ++state) {
+    const size_t each = values.size() / states;
+    for (int state = 0; state < states; ++state) {
       RETURN_IF_ERROR(writer_->Append(state, values.substr(state * each, each)));
     }
   }

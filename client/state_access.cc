@@ -8,7 +8,7 @@ namespace offloadd {
 
 Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
   constexpr int64_t kStride = kMaxPieceBytes / sizeof(float);
-  Collective& group = rig_.data();
+  Collective& group = rig_.buckets();
   wire::Request request;
   wire::Read& read = *request.mutable_read();
   read.set_state(state);

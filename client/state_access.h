@@ -24,7 +24,8 @@ class StateAccess {
   // disagree.
   Status TakeWeights(int64_t tensor, bool merge, WriteBatch& batch);
 
-  // Cuts this rank's share of a tensor into runs that fit a batch. `element` counts in the tensor.
+  // Cuts this rank's share of a tensor into runs that fit a batch. `element` counts in the tensor,
+  // or in the part of a presharded one.
   using Runner =
       absl::FunctionRef<Status(int64_t segment, int64_t offset, int64_t element, int64_t count)>;
   Status ForEachRun(int64_t tensor, Runner run) const;

@@ -55,7 +55,7 @@ Status NotReplicas(const Plan& plan, uint64_t identity, size_t first_rank, size_
 }  // namespace
 
 StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine) {
-  if (!rig.lockstep()) return mine;
+  if (rig.data().size() == 1) return mine;
   if (absl::IsAborted(mine.status)) return mine.status;
   std::string bytes(1, mine.status.ok() ? 0 : 1);
   AppendBytes(bytes, mine.settings);
@@ -67,14 +67,18 @@ StatusOr<Ballot> VoteOnGradients(Rig& rig, Council& council, Ballot mine) {
   std::ranges::fill(joint.sum_squares, 0);
   bool failed = false;
   bool differ = false;
+  bool uneven = false;
   for (std::string_view theirs : all) {
     failed |= TakeBytes<char>(theirs) != 0;
     differ |= TakeBytes<uint64_t>(theirs) != mine.settings;
     for (double& sum : joint.sum_squares) sum += TakeBytes<double>(theirs);
+    uneven |= rig.presharded() && !theirs.starts_with(mine.sent);
     for (Flags* flags : {&joint.sent, &joint.edited, &joint.late}) Join(*flags, theirs);
   }
   if (failed) {
     joint.status = council.Agree(rig.data(), mine.status);
+  } else if (uneven) {
+    joint.status = Invalid("a sharded tensor has a gradient on only some ranks");
   } else if (differ) {
     joint.status = Invalid(
         "the ranks differ in this step's settings (lr, betas, eps, weight_decay, max_grad_norm or "

@@ -16,15 +16,17 @@ cc_library(
 cc_library(
     name = "simd",
     srcs = [
-        "adam.cc",
         "flush_subnormals.h",
         "gradient.cc",
+        "update.cc",
     ],
     hdrs = [
-        "adam.h",
         "gradient.h",
         "undo.h",
+        "update.h",
     ],
+    # Each target costs compile time, and servers without AVX2 are rare enough for scalar code.
+    defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\)"],
     textual_hdrs = ["simd-inl.h"],
     visibility = [
         "//server:__pkg__",
@@ -66,10 +68,10 @@ cc_library(
 cc_test(
     name = "kernels_test",
     srcs = [
-        "adam_test.cc",
         "gradient_test.cc",
         "move_test.cc",
         "test_arrays.h",
+        "update_test.cc",
     ],
     deps = [
         ":move",

@@ -51,7 +51,10 @@ Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
                     {"beta1", group.beta1(), 1},
                     {"beta2", group.beta2(), 1},
                     {"eps", group.eps(), kLargest},
-                    {"weight_decay", group.weight_decay(), kLargest}};
+                    {"weight_decay", group.weight_decay(), kLargest},
+                    {"dampening", group.dampening(), kLargest},
+                    {"lr_decay", group.lr_decay(), kLargest},
+                    {"initial_sum", group.initial_sum(), kLargest}};
     for (const auto& [name, value, bound] : settings) {
       if (!(value >= 0 && value < bound)) {
         return Invalid("group ", i, ": ", name, " is ", value, "; it must be at least 0 and ",

@@ -7,8 +7,8 @@
 
 namespace offloadd {
 
-inline constexpr char kVersion[] = "0.2.0";
-inline constexpr int kProtocolVersion = 2;
+inline constexpr char kVersion[] = "0.3.0";
+inline constexpr int kProtocolVersion = 3;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;
 inline constexpr int64_t kMaxSegments = 1 << 21;

@@ -29,6 +29,12 @@ StatusOr<std::string> ReadToken(const std::string& path);
 
 StatusOr<std::string> ReadSmallFile(const std::string& path);
 
+// From the environment. Empty if it is not set.
+inline std::string Variable(const char* name) {
+  const char* value = getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 }  // namespace offloadd
 
 #endif  // PROTO_TEXT_H_

@@ -1,6 +1,8 @@
+load("//bazel:rules.bzl", "cc_unit")
+
 package(default_visibility = ["//tests:__subpackages__"])
 
-cc_library(
+cc_unit(
     name = "resources",
     srcs = [
         "budget.cc",
@@ -23,7 +25,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "session",
     srcs = [
         "array.cc",
@@ -61,7 +63,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "daemon",
     srcs = [
         "acceptor.h",
@@ -92,12 +94,13 @@ cc_binary(
     deps = [":daemon"],
 )
 
-cc_test(
+cc_unit(
     name = "server_test",
     srcs = [
         "resources_test.cc",
         "session_test.cc",
     ],
+    kind = "cc_test",
     deps = [
         ":session",
         "@sys//:gtest_main",

@@ -5,7 +5,8 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
-#include "kernels/adam.h"
+#include "absl/strings/str_join.h"
+#include "kernels/update.h"
 #include "proto/limits.h"
 #include "proto/log.h"
 #include "proto/text.h"
@@ -124,6 +125,10 @@ class RunningDaemon final : public Daemon {
 }  // namespace
 
 StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
+  if (!options.simd.empty() && !ChooseSimdTarget(options.simd)) {
+    return Invalid("--simd: this CPU cannot run ", Quoted(options.simd), ", only ",
+                   absl::StrJoin(SimdTargetNames(), ", "));
+  }
   // Keeps the buffers of remote pieces in the heap. Faulting them in anew each time takes a third
   // of the gRPC transport's speed.
   mallopt(M_MMAP_THRESHOLD, 4 * kMaxPieceBytes);

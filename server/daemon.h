@@ -17,6 +17,7 @@ struct DaemonOptions {
   std::string listen;  // HOST:PORT, or empty.
   std::string tls_cert_file, tls_key_file, token_file, read_token_file;
   std::string nvme_dir;
+  std::string simd;  // Empty: the best that the CPU has.
   mode_t socket_mode = 0600;
   Seconds keep_jobs{3600};
   bool supervised = false;   // Look for systemd in the environment.

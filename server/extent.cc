@@ -96,7 +96,7 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
   extent->Measure(add);
   int64_t bytes = extent->FixedBytes(add);
   // The sums come first for RAM, since every backward pass goes through them.
-  const StoreShape shape = {3, extent->elements_};
+  const StoreShape shape = {placement.states, extent->elements_};
   const Split sums = Array::Place({1, shape.elements}, placement.storage,
                                   placement.room - bytes - Disk::BufferBytes(shape));
   if (accumulate) bytes += Array::MemoryBytes(sums);
@@ -148,11 +148,11 @@ void Extent::DropSums() {
   sums_grant_.reset();
 }
 
-StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate, uint64_t seed,
-                                                  Resources& resources) {
+StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
+                                                  const wire::Open& open, Resources& resources) {
   auto extent = std::make_shared<Extent>();
   Extent& e = *extent;
-  e.seed_ = seed;
+  e.seed_ = open.job_id();
   ASSIGN_OR_RETURN(e.records_, KeptRegion::Recover(id, resources));
   const ExtentRecord& record = e.record();
   if (!e.description_.ParseFromArray(e.records_.At<char>(record.add_offset),
@@ -161,7 +161,7 @@ StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate, u
   }
   e.Measure(e.description_);
   ASSIGN_OR_RETURN(e.exchange_, KeptRegion::Recover(record.exchange_id, resources));
-  ASSIGN_OR_RETURN(e.state_, Array::Recover({3, e.elements_}, record.state,
+  ASSIGN_OR_RETURN(e.state_, Array::Recover({StatesOf(open.algorithm()), e.elements_}, record.state,
                                             e.Books(e.offsets_.state_places), resources));
   int64_t bytes = e.FixedBytes(e.description_) + Array::MemoryBytes(e.state_->split());
   if (accumulate) {

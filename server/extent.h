@@ -12,6 +12,7 @@ struct Placement {
   wire::Storage storage = wire::STORAGE_RAM;
   int64_t room = 0;  // The RAM that STORAGE_AUTO may take.
   uint64_t seed = 0;
+  int states = 3;
 };
 
 class Extent {
@@ -20,8 +21,8 @@ class Extent {
   static StatusOr<std::shared_ptr<Extent>> Create(const wire::Add& add, const Layout& layout,
                                                   bool accumulate, Placement placement,
                                                   Resources& resources);
-  static StatusOr<std::shared_ptr<Extent>> Recover(int64_t id, bool accumulate, uint64_t seed,
-                                                   Resources& resources);
+  static StatusOr<std::shared_ptr<Extent>> Recover(int64_t id, bool accumulate,
+                                                   const wire::Open& open, Resources& resources);
 
   static void Append(const std::shared_ptr<Extent>& extent, Layout& layout);
 

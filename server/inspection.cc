@@ -4,7 +4,7 @@
 #include <cmath>
 #include <map>
 
-#include "kernels/adam.h"
+#include "kernels/update.h"
 #include "proto/limits.h"
 #include "proto/text.h"
 

@@ -32,6 +32,7 @@ Holds and updates the optimizer state of this node's trainers.
   --keep-jobs TIME     keep a named job this long without a trainer, such as 90s or 2d (default: 1h)
   --memory-limit SIZE  refuse jobs past SIZE, such as 64GiB (default: what host and cgroup allow)
   --threads N          threads for updates (default: one for each CPU allowed)
+  --simd NAME          the instruction set, such as avx2 (default: the best that the CPU has)
   --help, --version
 )";
 
@@ -45,7 +46,7 @@ std::string* TextOption(int flag, DaemonOptions& options) {
   const std::pair<char, std::string*> texts[] = {
       {'s', &options.socket},       {'l', &options.listen},     {'c', &options.tls_cert_file},
       {'k', &options.tls_key_file}, {'o', &options.token_file}, {'r', &options.read_token_file},
-      {'n', &options.nvme_dir}};
+      {'n', &options.nvme_dir},     {'i', &options.simd}};
   for (const auto& [letter, text] : texts) {
     if (letter == flag) return text;
   }
@@ -109,21 +110,14 @@ Status ApplyFlag(int flag, const std::string& value, Command& command) {
 }
 
 StatusOr<Command> Parse(int argc, char** argv) {
-  const option flags[] = {{"socket", 1, nullptr, 's'},
-                          {"listen", 1, nullptr, 'l'},
-                          {"tls-cert", 1, nullptr, 'c'},
-                          {"tls-key", 1, nullptr, 'k'},
-                          {"token-file", 1, nullptr, 'o'},
-                          {"read-token-file", 1, nullptr, 'r'},
-                          {"socket-mode", 1, nullptr, 'p'},
-                          {"nvme-dir", 1, nullptr, 'n'},
-                          {"keep-jobs", 1, nullptr, 'e'},
-                          {"memory-limit", 1, nullptr, 'm'},
-                          {"threads", 1, nullptr, 't'},
-                          {"on-demand", 0, nullptr, 'd'},
-                          {"help", 0, nullptr, 'h'},
-                          {"version", 0, nullptr, 'v'},
-                          {}};
+  const option flags[] = {{"socket", 1, nullptr, 's'},      {"listen", 1, nullptr, 'l'},
+                          {"tls-cert", 1, nullptr, 'c'},    {"tls-key", 1, nullptr, 'k'},
+                          {"token-file", 1, nullptr, 'o'},  {"read-token-file", 1, nullptr, 'r'},
+                          {"socket-mode", 1, nullptr, 'p'}, {"nvme-dir", 1, nullptr, 'n'},
+                          {"keep-jobs", 1, nullptr, 'e'},   {"memory-limit", 1, nullptr, 'm'},
+                          {"threads", 1, nullptr, 't'},     {"simd", 1, nullptr, 'i'},
+                          {"on-demand", 0, nullptr, 'd'},   {"help", 0, nullptr, 'h'},
+                          {"version", 0, nullptr, 'v'},     {}};
   Command command;
   for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags, nullptr)) != -1;) {
     RETURN_IF_ERROR(ApplyFlag(flag, optarg == nullptr ? "" : optarg, command));

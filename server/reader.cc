@@ -31,9 +31,9 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
   };
   const int64_t first =
       std::ranges::lower_bound(blocks, fetch.position(), {}, &Block::position) - blocks.begin();
-  if (fetch.states() < 1 || fetch.states() > 3 || fetch.position() < position_ ||
+  if (fetch.states() < 1 || fetch.states() > states_ || fetch.position() < position_ ||
       fetch.position() != position_of(first)) {
-    return Invalid("a fetch takes 1 to 3 states, from where another ended");
+    return Invalid("a fetch takes 1 to ", states_, " states, from where another ended");
   }
   const int64_t end =
       std::min(first + kMaxFetchElements / StoreShape::kBlockElements, std::ssize(blocks));

@@ -13,10 +13,11 @@ class Reader {
 
   // `tensor_steps` are those of the leased step.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
-         std::vector<int64_t> tensor_steps, Resources& resources)
+         std::vector<int64_t> tensor_steps, int states, Resources& resources)
       : leases_(std::move(leases)),
         lease_(std::move(lease)),
         tensor_steps_(std::move(tensor_steps)),
+        states_(states),
         resources_(resources) {}
   ~Reader() { leases_->End(*lease_, "it was over"); }
 
@@ -30,6 +31,7 @@ class Reader {
   const std::shared_ptr<Leases> leases_;
   const std::shared_ptr<Leases::Lease> lease_;
   const std::vector<int64_t> tensor_steps_;
+  const int states_;
   Resources& resources_;
   Region window_;
   int64_t position_ = 0;

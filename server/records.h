@@ -28,7 +28,8 @@ struct TenancyRecord {
 
 // Followed by the serialized Open.
 struct alignas(64) ShardRecord {
-  static constexpr int64_t kLayoutVersion = 1;
+  // Version 1 is the same, but that its Open names no algorithm.
+  static constexpr int64_t kLayoutVersion = 2;
   int64_t layout_version;
   TenancyRecord tenancy;
   int64_t open_bytes;

@@ -15,6 +15,7 @@ Status CheckOpen(const wire::Open& open, const Resources& resources) {
     return Invalid("a shard needs a rank within its world and a short program name");
   }
   if (!wire::Storage_IsValid(open.storage())) return Invalid("unknown storage ", open.storage());
+  if (!wire::Algorithm_IsValid(open.algorithm())) return Invalid("unknown algorithm");
   if (open.storage() == wire::STORAGE_NVME && resources.disk.folder().empty()) {
     return Invalid(
         "storage=\"nvme\" needs a daemon with --nvme-dir. For one that the library starts, set "
@@ -59,7 +60,7 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
 StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources) {
   ASSIGN_OR_RETURN(KeptRegion records, KeptRegion::Recover(id, resources));
   const ShardRecord& record = *records.At<ShardRecord>(0);
-  if (record.layout_version != ShardRecord::kLayoutVersion) {
+  if (record.layout_version > ShardRecord::kLayoutVersion) {
     return Error(absl::StatusCode::kUnimplemented, "it has layout ", record.layout_version,
                  ", of a later release");
   }
@@ -86,7 +87,7 @@ Status Shard::OpenRecords() {
   }
   for (int64_t id = record().first_extent_id; id != 0;) {
     ASSIGN_OR_RETURN(const auto extent,
-                     Extent::Recover(id, record().accumulating != 0, open_.job_id(), resources_));
+                     Extent::Recover(id, record().accumulating != 0, open_, resources_));
     Extent::Append(extent, *layout_);
     id = extent->record().next_id;
   }
@@ -107,7 +108,7 @@ Placement Shard::PlacementFor(int sharers) const {
   const bool confined = resources_.disk.folder().empty() && open_.storage() == wire::STORAGE_AUTO;
   // What is kept back is for the trainers, and for what the job asks for later.
   const int64_t room = resources_.budget.Available().bytes / 5 * 4 / sharers - (16 << 20);
-  return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id()};
+  return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id(), states()};
 }
 
 StatusOr<int> Shard::Add(const wire::Add& add, int sharers) {
@@ -202,7 +203,8 @@ StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& s
   steps.reserve(layout().tensors.size());
   for (const Tensor& tensor : layout().tensors) steps.push_back(tensor.steps[now()]);
   ASSIGN_OR_RETURN(auto lease, leases_->Take(layout_, to_trainer));
-  return std::make_unique<Reader>(leases_, std::move(lease), std::move(steps), resources_);
+  return std::make_unique<Reader>(leases_, std::move(lease), std::move(steps), states(),
+                                  resources_);
 }
 
 void Shard::UpdateSummary() {

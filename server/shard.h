@@ -95,6 +95,7 @@ class Shard {
 
   ShardRecord& record() const { return *records_.At<ShardRecord>(0); }
   int64_t now() const { return record().sequence & 1; }
+  int states() const { return StatesOf(open_.algorithm()); }
   const Layout& layout() const { return *layout_; }
 
   // shard.cc

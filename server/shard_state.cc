@@ -31,7 +31,7 @@ Status Shard::Get(const wire::Get& get, wire::Reply& reply) {
 
 Status Shard::CheckRange(const Range& r) const {
   if (r.segment < 0 || r.segment >= std::ssize(layout().segments) || r.state < wire::STATE_MASTER ||
-      r.state > wire::STATE_EXP_AVG_SQ || r.offset < 0 || r.count < 0 ||
+      r.state >= wire::STATE_MASTER + states() || r.offset < 0 || r.count < 0 ||
       r.offset > layout().segments[r.segment].count - r.count) {
     return Invalid("no such state, segment or range");
   }
@@ -219,7 +219,7 @@ StatusOr<std::vector<TensorSummary>> Shard::Inspect(const std::string& name) {
     const Segment& segment = layout().segments[s];
     if (position[segment.tensor] < 0) continue;
     found[position[segment.tensor]].elements += segment.count;
-    for (int state = 0; state < 3 && !name.empty(); ++state) {
+    for (int state = 0; state < states() && !name.empty(); ++state) {
       ranges.push_back({s, wire::STATE_MASTER + state, 0, segment.count});
     }
   }
@@ -227,7 +227,7 @@ StatusOr<std::vector<TensorSummary>> Shard::Inspect(const std::string& name) {
   RETURN_IF_ERROR(Visit(ranges, Sweep::Use::kRead, [&](size_t r, std::span<float> values, int64_t) {
     const double sum = SumSquares(values.data(), DType::kFloat32, std::ssize(values));
     const std::lock_guard guard(adding);
-    found[position[layout().segments[ranges[r].segment].tensor]].sum_squares[r % 3] += sum;
+    found[position[layout().segments[ranges[r].segment].tensor]].sum_squares[r % states()] += sum;
   }));
   return found;
 }

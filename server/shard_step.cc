@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/adam.h"
 #include "kernels/gradient.h"
+#include "kernels/update.h"
 #include "server/shard.h"
 
 namespace offloadd {
@@ -17,7 +17,7 @@ Status OutOfOrder(const Parts&... parts) {
 }
 
 // Leaves the slot as it is, since the update must be repeated if the copy is never kept.
-void UpdateCopy(const AdamSettings& settings, const AdamArrays& whole) {
+void UpdateCopy(const UpdateSettings& settings, const UpdateArrays& whole) {
   constexpr int64_t kStride = 4096;
   alignas(64) char scratch[kStride * 4];
   const int64_t size = SizeOf(whole.slot_dtype);
@@ -26,11 +26,12 @@ void UpdateCopy(const AdamSettings& settings, const AdamArrays& whole) {
     memcpy(scratch, static_cast<char*>(whole.slot) + at * size, count * size);
     UndoRecord undo;
     undo.tiles_begun = 0;
-    AdamUpdate(settings,
-               {whole.master + at, whole.exp_avg + at, whole.exp_avg_sq + at,
-                whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
-                whole.slot_dtype, count},
-               undo);
+    ApplyUpdate(settings,
+                {whole.master + at, whole.exp_avg + at,
+                 whole.exp_avg_sq == nullptr ? nullptr : whole.exp_avg_sq + at,
+                 whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
+                 whole.slot_dtype, count},
+                undo);
   }
 }
 
@@ -273,7 +274,8 @@ void Shard::Update(const Block& block, int64_t index, const Pages& pages) const 
   const Segment& segment = layout().segments[chunk.segment];
   const Tensor& tensor = layout().tensors[segment.tensor];
   const wire::Group& group = prepare_.groups(tensor.description->group());
-  const AdamSettings settings = {
+  const UpdateSettings settings = {
+      .algorithm = static_cast<Algorithm>(open_.algorithm()),
       .lr = group.lr(),
       .beta1 = group.beta1(),
       .beta2 = group.beta2(),
@@ -282,17 +284,22 @@ void Shard::Update(const Block& block, int64_t index, const Pages& pages) const 
       .decoupled = group.decoupled(),
       .gradient_scale = group.maximize() ? -commit_.scale() : commit_.scale(),
       .step = tensor.steps[commit_.sequence() & 1],
+      .bias_correction = !group.no_bias_correction(),
+      .nesterov = group.nesterov(),
+      .dampening = group.dampening(),
+      .lr_decay = group.lr_decay(),
+      .initial_sum = group.initial_sum(),
   };
-  const AdamArrays arrays = {
+  const UpdateArrays arrays = {
       pages.state.plane(0) + chunk.at,
       pages.state.plane(1) + chunk.at,
-      pages.state.plane(2) + chunk.at,
+      states() > 2 ? pages.state.plane(2) + chunk.at : nullptr,
       segment.record->state() == SlotState::kSummed ? pages.sums.data + chunk.at : nullptr,
       SlotOf(segment, chunk),
       segment.dtype,
       chunk.count};
   if (!pages.state.in_place) return UpdateCopy(settings, arrays);
-  AdamUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));
+  ApplyUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));
   Publish(chunk.record->updated, commit_.sequence());
 }
 

@@ -14,11 +14,6 @@ namespace {
 // Names are short, since all of them must fit in one environment variable.
 constexpr char kRoot = 'r', kPart = 'p';
 
-std::string Variable(const char* name) {
-  const char* value = getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 }  // namespace
 
 Status Vault::MeetSupervisor() {

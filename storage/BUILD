@@ -1,3 +1,5 @@
+load("//bazel:rules.bzl", "cc_unit")
+
 package(default_visibility = [
     "//server:__pkg__",
     "//tests:__subpackages__",
@@ -17,7 +19,7 @@ cc_library(
     deps = ["//proto:base"],
 )
 
-cc_library(
+cc_unit(
     name = "store",
     srcs = [
         "disk.cc",
@@ -39,7 +41,7 @@ cc_library(
     ],
 )
 
-cc_library(
+cc_unit(
     name = "checkpoint",
     srcs = [
         "checked_file.cc",

@@ -96,7 +96,7 @@ Status CheckpointReader::IndexRank(int64_t rank,
     }
     places_[tensors.at(slice->name)].push_back({slice->begin, slice->end, rank, entry.begin});
   }
-  for (int file = 1; file < kStates; ++file) {
+  for (int file = 1; file < StatesOf(stage().algorithm); ++file) {
     ASSIGN_OR_RETURN(const std::string other, HeaderOf(file, rank));
     if (other != json) return Damaged(open_.front().reader.path(), "it lists other slices");
   }

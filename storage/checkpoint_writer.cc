@@ -73,12 +73,12 @@ Status CheckpointWriter::Join(const std::string& name) {
   return Error(kFileError, status.message(), ". All ranks must save to one folder that they share");
 }
 
-Status CheckpointWriter::StartFiles(const std::vector<Slice>& slices) {
+Status CheckpointWriter::StartFiles(const std::vector<Slice>& slices, int states) {
   std::vector<SafetensorsEntry> entries;
   entries.reserve(slices.size());
   for (const Slice& s : slices) entries.push_back({s.Key(), "F32", {s.end - s.begin}});
   ASSIGN_OR_RETURN(const std::string header, LayOutSafetensors(entries));
-  for (int state = 0; state < kStates; ++state) {
+  for (int state = 0; state < states; ++state) {
     ASSIGN_OR_RETURN(File file, File::Create(PathOf(DataFileName(state, seat_.stage, seat_.rank))));
     RETURN_IF_ERROR(writers_.emplace_back(std::move(file)).Append(header));
   }
@@ -86,6 +86,7 @@ Status CheckpointWriter::StartFiles(const std::vector<Slice>& slices) {
 }
 
 Status CheckpointWriter::FinishFiles(Manifest part, std::string_view extra) {
+  const size_t states = writers_.size();
   if (!extra.empty()) {
     ASSIGN_OR_RETURN(File file,
                      File::Create(PathOf(DataFileName(kExtraFile, seat_.stage, seat_.rank))));
@@ -93,7 +94,7 @@ Status CheckpointWriter::FinishFiles(Manifest part, std::string_view extra) {
   }
   RankFiles& files = part.stages[0].ranks.emplace_back();
   for (size_t i = 0; i < writers_.size(); ++i) {
-    ASSIGN_OR_RETURN(files[i], writers_[i].Finish());
+    ASSIGN_OR_RETURN(files[i < states ? i : kExtraFile], writers_[i].Finish());
   }
   writers_.clear();
   RETURN_IF_ERROR(SyncFolder(PathOf("")));

@@ -34,7 +34,7 @@ class CheckpointWriter {
   Status Join(const std::string& name);
 
   // Writes the heads of the state files. The values of `slices` must then be appended, in order.
-  Status StartFiles(const std::vector<Slice>& slices);
+  Status StartFiles(const std::vector<Slice>& slices, int states);
   Status Append(int state, std::string_view values) { return writers_[state].Append(values); }
 
   // Syncs this rank's files and leaves its receipt. `part` has the steps and this rank's stage,

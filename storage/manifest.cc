@@ -33,7 +33,12 @@ Json ToJson(const wire::Prepare& settings) {
                       {"eps", g.eps()},
                       {"weight_decay", g.weight_decay()},
                       {"decoupled", g.decoupled()},
-                      {"maximize", g.maximize()}});
+                      {"maximize", g.maximize()},
+                      {"bias_correction", !g.no_bias_correction()},
+                      {"nesterov", g.nesterov()},
+                      {"dampening", g.dampening()},
+                      {"lr_decay", g.lr_decay()},
+                      {"initial_sum", g.initial_sum()}});
   }
   return {{"groups", std::move(groups)},
           {"loss_scale", settings.loss_scale()},
@@ -54,6 +59,12 @@ wire::Prepare SettingsOf(const Json& json) {
     group.set_weight_decay(g.at("weight_decay").get<double>());
     group.set_decoupled(g.at("decoupled").get<bool>());
     group.set_maximize(g.at("maximize").get<bool>());
+    // Version 1 lacks these.
+    group.set_no_bias_correction(!g.value("bias_correction", true));
+    group.set_nesterov(g.value("nesterov", false));
+    group.set_dampening(g.value("dampening", 0.0));
+    group.set_lr_decay(g.value("lr_decay", 0.0));
+    group.set_initial_sum(g.value("initial_sum", 0.0));
   }
   settings.set_loss_scale(json.at("loss_scale").get<double>());
   settings.set_max_grad_norm(json.at("max_grad_norm").get<double>());
@@ -113,6 +124,9 @@ RankFiles FilesOf(const Json& json) {
 
 Stage StageOf(const Json& json) {
   Stage stage = {.settings = SettingsOf(json.at("settings"))};
+  const auto* named = std::ranges::find(kAlgorithmNames, json.value("optimizer", "Adam"));
+  Require(named != std::end(kAlgorithmNames), "its optimizer is unknown");
+  stage.algorithm = static_cast<wire::Algorithm>(named - kAlgorithmNames);
   std::set<std::string> names;
   for (const Json& tensor : ListOf(json.at("tensors"))) {
     stage.tensors.push_back(TensorOf(tensor));
@@ -139,8 +153,9 @@ std::string Manifest::ToString() const {
       R"(%s%016x","version":%d,%s%s","steps":%d,"skipped_steps":%d,"stages":[)",
       std::string(kOpening), 0, kVersion, std::string(kFolderKey), folder, steps, skipped_steps);
   for (const Stage& stage : stages) {
-    absl::StrAppend(&text, &stage == stages.data() ? "" : ",",
-                    "\n{\"settings\":", ToJson(stage.settings).dump(), ",\n\"tensors\":[");
+    absl::StrAppend(&text, &stage == stages.data() ? "" : ",", "\n{\"optimizer\":\"",
+                    kAlgorithmNames[stage.algorithm],
+                    "\",\"settings\":", ToJson(stage.settings).dump(), ",\n\"tensors\":[");
     for (size_t t = 0; t < stage.tensors.size(); ++t) {
       absl::StrAppend(&text, t == 0 ? "\n" : ",\n",
                       ToJson(stage.tensors[t], stage.tensor_steps[t]).dump());

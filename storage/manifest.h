@@ -12,9 +12,10 @@ namespace offloadd {
 inline constexpr char kManifestName[] = "offloadd-manifest.json";
 inline constexpr int64_t kMaxManifestBytes = 1 << 30;
 
-// A rank's files: one for each wire::State, in that order, and then its `extra`.
-inline constexpr int kStates = 3, kExtraFile = 3;
-using RankFiles = std::array<FileDigest, kStates + 1>;
+// A rank's files: one for each wire::State, in that order, and then its `extra`. Those of no
+// bytes do not exist.
+inline constexpr int kExtraFile = 3;
+using RankFiles = std::array<FileDigest, kExtraFile + 1>;
 
 // One model-parallel rank's part of the job.
 struct Stage {
@@ -22,10 +23,11 @@ struct Stage {
   std::vector<int64_t> tensor_steps;
   wire::Prepare settings;        // Without `extra`.
   std::vector<RankFiles> ranks;  // By data-parallel rank.
+  wire::Algorithm algorithm = wire::ALGORITHM_ADAM;
 };
 
 struct Manifest {
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
   // Takes any bytes. `path` is for messages.
   static StatusOr<Manifest> Parse(std::string text, const std::string& path);

@@ -60,6 +60,38 @@ TEST_P(CApi, Fp32GradientsKeepTheirPrecisionWith16BitWeights) {
   EXPECT_EQ(Widen(weights[3]), -0.5);
 }
 
+TEST_P(CApi, AProgramOfTheSecondReleaseGetsGroupsOfItsOwnSize) {
+  offload::Job job(Options(), {Weights()});
+  job.Step({kGroup, {.lr = 7}});
+  offload_step_options restored = {.struct_size = offsetof(offload_step_options, optimizer)};
+  offload::Check(offload_restored(job.get(), nullptr, &restored));
+  EXPECT_EQ(reinterpret_cast<const double*>(restored.groups)[7 + 1], 7);
+  restored.struct_size = sizeof restored;
+  offload::Check(offload_restored(job.get(), nullptr, &restored));
+  EXPECT_EQ(restored.groups[1].lr, 7);
+}
+
+TEST_P(CApi, SgdHasOneStateAndPartsMustMakeUpTheirTensor) {
+  offload_options options = Options();
+  options.optimizer = OFFLOAD_SGD;
+  options.presharded = 1;
+  offload_tensor tensor = Weights();
+  for (const auto& [count, message] : {std::pair{3, "do not make up"}, {5, "lies outside"}}) {
+    tensor.part_count = count;
+    EXPECT_THAT([&] { offload::Job(options, {tensor}); },
+                ThrowsMessage<offload::Error>(HasSubstr(message)));
+  }
+  tensor.part_count = kCount;
+  offload::Job job(options, {tensor});
+  for (int step = 0; step < 2; ++step) {
+    job.Send(0, ones_, OFFLOAD_FLOAT32);
+    job.Step({{.lr = 1, .beta1 = 0.5}});
+  }
+  job.Synchronize();
+  EXPECT_THAT(weights_, Each(1 - 1 - 1.5));
+  EXPECT_EQ(offload_read(job.get(), 0, OFFLOAD_EXP_AVG_SQ, weights_), OFFLOAD_INVALID);
+}
+
 TEST_P(CApi, RefreshAndRebindFollowTheCaller) {
   offload::Job job(Options(), {Weights()});
   float moved[kCount] = {3, 3, 3, 3};

@@ -86,7 +86,7 @@ TEST_F(CheckpointFuzz, TheSafetensorsHeaders) {
     std::string bytes = Mutate(whole.substr(0, padding), random);
     bytes.resize(4096, ' ');
     bytes += whole.substr(4096);
-    for (int file = 0; file < kStates; ++file) {
+    for (int file = 0; file < kExtraFile; ++file) {
       Overwrite(path(file), bytes);
       manifest_.stages[0].ranks[1][file] = {std::ssize(bytes), {Checksum(bytes)}};
     }
@@ -105,9 +105,9 @@ TEST_F(CheckpointFuzz, EveryFlippedBitOfTheManifestIsCaught) {
 
 TEST_F(CheckpointFuzz, ALaterFormatAsksForAnUpgrade) {
   std::string text = manifest_.ToString();
-  text.replace(text.find("\"version\":1"), 11, "\"version\":2");
+  text.replace(text.find("\"version\":2"), 11, "\"version\":3");
   Manifest::Seal(text);
-  EXPECT_THAT(std::string(ReadAll(text).message()), testing::HasSubstr("format 2: upgrade"));
+  EXPECT_THAT(std::string(ReadAll(text).message()), testing::HasSubstr("format 3: upgrade"));
 }
 
 }  // namespace

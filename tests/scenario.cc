@@ -8,8 +8,8 @@
 #include <random>
 #include <utility>
 
-#include "kernels/adam.h"
 #include "kernels/move.h"
+#include "kernels/update.h"
 #include "offload_cpp.h"
 
 namespace offloadd {
@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kSteps = 5;
 constexpr double kMaxNorm = 50;
-constexpr AdamSettings kAdam = {.lr = 0.05, .weight_decay = 0.1};
+constexpr UpdateSettings kAdam = {.lr = 0.05, .weight_decay = 0.1};
 
 using Floats = std::vector<float>;
 
@@ -113,14 +113,14 @@ class Script {
     for (size_t t = 0; t < tensors.size() && std::isfinite(norm); ++t) {
       if (sums[t].empty()) continue;
       Tensor& x = tensors[t];
-      AdamSettings settings = kAdam;
+      UpdateSettings settings = kAdam;
       settings.step = ++x.steps;
       settings.gradient_scale = 1.0 / world_size_ * std::min(1.0, kMaxNorm / (norm + 1e-6));
       UndoRecord undo = {};
-      AdamUpdate(settings,
-                 {x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data(), nullptr, sums[t].data(),
-                  DType::kFloat32, x.count},
-                 undo);
+      ApplyUpdate(settings,
+                  {x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data(), nullptr, sums[t].data(),
+                   DType::kFloat32, x.count},
+                  undo);
     }
     return norm;
   }

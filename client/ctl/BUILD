@@ -1,4 +1,6 @@
-cc_binary(
+load("//bazel:rules.bzl", "cc_unit")
+
+cc_unit(
     name = "offloadctl",
     srcs = [
         "daemon.cc",
@@ -12,6 +14,7 @@ cc_binary(
         "weights_file.cc",
         "weights_file.h",
     ],
+    kind = "cc_binary",
     linkopts = ["-Wl,--gc-sections"],
     visibility = ["//tests:__subpackages__"],
     deps = [

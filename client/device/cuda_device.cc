@@ -58,7 +58,7 @@ cudaEvent_t AsEvent(Event event) { return static_cast<cudaEvent_t>(event); }
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index) : index_(index) {}
+  CudaDevice(int index, bool pins) : index_(index), pins_(pins) {}
 
   StatusOr<Owned> Allocate(int64_t bytes) override {
     const OnDevice on(index_);
@@ -87,6 +87,7 @@ class CudaDevice final : public Device {
   }
 
   Owned Pin(void* host, int64_t bytes) override {
+    if (!pins_) return {};
     const OnDevice on(index_);
     const Status status = Check(cudaHostRegister(host, bytes, cudaHostRegisterPortable),
                                 "pinning " + FormatBytes(bytes));
@@ -151,12 +152,13 @@ class CudaDevice final : public Device {
   }
 
   const int index_;
+  const bool pins_;
   std::atomic<bool> warned_ = false;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index) {
+StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index, bool pins) {
   int count = 0;
   const Status status = Check(cudaGetDeviceCount(&count), "looking for a GPU");
   if (!status.ok()) {
@@ -164,7 +166,7 @@ StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index) {
                    CUDART_VERSION / 1000, ")");
   }
   if (index < 0 || index >= count) return Invalid("there is no CUDA device ", index, " of ", count);
-  return std::make_unique<CudaDevice>(index);
+  return std::make_unique<CudaDevice>(index, pins);
 }
 
 }  // namespace offloadd

@@ -50,7 +50,7 @@ class Device {
 // Does each piece of work inside the call that queues it.
 std::unique_ptr<Device> NewHostDevice();
 
-StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index);
+StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index, bool pins);
 
 }  // namespace offloadd
 

@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "proto/endpoint.h"
 #include "proto/limits.h"
+#include "proto/text.h"
 
 namespace offloadd {
 namespace {
@@ -17,11 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kSystemSocket[] = "/run/offloadd/offloadd.sock";
-
-std::string Variable(const char* name) {
-  const char* value = getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // A folder that only this user can enter. Not XDG_RUNTIME_DIR, which goes away at logout.
 StatusOr<std::string> PrivateFolder() {
@@ -41,26 +37,37 @@ StatusOr<std::string> PrivateFolder() {
       "yourself and set OFFLOADD_ADDRESS");
 }
 
+std::vector<std::string> OnDemandFlags(std::string nvme_dir) {
+  std::vector<std::string> flags;
+  std::error_code ignored;
+  if (nvme_dir.empty()) nvme_dir = Variable("OFFLOADD_NVME_DIR");
+  if (!nvme_dir.empty()) flags.push_back("--nvme-dir=" + fs::absolute(nvme_dir, ignored).string());
+  if (const std::string time = Variable("OFFLOADD_KEEP_JOBS"); !time.empty()) {
+    flags.push_back("--keep-jobs=" + time);
+  }
+  return flags;
+}
+
 // A daemon dies with its cgroup and is charged to it, so two batch jobs must not share one.
-std::string DaemonName() {
+std::string DaemonName(const std::vector<std::string>& flags) {
   utsname host = {};
   uname(&host);
   std::error_code ignored;
-  const std::string identity =
-      absl::StrCat(kVersion, host.nodename, ReadSmallFile("/proc/self/cgroup").value_or(""),
-                   fs::read_symlink("/proc/self/ns/cgroup", ignored).string(),
-                   absl::StrJoin(OnDemandFlags(), "\n"));
+  const std::string identity = absl::StrCat(
+      kVersion, host.nodename, ReadSmallFile("/proc/self/cgroup").value_or(""),
+      fs::read_symlink("/proc/self/ns/cgroup", ignored).string(), absl::StrJoin(flags, "\n"));
   return absl::StrCat(absl::Hex(std::hash<std::string>()(identity), absl::kZeroPad16), ".sock");
 }
 
 }  // namespace
 
-StatusOr<Address> Address::Resolve(std::string text) {
+StatusOr<Address> Address::Resolve(std::string text, std::string nvme_dir) {
   if (text.empty()) text = Variable("OFFLOADD_ADDRESS");
   if (text.empty()) {
     if (access(kSystemSocket, F_OK) == 0) return Address{.socket = kSystemSocket};
     ASSIGN_OR_RETURN(const std::string folder, PrivateFolder());
-    return Address{.socket = folder + "/" + DaemonName(), .on_demand = true};
+    const auto flags = OnDemandFlags(std::move(nvme_dir));
+    return Address{.socket = folder + "/" + DaemonName(flags), .on_demand = true, .flags = flags};
   }
   absl::string_view path = text;
   if ((absl::ConsumePrefix(&path, "unix:") && !path.empty()) || text.starts_with('/')) {
@@ -70,18 +77,6 @@ StatusOr<Address> Address::Resolve(std::string text) {
     return Invalid("the address ", Quoted(text), " is neither unix:PATH nor HOST:PORT");
   }
   return Address{.tcp = text};
-}
-
-std::vector<std::string> OnDemandFlags() {
-  std::vector<std::string> flags;
-  std::error_code ignored;
-  if (const std::string folder = Variable("OFFLOADD_NVME_DIR"); !folder.empty()) {
-    flags.push_back("--nvme-dir=" + fs::absolute(folder, ignored).string());
-  }
-  if (const std::string time = Variable("OFFLOADD_KEEP_JOBS"); !time.empty()) {
-    flags.push_back("--keep-jobs=" + time);
-  }
-  return flags;
 }
 
 std::vector<std::string> OnDemandSockets() {

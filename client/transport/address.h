@@ -12,23 +12,21 @@ namespace offloadd {
 struct Address {
   // Takes "unix:PATH", an absolute path or "HOST:PORT". If `text` is empty: OFFLOADD_ADDRESS, then
   // the system service's socket if it exists, then the on-demand daemon of this user and cgroup.
-  static StatusOr<Address> Resolve(std::string text);
+  static StatusOr<Address> Resolve(std::string text, std::string nvme_dir = "");
 
   std::string ToString() const { return socket.empty() ? tcp : "unix:" + socket; }
 
   std::string socket;  // One of these two is empty.
   std::string tcp;
   bool on_demand = false;
+  std::vector<std::string> flags;  // For an on-demand daemon. Trainers that share one ask the same.
 };
-
-// What the environment asks of an on-demand daemon. Trainers share one only if they ask the same.
-std::vector<std::string> OnDemandFlags();
 
 // The sockets of this user's on-demand daemons, in any cgroup.
 std::vector<std::string> OnDemandSockets();
 
-// Starts a daemon on `socket` in a process session of its own. Losing the race to another is fine.
-Status StartDaemon(const std::string& socket);
+// Starts an on-demand daemon in a process session of its own. Losing the race to another is fine.
+Status StartDaemon(const Address& address);
 
 }  // namespace offloadd
 

@@ -63,7 +63,7 @@ StatusOr<std::unique_ptr<Line>> Line::Open(const Address& address, const wire::O
        Clock::now() - start < (starts ? kStartPatience : std::min(kStartPatience, timeout));
        status = line->Dial()) {
     Pause(start);
-    if (starts) RETURN_IF_ERROR(StartDaemon(address.socket));
+    if (starts) RETURN_IF_ERROR(StartDaemon(address));
   }
   if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {
     if (address.socket.empty()) {

@@ -32,7 +32,7 @@ std::string DaemonProgram() {
   return "offloadd";
 }
 
-StatusOr<pid_t> Spawn(const std::string& socket, int error_fd) {
+StatusOr<pid_t> Spawn(const Address& address, int error_fd) {
   posix_spawn_file_actions_t files;
   posix_spawnattr_t attributes;
   posix_spawn_file_actions_init(&files);
@@ -47,8 +47,8 @@ StatusOr<pid_t> Spawn(const std::string& socket, int error_fd) {
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
 
   const std::string program = DaemonProgram();
-  std::vector<std::string> flags = OnDemandFlags();
-  flags.insert(flags.begin(), {program, "--on-demand", "--socket", socket});
+  std::vector<std::string> flags = address.flags;
+  flags.insert(flags.begin(), {program, "--on-demand", "--socket", address.socket});
   std::vector<char*> arguments(flags.size() + 1);
   for (size_t i = 0; i < flags.size(); ++i) arguments[i] = flags[i].data();
   pid_t child = 0;
@@ -60,11 +60,11 @@ StatusOr<pid_t> Spawn(const std::string& socket, int error_fd) {
 
 }  // namespace
 
-Status StartDaemon(const std::string& socket) {
+Status StartDaemon(const Address& address) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return SystemError(errno, "cannot start a daemon");
   const UniqueFd errors(ends[0]);
-  ASSIGN_OR_RETURN(const pid_t child, Spawn(socket, UniqueFd(ends[1]).get()));
+  ASSIGN_OR_RETURN(const pid_t child, Spawn(address, UniqueFd(ends[1]).get()));
 
   // The child exits once the daemon behind it is serving, or has said why it cannot.
   std::string said;

@@ -1,8 +1,9 @@
 // The update, from sending the commit to hearing that the last weight is ready, beside the memory
 // limit: a loop that only reads and writes the same bytes, in the same kind of memory and threads.
+#include "kernels/update.h"
+
 #include <cmath>
 
-#include "kernels/adam.h"
 #include "server/host.h"
 #include "server/resources.h"
 #include "tests/bench/bare_shard.h"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# check.sh [cpp] [python] [ranks] [bench]: runs those parts of a GPU pack, or all of them.
+# check.sh [cpp] [python] [ranks] [engine] [bench]: runs those parts of a GPU pack, or all of them.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 python=${PYTHON:-python3}
@@ -18,12 +18,14 @@ try() {
   "$@" || { echo "FAILED: $*"; failed=1; }
 }
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider -k cuda)
-(($#)) || set -- cpp python ranks bench
+(($#)) || set -- cpp python ranks engine bench
 for part; do
   case $part in
     cpp) try bin/gpu_test; try bin/train_cuda 1; try bin/train_cuda 2 ;;
-    python) try "${pytest[@]}" tests --ignore tests/test_ranks.py --ignore tests/test_install.py ;;
+    python) try "${pytest[@]}" tests --ignore=tests/test_{ranks,install,engine,sharded,trainer,five_failures,recipes,deepspeed}.py ;;
     ranks) try "${pytest[@]}" tests/test_ranks.py ;;
+    # These choose their own device, and need transformers, accelerate, peft and tensorboard.
+    engine) try "${pytest[@]:0:7}" tests/test_{engine,sharded,trainer,five_failures}.py ;;
     bench) try bin/update 512; try bin/overlap_cuda 512; try "$python" train_step.py ;;
     *) echo "unknown part: $part" >&2; exit 2 ;;
   esac

@@ -9,7 +9,7 @@ install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{overlap_cuda,update},examp
 cp -r client/python/offloadd "$out/site"
 cp -r tests/python "$out/tests"
 cp tests/gpu/{check.sh,train_step.py} "$out"
-"$PYTHON" -m pip install -q --no-compile --target "$out/site" pytest
+"$PYTHON" -m pip install -q --no-compile --target "$out/site" pytest hjson safetensors
 find "$out" -name __pycache__ -prune -exec rm -r {} +
 tar -C "$(dirname "$out")" -czf "$out.tar.gz" "$(basename "$out")"
 rm -r "$out"

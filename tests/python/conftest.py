@@ -9,8 +9,8 @@ torch.set_num_threads(1)  # The models are tiny, and idle OpenMP threads spin.
 
 @pytest.fixture(scope="session", autouse=True)
 def daemon(tmp_path_factory):
-    """The daemon that optimizers use by default. Ranks under torchrun inherit their parent's."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    """The daemon that optimizers use by default. Ranks that run pytest inherit their parent's."""
+    if "TEST_NODES" in os.environ:
         yield None
         return
     flags = ("--listen", "127.0.0.1:0", "--nvme-dir", tmp_path_factory.mktemp("nvme"))
@@ -24,6 +24,22 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return torch.device(request.param)
+
+
+@pytest.fixture
+def ranks_device(monkeypatch):
+    """What forked ranks train on where the product chooses: a GPU if there is one."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setenv("TEST_DEVICE", device)
+    return device
+
+
+@pytest.fixture
+def no_group_afterwards():
+    """For tests in which an engine starts torch.distributed in this process."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)

@@ -140,7 +140,7 @@ def test_the_files_are_as_the_manual_says(tmp_path):
     text = (tmp_path / MANIFEST).read_bytes()
     manifest = json.loads(text)
     assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(text[60:])
-    assert (manifest["version"], manifest["steps"]) == (1, 2)
+    assert (manifest["version"], manifest["steps"]) == (2, 2)
     (stage,) = manifest["stages"]
     assert [(t["name"], t["shape"], t["steps"]) for t in stage["tensors"]] == [
         ("w0", [700, 500], 2),

@@ -1,4 +1,4 @@
-"""Runs the cases in ranks/ under torchrun, as pytest on every rank."""
+"""Runs the cases in ranks/, as pytest on every rank."""
 
 import os
 import subprocess
@@ -7,47 +7,45 @@ from pathlib import Path
 
 import pytest
 from daemons import Daemon
+from forked import succeed
 
 CASES = Path(__file__).parent / "ranks"
 
 
-def torchrun(ranks, *command, device, **variables):
+@pytest.fixture
+def _two_nodes(device, monkeypatch):
     with Daemon("--listen", "127.0.0.1:0") as first, Daemon("--listen", "127.0.0.1:0") as second:
-        env = {
-            **os.environ,
-            "OFFLOADD_ADDRESS": first.address,
-            "TEST_DEVICE": device.type,
-            "TEST_NODES": f"{first.address} {second.address}",
-            "TEST_REMOTE_NODES": f"{first.tcp} {second.tcp}",
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            **variables,
-        }
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return subprocess.run(
-            [*launcher, *meeting, *command],
-            env=env,
-            text=True,
-            timeout=280,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        monkeypatch.setenv("OFFLOADD_ADDRESS", first.address)
+        monkeypatch.setenv("TEST_DEVICE", device.type)
+        monkeypatch.setenv("TEST_NODES", f"{first.address} {second.address}")
+        monkeypatch.setenv("TEST_REMOTE_NODES", f"{first.tcp} {second.tcp}")
+        yield
 
 
+def run_pytest(_rank, cases):
+    return int(pytest.main(["-xq", "-p", "no:cacheprovider", str(CASES / f"{cases}.py")]))
+
+
+@pytest.mark.usefixtures("_two_nodes")
 @pytest.mark.parametrize(
     ("cases", "ranks"),
     [("data_parallel", 1), ("data_parallel", 2), ("data_parallel", 3), ("model_parallel", 4)],
 )
-def test_cases(device, cases, ranks):
-    pytest_command = ["-m", "pytest", "-xq", "-p", "no:cacheprovider", CASES / f"{cases}.py"]
-    result = torchrun(ranks, *pytest_command, device=device)
-    print(result.stdout)
-    assert result.returncode == 0
-    assert result.stdout.count(" passed") == ranks
+def test_cases(cases, ranks):
+    assert succeed(ranks, run_pytest, cases) == [pytest.ExitCode.OK] * ranks
 
 
-def test_the_first_rank_saves_alone_while_the_others_leave(device, tmp_path):
-    result = torchrun(2, CASES / "save_and_leave.py", tmp_path / "model.pt", device=device)
-    assert result.returncode == 0, result.stdout
+@pytest.mark.usefixtures("_two_nodes")
+def test_the_first_rank_saves_alone_while_the_others_leave(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    path = os.pathsep.join([str(CASES.parent), os.environ.get("PYTHONPATH", "")])
+    result = subprocess.run(
+        [*launcher, *meeting, CASES / "save_and_leave.py", tmp_path / "model.pt"],
+        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path},
+        text=True,
+        timeout=280,
+        capture_output=True,
+    )
+    assert result.returncode == 0, result.stderr
     assert "saved the new weights" in result.stdout

@@ -17,7 +17,7 @@ from kill_loop import kill_loop
 from reference import STATES, Gpt, parameters, randomize_grads, same_bits, snapshot
 from supervisor import SupervisedDaemon
 
-KEPT_V1 = Path(__file__).parent / "data" / "kept_v1.tar.gz"
+DATA = Path(__file__).parent / "data"
 
 
 def free_port():
@@ -131,16 +131,16 @@ def test_after_a_restart_an_idle_trainer_is_waited_for_as_long_as_it_lives():
         wait_until(lambda: daemon.store == [])
 
 
-def inherit(folder, version=1):
-    """The descriptor store of release 0.2, with two jobs whose second step is committed and not
-    yet applied. Both have lr 0.25, no decay, weights that began at 1, and gradients that sum to 2.
-    """
-    with tarfile.open(KEPT_V1) as archive:
+def inherit(folder, version=1, claimed=None):
+    """A descriptor store with two jobs at step 2: lr 0.25, no decay, weights that began at 1, and
+    gradients that sum to 2. In version 1 they are of Adam, and that step is committed and not yet
+    applied. In version 2 they are of SGD with a momentum of 0.5."""
+    with tarfile.open(DATA / f"kept_v{version}.tar.gz") as archive:
         for member in archive:
             name, kind = member.name.split(".")
             data = bytearray(archive.extractfile(member).read())
             if name.startswith("r"):
-                struct.pack_into("qq", data, 0, version, os.getuid())
+                struct.pack_into("qq", data, 0, claimed or version, os.getuid())
             fd = (
                 os.open(folder, os.O_TMPFILE | os.O_RDWR)
                 if kind == "file"
@@ -167,8 +167,18 @@ def test_jobs_kept_in_layout_1_are_taken_over(tmp_path):
         wait_until(lambda: daemon.store == [])
 
 
+def test_jobs_kept_in_layout_2_are_taken_over(tmp_path):
+    with SupervisedDaemon(inherited=inherit(tmp_path, 2)) as daemon:
+        for job in ("ram", "nvme"):
+            (param,) = parameters((3, 40), dtype=torch.bfloat16)
+            optimizer = offloadd.SGD([("w", param)], job=job, resume=True, address=daemon.address)
+            assert (param == 1 - 0.25 * (2 + 3)).all()
+            assert (optimizer.read(param, "momentum_buffer") == 3).all()
+            optimizer.close()
+
+
 def test_a_later_layout_is_left_for_the_release_that_made_it(tmp_path):
-    inherited = list(inherit(tmp_path, version=2))
+    inherited = list(inherit(tmp_path, claimed=3))
     with SupervisedDaemon(inherited=inherited) as daemon:
-        assert "layout 2, of a later release" in daemon.log
+        assert "layout 3, of a later release" in daemon.log
         assert (daemon.ask("jobs")["jobs"], daemon.store) == ([], inherited)

@@ -157,6 +157,13 @@ TEST(Pinning, TakesTheExchangeBuffersExactSize) {
   EXPECT_EQ(report.peak_device_bytes[0] - kBytes, 64 << 20) << "four default buckets";
 }
 
+TEST(Pinning, IsLeftOutOnRequest) {
+  const sim::Report report = RunRanks({}, 1, [](int rank, void* communicator) {
+    OneTensor(rank, communicator, 1000, {.pageable = 1}).Train();
+  });
+  EXPECT_TRUE(report.pinned_sizes.empty());
+}
+
 TEST(DeviceMemory, IsTheWeightsFourBucketsAndOneMebibyteForVotes) {
   constexpr int64_t kCount = 6'000'000;
   constexpr int64_t kBucket = 300'000;

@@ -59,8 +59,8 @@ class Sabotaged final : public Device {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index) {
-  ASSIGN_OR_RETURN(auto intact, NewIntactDevice(index));
+StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index, bool pins) {
+  ASSIGN_OR_RETURN(auto intact, NewIntactDevice(index, pins));
   return std::make_unique<Sabotaged>(std::move(intact));
 }
 

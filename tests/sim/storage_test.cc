@@ -227,7 +227,7 @@ void SaveOnRanks(const std::string& folder, int step, const std::function<void()
     ranks.emplace_back([&, rank = std::ssize(ranks)] {
       Status status = writer.Join(name);
       status.Update(writer.StartFiles({{"w", rank, rank + 1}}));
-      for (int s = 0; s < kStates; ++s)
+      for (int s = 0; s < 3; ++s)
         status.Update(writer.Append(s, {reinterpret_cast<char*>(&step), 4}));
       status.Update(writer.FinishFiles(part, "extra"));
       EXPECT_TRUE(writer.Conclude(status).ok());
@@ -243,7 +243,7 @@ StatusOr<int> StepIn(const std::string& folder) {
   RETURN_IF_ERROR(reader.SelectStage(0));
   for (int i = 0; i < kRanks; ++i) {
     int values[kRanks] = {};
-    RETURN_IF_ERROR(reader.Read(0, i % kStates, 0, kRanks, reinterpret_cast<char*>(values)));
+    RETURN_IF_ERROR(reader.Read(0, i % 3, 0, kRanks, reinterpret_cast<char*>(values)));
     RETURN_IF_ERROR(reader.ReadExtra(i).status());
     EXPECT_THAT(values, testing::Each(reader.manifest().steps));
   }

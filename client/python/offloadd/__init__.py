@@ -7,9 +7,13 @@ from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageEr
 
 if TYPE_CHECKING:
     from ._data_parallel import DataParallel
-    from ._optimizer import Adam, AdamW
+    from ._engine.initialize import initialize
+    from ._engine.launch import add_config_arguments, init_distributed
+    from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
 
 __all__ = [
+    "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "CapacityError",
@@ -17,18 +21,40 @@ __all__ = [
     "DataLossError",
     "DataParallel",
     "Error",
+    "Lion",
     "StorageError",
+    "add_config_arguments",
+    "init_distributed",
+    "initialize",
 ]
 
-# Loaded at first use, so that the two commands start without importing torch.
-_LAZY = {"Adam": "._optimizer", "AdamW": "._optimizer", "DataParallel": "._data_parallel"}
+# Loaded at first use, so that the commands start without importing torch.
+_LAZY = {
+    **dict.fromkeys(("Adam", "AdamW", "SGD", "Adagrad", "Lion"), "._optimizers"),
+    **dict.fromkeys(("add_config_arguments", "init_distributed"), "._engine.launch"),
+    "DataParallel": "._data_parallel",
+    "initialize": "._engine.initialize",
+}
+
+# For scripts that import this package as `deepspeed`.
+_INSTEAD = {
+    "zero": "for zero.Init, build the model on the meta device and give initialize() weights=FOLDER"
+    "; for GatheredParameters, call full_tensor() on a parameter",
+    "ops": "give initialize() a torch optimizer, or none",
+    "utils": "for safe_get_full_*, call optimizer.read(param, state)",
+    "comm": "use torch.distributed",
+    "checkpointing": "use torch.utils.checkpoint",
+}
 
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
         return importlib.import_module("._capi", __name__).library().offload_version().decode()
+    if name == "hf":
+        return importlib.import_module(".hf", __name__)
     if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        advice = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
     return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
 

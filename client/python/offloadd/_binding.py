@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from . import _capi
+from . import _capi, _shards
 from ._errors import ConfigError
 
 
 def check(param: torch.Tensor, name: str) -> None:
+    param = _shards.local(param)
     if param.dtype not in _capi.DTYPES:
         raise ConfigError(
             f"{name!r} is {param.dtype}; offloadd takes float32, bfloat16 and float16"
@@ -29,7 +30,8 @@ def check(param: torch.Tensor, name: str) -> None:
 def check_apart(params: Iterable[tuple[torch.Tensor, "Spec"]]) -> None:
     """Two parameters on the same memory would have two masters, and one would undo the other."""
     spans = []
-    for param, spec in params:
+    for tensor, spec in params:
+        param = _shards.local(tensor)
         reach = 1 + sum(
             (size - 1) * step for size, step in zip(param.shape, param.stride(), strict=True)
         )
@@ -52,6 +54,7 @@ class Spec:
     grad_dtype: torch.dtype
     device: torch.device
     flags: int
+    part: tuple[int, int] | None  # Of a DTensor.
 
     @classmethod
     def of(
@@ -67,7 +70,9 @@ class Spec:
         # Megatron's names.
         flags = _capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
         flags |= _capi.DUPLICATE if getattr(param, "shared", False) is True else 0
-        return cls(name, alias, group, param.shape, param.dtype, grad_dtype, param.device, flags)
+        part = _shards.part_of(param, name) if _shards.is_sharded(param) else None
+        device = _shards.local(param).device if part else param.device
+        return cls(name, alias, group, param.shape, param.dtype, grad_dtype, device, flags, part)
 
 
 class Binding:
@@ -75,11 +80,12 @@ class Binding:
 
     def __init__(self, param: torch.Tensor, spec: Spec, index: int) -> None:
         self.param, self.spec, self.index = param, spec, index
-        self.weights = param.detach().contiguous()
-        self.copied = not param.is_contiguous()
+        self.weights = _shards.local(param).contiguous()
+        self.copied = not _shards.local(param).is_contiguous()
 
     def describe(self) -> _capi.Tensor:
         spec = self.spec
+        begin, count = spec.part or (0, 0)
         return _capi.Tensor(
             name=spec.name.encode(errors="backslashreplace"),
             shape=(ctypes.c_int64 * len(spec.shape))(*spec.shape),
@@ -90,17 +96,20 @@ class Binding:
             flags=spec.flags,
             weights=self.weights.data_ptr(),
             alias=spec.alias.encode(),
+            part_begin=begin,
+            part_count=count,
         )
 
     def has_moved(self) -> bool:
+        held = _shards.local(self.param) if self.spec.part else self.param
         if self.copied:
-            return self.param.is_contiguous()
-        return self.param.data_ptr() != self.weights.data_ptr() or not self.param.is_contiguous()
+            return held.is_contiguous()
+        return held.data_ptr() != self.weights.data_ptr() or not held.is_contiguous()
 
     def copy_in(self) -> None:
         if self.copied:
-            self.weights.copy_(self.param.detach())
+            self.weights.copy_(_shards.local(self.param))
 
     def copy_out(self) -> None:
         if self.copied:
-            self.param.data.copy_(self.weights)
+            _shards.local(self.param.data).copy_(self.weights)

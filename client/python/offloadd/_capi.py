@@ -13,7 +13,6 @@ from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageEr
 ALL = -1
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
-STATES = {"master": 1, "exp_avg": 2, "exp_avg_sq": 3}
 STORAGES = {"ram": 0, "nvme": 1, "auto": 2}
 FRESH, LIVE, CHECKPOINT = 0, 1, 2
 
@@ -55,6 +54,10 @@ class Options(_Sized):
         ("storage", c_int32),
         ("resume", c_int32),
         ("resume_folder", c_char_p),
+        ("nvme_dir", c_char_p),
+        ("optimizer", c_int32),
+        ("pageable", c_int32),
+        ("presharded", c_int64),
     )
 
 
@@ -69,6 +72,8 @@ class Tensor(_Sized):
         ("flags", c_int64),
         ("weights", c_void_p),
         ("alias", c_char_p),
+        ("part_begin", c_int64),
+        ("part_count", c_int64),
     )
 
 
@@ -81,6 +86,11 @@ class Group(_Sized):
         ("weight_decay", c_double),
         ("l2_decay", c_int32),
         ("maximize", c_int32),
+        ("no_bias_correction", c_int32),
+        ("nesterov", c_int32),
+        ("dampening", c_double),
+        ("lr_decay", c_double),
+        ("initial_sum", c_double),
     )
 
 
@@ -95,6 +105,7 @@ class StepOptions(_Sized):
         ("stream", c_void_p),
         ("overflowed", c_int64),
         ("notes", c_char_p),
+        ("optimizer", c_int64),
     )
 
 

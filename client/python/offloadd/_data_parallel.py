@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from . import _ranks
+from . import _ranks, _shards
 from ._errors import ConfigError
-from ._optimizer import Adam
+from ._optimizer import Optimizer
 from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
@@ -40,7 +40,8 @@ class DataParallel(torch.nn.Module):
 
     It runs over the optimizer's `process_group`; if the optimizer has neither group, over
     torch.distributed's default group. Like DDP it starts all ranks from the first rank's weights,
-    and broadcasts that rank's buffers before each forward pass.
+    and broadcasts that rank's buffers before each forward pass. Around a model that FSDP2 has
+    sharded it only sends and frees the gradients, and step() waits for the weights.
 
     Args:
         bucket_size: elements in each of the four buckets on the device.
@@ -50,14 +51,14 @@ class DataParallel(torch.nn.Module):
     def __init__(
         self,
         module: torch.nn.Module,
-        optimizer: Adam,
+        optimizer: Optimizer,
         bucket_size: int | None = None,
         overlap: bool = True,
         *,
         broadcast_buffers: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(optimizer, Adam):
+        if not isinstance(optimizer, Optimizer):
             raise ConfigError(
                 f"DataParallel needs an offloadd optimizer, not {type(optimizer).__name__}"
             )
@@ -82,6 +83,9 @@ class DataParallel(torch.nn.Module):
 
         link = optimizer._link
         self._group = link.settings.data_group
+        shard = next((p for p in optimizer._params() if _shards.is_sharded(p)), None)
+        if self._group is None and shard is not None:
+            self._group = _shards.group_of(shard)
         if self._group is None and link.settings.model_group is None:
             self._group = _ranks.default_group()
         link.refit(
@@ -89,7 +93,7 @@ class DataParallel(torch.nn.Module):
             module,
             data_group=self._group if _ranks.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=int(bucket_size or 0),
-            overlapped=module if overlap else None,
+            overlapped=module if overlap and shard is None else None,
         )
         optimizer._job()
         self._streamer = optimizer._streamer = Streamer(optimizer._params)
@@ -97,11 +101,15 @@ class DataParallel(torch.nn.Module):
         self._align_ranks()
 
     def _align_ranks(self) -> None:
-        _ranks.broadcast(self._group, [*self.module.parameters(), *self.module.buffers()])
-        listed = {id(param) for param in self._optimizer._params()}
-        strays = [
-            n for n, p in self.module.named_parameters() if p.requires_grad and id(p) not in listed
-        ]
+        job = self._optimizer._link.job
+        aligned = job.bindings if job else {}
+        others = {
+            name: param
+            for name, param in self.module.named_parameters()
+            if id(param) not in aligned and not _shards.is_sharded(param)
+        }
+        _ranks.broadcast(self._group, [*others.values(), *self.module.buffers()])
+        strays = [name for name, param in others.items() if param.requires_grad]
         if strays and _ranks.size_of(self._group) > 1:
             _log.warning(
                 "offloadd: %r and %d more are not in the optimizer, so ranks do not average them",

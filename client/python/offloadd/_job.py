@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _binding, _capi
+from . import _binding, _capi, _shards
+from ._algorithms import Algorithm
 from ._binding import Binding, Spec
 from ._errors import CapacityError, ConfigError, Error, StorageError
-from ._ranks import Ranks, broadcast, size_of
+from ._ranks import Ranks, same_ranks, size_of
 from ._returns import Returns
 
 Wanted = Sequence[tuple[torch.Tensor, Spec]]
@@ -20,6 +21,7 @@ Wanted = Sequence[tuple[torch.Tensor, Spec]]
 
 @dataclass(frozen=True)
 class Settings:
+    algorithm: Algorithm
     address: str | None
     data_group: dist.ProcessGroup | None
     model_group: dist.ProcessGroup | None
@@ -28,6 +30,9 @@ class Settings:
     storage: str = "ram"
     name: str | None = None
     resume: bool | bytes = False  # Or a folder's path.
+    accumulate: bool = False
+    pageable: bool = False
+    nvme_dir: bytes | None = None
 
 
 def _weights_arrived(bindings: Collection[Binding]) -> None:
@@ -40,6 +45,7 @@ class Job:
     def __init__(self, settings: Settings, wanted: Wanted, device: torch.device) -> None:
         self.settings = settings
         self.device = device
+        self.sharded = any(spec.part for _, spec in wanted)
         self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
         self._library = _capi.library()
         self._owner = os.getpid()
@@ -63,6 +69,11 @@ class Job:
             storage=_capi.STORAGES[settings.storage],
             resume=bool(settings.resume),
             resume_folder=settings.resume if isinstance(settings.resume, bytes) else None,
+            nvme_dir=settings.nvme_dir,
+            optimizer=settings.algorithm.number,
+            accumulate=settings.accumulate,
+            pageable=settings.pageable,
+            presharded=self.sharded,
         )
         try:
             new, array = self._describe(wanted)
@@ -77,7 +88,7 @@ class Job:
         except BaseException:
             self.close(keep=True)
             raise
-        if self._data and self._data.has_twin:
+        if self._data and self._data.has_twin and settings.overlapped is not None:
             self._returns.start_helper()
 
     def _lend(self, group: dist.ProcessGroup | None, twin: bool) -> Ranks | None:
@@ -111,6 +122,13 @@ class Job:
     def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
         for param, spec in wanted:
             _binding.check(param, spec.name)
+            if bool(spec.part) != self.sharded or (
+                spec.part and not same_ranks(_shards.group_of(param), self.settings.data_group)
+            ):
+                raise ConfigError(
+                    f"{spec.name!r} is not sharded over the ranks that the optimizer's other "
+                    "parameters, or its process_group, are: give it an optimizer of its own"
+                )
             if self._data and getattr(param, "allreduce", True) is False:  # Megatron's mark.
                 raise ConfigError(
                     f"{spec.name!r} is an expert of this rank alone (allreduce = False), but "
@@ -129,7 +147,8 @@ class Job:
         self.bindings.update((id(binding.param), binding) for binding in new)
         # Only now, when the ranks are known to have the same tensors. The master follows as it
         # follows any edit.
-        broadcast(self.settings.data_group, [binding.param for binding in new])
+        if self._data and not self.sharded:
+            self._data.broadcast([binding.param for binding in new])
 
     def switch_to(self, settings: Settings) -> bool:
         """Takes on new settings if that needs no new job."""
@@ -161,7 +180,9 @@ class Job:
             raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
         if grad.shape != binding.spec.shape:
             raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
-        grad = grad.detach().resolve_neg().contiguous()
+        if self.sharded and _shards.part_of(grad, binding.spec.name) != binding.spec.part:
+            raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
+        grad = _shards.local(grad).resolve_neg().contiguous()
         self.call(
             "send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream()
         )
@@ -192,14 +213,30 @@ class Job:
         self.call("get_steps", index, count)
         return count.value
 
+    def _number_of(self, state: str) -> int:
+        return 1 + self.settings.algorithm.states.index(state)
+
     def read(self, binding: Binding, state: str) -> torch.Tensor:
-        values = torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
-        self.call("read", binding.index, _capi.STATES[state], values.data_ptr())
+        """For a DTensor, a DTensor."""
+        if self.sharded:
+            values = torch.empty_like(binding.param, dtype=torch.float32, device="cpu")
+        else:
+            values = torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
+        self.call("read", binding.index, self._number_of(state), _shards.local(values).data_ptr())
         return values
 
     def write(self, binding: Binding, state: str, values: torch.Tensor) -> None:
-        values = values.detach().to("cpu", torch.float32).contiguous()
-        self.call("write", binding.index, _capi.STATES[state], values.data_ptr())
+        """`values` is a whole tensor, or a DTensor."""
+        part = binding.spec.part
+        if not _shards.is_sharded(values) or _shards.part_of(values) != part:
+            values = _shards.whole(values)
+            values = values.reshape(-1).narrow(0, *part) if part else values
+        self.write_own(binding, state, _shards.local(values))
+
+    def write_own(self, binding: Binding, state: str, values: torch.Tensor) -> None:
+        """`values` has as many elements as this rank has of the weights."""
+        values = values.to("cpu", torch.float32).contiguous()
+        self.call("write", binding.index, self._number_of(state), values.data_ptr())
 
     def refresh(self) -> None:
         self.follow_moves()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from . import _capi
+from ._algorithms import Algorithm
 from ._errors import ConfigError
 from ._loss_scale import LossScale
 from ._state import Groups
@@ -68,19 +69,9 @@ class Kept:
     extra: bytes | None
 
     @classmethod
-    def of(cls, settings: _capi.StepOptions) -> "Kept":
+    def of(cls, settings: _capi.StepOptions, algorithm: Algorithm) -> "Kept":
         notes = _parse(settings.notes)
-        groups = [
-            {
-                "lr": group.lr,
-                "betas": (group.beta1, group.beta2),
-                "eps": group.eps,
-                "weight_decay": group.weight_decay,
-                "maximize": bool(group.maximize),
-                "decoupled_weight_decay": not group.l2_decay,
-            }
-            for group in settings.groups[: settings.group_count]
-        ]
+        groups = [algorithm.decode(group) for group in settings.groups[: settings.group_count]]
         for group, noted in zip(groups, notes.get("groups", ()), strict=False):
             group.update(noted)
         extra = ctypes.string_at(settings.extra, settings.extra_bytes) or None

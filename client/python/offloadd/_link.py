@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _capi, _state
+from . import _capi, _shards, _state
 from ._binding import Spec
 from ._errors import ConfigError, Error
 from ._job import Job, Settings, Wanted
@@ -38,7 +38,7 @@ class Link:
         self.number = 0
         self.carried: _state.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
-        self._means_to_resume = bool(settings.resume)
+        self.means_to_resume = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
         self._finalizer: Any = None
 
@@ -109,7 +109,9 @@ class Link:
         with torch._C.DisableTorchFunctionSubclass():
             wanted = self.wanted(groups)
         if job := self.job:
-            if any(self._is_stale(job, param, spec) for param, spec in wanted):
+            if wanted and wanted[0][1].part and not job.sharded and not job.is_whole:
+                self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
+            elif any(self._is_stale(job, param, spec) for param, spec in wanted):
                 self._set_aside(job)
             elif new := [item for item in wanted if id(item[0]) not in job.bindings]:
                 job.add(self._renamed(job, new))
@@ -135,7 +137,7 @@ class Link:
             _state.restore(job, entries, number)
 
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
-        if self._means_to_resume:
+        if self.means_to_resume:
             logging.getLogger("offloadd").warning(
                 "offloadd: %r became trainable after the optimizer was made. To resume from a "
                 "later step, it must be trainable and in its group from the start",
@@ -157,7 +159,7 @@ class Link:
                 f"{list(spec.shape)} since it was last updated: make a new optimizer"
             )
         forms = [(s.shape, s.dtype, s.grad_dtype, s.group) for s in (binding.spec, spec)]
-        if forms[0] != forms[1] and (self._means_to_resume or self._can_attach_again(job)):
+        if forms[0] != forms[1] and (self.means_to_resume or self._can_attach_again(job)):
             raise ConfigError(
                 f"{spec.name!r} has changed its shape, dtype or group, so the job could not be "
                 "resumed: make that change before making the optimizer"
@@ -185,6 +187,9 @@ class Link:
         self._drop_job()
 
     def _open(self, wanted: Wanted, device: torch.device) -> None:
+        shard = next((param for param, spec in wanted if spec.part), None)
+        if shard is not None and self.settings.data_group is None:
+            self.settings = dataclasses.replace(self.settings, data_group=_shards.group_of(shard))
         self.job = Job(self.settings, wanted, device)
         self._finalizer = weakref.finalize(self, _close_quietly, self.job)
         if self.carried or self.number:

@@ -23,6 +23,8 @@ class LossScale:
     minimum: float = 1.0
     clean_steps: int = 0
     overflows: int = 0  # Since the scale last grew.
+    consecutive: bool = False  # A clean step forgives the overflows before it.
+    grace: int = 0  # Clean steps after an overflow that do not count towards the window.
 
     @classmethod
     def parse(cls, setting: object) -> "LossScale":
@@ -64,11 +66,12 @@ class LossScale:
             return
         if not overflow:
             self.clean_steps += 1
+            self.overflows *= not self.consecutive
             if self.clean_steps >= self.window:
                 self.scale = min(self.scale * 2, 2.0**120)
                 self.clean_steps = self.overflows = 0
             return
-        self.clean_steps = 0
+        self.clean_steps = -self.grace
         self.overflows += 1
         if self.overflows < self.hysteresis:
             return

@@ -1,4 +1,4 @@
-"""The torch optimizers."""
+"""All that the torch optimizers share."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from . import _capi, _kept, _ranks, _saving, _state
+from . import _capi, _kept, _ranks, _saving, _shards, _state
+from ._algorithms import Algorithm
 from ._edit_watch import EditWatch
 from ._errors import ConfigError, Error
 from ._job import Job, Settings
@@ -24,26 +25,6 @@ from ._loss_scale import LossScale, positive
 from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
-
-
-def _settings_of(group: Mapping[str, Any], number: int) -> _capi.Group:
-    if group.get("amsgrad"):
-        raise ConfigError("amsgrad is not supported")
-    try:
-        beta1, beta2 = group["betas"]
-        values = {"beta1": float(beta1), "beta2": float(beta2)}
-        values |= {key: float(group[key]) for key in ("lr", "eps", "weight_decay")}
-    except (KeyError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"group {number} needs numbers for lr, eps and weight_decay, and two betas ({error!r})"
-        ) from error
-    for key, value in values.items():
-        bound = 1 if key.startswith("beta") else math.inf
-        if not 0 <= value < bound:
-            raise ConfigError(f"group {number}: {key} is {value}; it must be in [0, {bound})")
-    return _capi.Group(
-        **values, l2_decay=not group["decoupled_weight_decay"], maximize=bool(group["maximize"])
-    )
 
 
 def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
@@ -63,8 +44,8 @@ def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
     return _kept.path_of(resume, "resume, unless True or False,")
 
 
-class Adam(torch.optim.Optimizer):
-    """torch.optim.Adam on fp32 master weights, held and updated by the daemon.
+class Optimizer(torch.optim.Optimizer):
+    """An optimizer on fp32 master weights, held and updated by the daemon.
 
     Args:
         max_grad_norm: clips the global gradient norm inside step().
@@ -82,6 +63,7 @@ class Adam(torch.optim.Optimizer):
     `foreach` and `fused` are accepted and have no effect.
     """
 
+    _algorithm: Algorithm
     _decoupled = False
     # GradScaler then calls step() on an overflow too, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
@@ -89,10 +71,7 @@ class Adam(torch.optim.Optimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
+        defaults: dict[str, Any],
         *,
         max_grad_norm: float | None = None,
         loss_scale: float | str | Mapping[str, float] | None = None,
@@ -104,7 +83,6 @@ class Adam(torch.optim.Optimizer):
         resume: bool | str | os.PathLike[str] | None = False,
         address: str | None = None,
         maximize: bool = False,
-        amsgrad: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
@@ -123,6 +101,7 @@ class Adam(torch.optim.Optimizer):
         self._streamer: Streamer | None = None
         self._edits = EditWatch()
         settings = Settings(
+            self._algorithm,
             address,
             process_group,
             model_parallel_group,
@@ -132,16 +111,8 @@ class Adam(torch.optim.Optimizer):
         )
         self._link = Link(settings, reduce_dtype)
         self._resume_due = bool(settings.resume)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "decoupled_weight_decay": self._decoupled,
-        }
-        _settings_of(defaults, 0)
+        defaults = {**defaults, "maximize": maximize, "decoupled_weight_decay": self._decoupled}
+        self._algorithm.encode(defaults, 0)
         super().__init__(params, defaults)
         # Opening now reports a job that does not fit at once. It waits if the weights are not real
         # yet, or if DataParallel may still bring ranks to share the state with.
@@ -151,7 +122,8 @@ class Adam(torch.optim.Optimizer):
     def _can_open(self) -> bool:
         settings = self._link.settings
         alone = settings.data_group is None and settings.model_group is None
-        undecided = alone and _ranks.size_of(_ranks.default_group()) > 1
+        sharded = any(_shards.is_sharded(param) for param in self._params())
+        undecided = alone and not sharded and _ranks.size_of(_ranks.default_group()) > 1
         return not undecided and not any(_is_placeholder(p) for p in self._params())
 
     def _params(self) -> list[torch.Tensor]:
@@ -170,7 +142,7 @@ class Adam(torch.optim.Optimizer):
         return job
 
     def _take_restored(self, job: Job) -> None:
-        kept, result = _kept.Kept.of(job.restored()[1]), _capi.StepResult()
+        kept, result = _kept.Kept.of(job.restored()[1], self._algorithm), _capi.StepResult()
         job.call("last_step", result)
         kept.apply_to(self.param_groups)
         for group in self.param_groups:
@@ -204,7 +176,7 @@ class Adam(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            _settings_of(param_group, len(self.param_groups) - 1)
+            self._algorithm.encode(param_group, len(self.param_groups) - 1)
             if self._link.job:
                 self._job()
         except Error:
@@ -212,7 +184,7 @@ class Adam(torch.optim.Optimizer):
             raise
         Streamer.evict_from(param_group["params"])
         if _ranks.size_of(self._link.settings.data_group) > 1:
-            self._edits.watch(param_group["params"])
+            self._edits.watch([p for p in param_group["params"] if not _shards.is_sharded(p)])
 
     def _note_state(self) -> None:
         """torch.distributed.checkpoint runs a dummy step if, and only if, it finds no state."""
@@ -273,7 +245,9 @@ class Adam(torch.optim.Optimizer):
         return loss
 
     def _step_options(self, extra: bytes | None, stepping: bool) -> _capi.StepOptions:
-        groups = [_settings_of(group, number) for number, group in enumerate(self.param_groups)]
+        groups = [
+            self._algorithm.encode(group, number) for number, group in enumerate(self.param_groups)
+        ]
         grad_scale = getattr(self, "grad_scale", None)  # GradScaler sets this and found_inf.
         noted = not stepping or self._link.settings.name is not None
         return _capi.StepOptions(
@@ -296,6 +270,8 @@ class Adam(torch.optim.Optimizer):
             for key, binding in reversed(job.bindings.items()):
                 if key in listed and binding.param.grad is not None:
                     job.send(binding, binding.param.grad)
+            if not job.sent:
+                _shards.check_not_replaced(self._params())
             return job.step(options)
         except Error:
             # The gradients are still in .grad, and a second try must not count them twice.
@@ -365,22 +341,22 @@ class Adam(torch.optim.Optimizer):
         self._take_restored(job)
 
     def read(self, param: torch.Tensor, state: str) -> torch.Tensor:
-        """A copy of the parameter's whole "master", "exp_avg" or "exp_avg_sq", in fp32 on the CPU.
+        """A copy of the parameter's whole "master", or another state, in fp32 on the CPU.
 
         Collective over `process_group`.
         """
         self._check_resumed()
-        if state not in _capi.STATES:
-            raise ConfigError(f"there is no state {state!r}, only {', '.join(_capi.STATES)}")
+        if state not in (states := self._algorithm.states):
+            raise ConfigError(f"there is no state {state!r}, only {', '.join(states)}")
         job = self._refreshed_job() if state == "master" else self._job()
         if job is None or id(param) not in job.bindings:
             raise ConfigError(
                 "the optimizer has no state for this parameter: it is frozen, or not in it"
             )
-        return job.read(job.bindings[id(param)], state)
+        return _shards.whole(job.read(job.bindings[id(param)], state)).cpu()
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict in whole fp32 tensors, plus "master". Collective, as read() is."""
+        """torch's state dict in fp32, plus "master". Collective, as read() is."""
         self._check_resumed()
         stepped = self._last.number or self._link.carried or self._link.closed
         job = self._refreshed_job() if stepped else None
@@ -399,9 +375,11 @@ class Adam(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         self._check_resumed()
-        entries, number = _state.unpack(state_dict, self.param_groups, self._link.name_of)
+        entries, number = _state.unpack(
+            state_dict, self.param_groups, self._link.name_of, self._algorithm
+        )
         for index, group in enumerate(state_dict["param_groups"]):
-            _settings_of({"maximize": False, "decoupled_weight_decay": False, **group}, index)
+            self._algorithm.encode(group, index)
         scale = self._scale.loaded(state_dict.get("offloadd", {}).get("loss_scale"))
         self._link.load(self.param_groups, entries, number)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
@@ -420,20 +398,3 @@ class Adam(torch.optim.Optimizer):
 
 def _is_placeholder(param: torch.Tensor) -> bool:
     return isinstance(param, torch.nn.UninitializedParameter) or param.is_meta
-
-
-class AdamW(Adam):
-    """torch.optim.AdamW on fp32 master weights. It takes the arguments of `offloadd.Adam`."""
-
-    _decoupled = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        **options: Any,
-    ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, **options)

@@ -23,6 +23,11 @@ def size_of(group: dist.ProcessGroup | None) -> int:
     return 1 if group is None else group.size()
 
 
+def same_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup | None) -> bool:
+    ranks_of = dist.get_process_group_ranks
+    return second is not None and (first is second or ranks_of(first) == ranks_of(second))
+
+
 def default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
@@ -51,15 +56,19 @@ class Ranks:
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, twin: bool) -> None:
-        try:
-            backend: Any = group._get_backend(device)
-        except RuntimeError as error:
-            raise ConfigError(f"the process group has no backend for {device.type}") from error
+        kinds = [served.type for served in group._device_types]
+        if device.type not in kinds and (device.type != "cpu" or not kinds):
+            raise ConfigError(f"the process group has no backend for {device.type}")
+        # Shards that FSDP2 keeps on the host vote over gloo, even if the group has only NCCL.
+        foreign = device.type not in kinds
+        backend: Any = group._get_backend(torch.device(kinds[0]) if foreign else device)
+        kind = c10d.ProcessGroupGloo if foreign else type(backend)
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
         self.timeout_seconds: float = min(timeout.total_seconds(), 1e6) if timeout else 0
         self.error: BaseException | None = None  # From the last callback that failed.
         self._device, self._rank, self._size = device, group.rank(), group.size()
-        self._twin: Any = self._make_twin(group, backend, timeout) if twin else None
+        self._group = None if foreign else group
+        self._twin: Any = self._make_twin(group, kind, timeout) if twin or foreign else None
         chosen = self._twin or backend
         self._reduce = _method(chosen, "reduce_scatter_single", "_reduce_scatter_base")
         self._gather = _method(chosen, "all_gather_single", "_allgather_base")
@@ -74,20 +83,24 @@ class Ranks:
     def has_twin(self) -> bool:
         return self._twin is not None
 
+    def broadcast(self, tensors: list[torch.Tensor]) -> None:
+        broadcast(self._group, tensors)
+        for tensor in [] if self._group else tensors:
+            self._twin.broadcast([tensor.detach()]).wait()
+
     def close(self, healthy: bool) -> None:
         if type(self._twin).__name__ in _NCCL_BACKENDS:
             (_method(self._twin, "shutdown", "_shutdown") if healthy else self._twin.abort)()
-        self._twin = self._reduce = self._gather = None
+        self._group = self._twin = self._reduce = self._gather = None
 
-    def _make_twin(self, group: dist.ProcessGroup, backend: Any, timeout: Any) -> Any:
+    def _make_twin(self, group: dist.ProcessGroup, kind: Any, timeout: Any) -> Any:
         _twins_made[group.group_name] += 1
         store = c10d.PrefixStore(
             f"offloadd/{_twins_made[group.group_name]}",
             dist.distributed_c10d._get_process_group_store(group),
         )
-        kind: Any = type(backend)
         if kind.__name__ == "ProcessGroupGloo":
-            return kind(store, self._rank, self._size, timeout)
+            return kind(store, self._rank, self._size, timeout or dist.default_pg_timeout)
         if kind.__name__ not in _NCCL_BACKENDS:
             return None
         options = kind.Options(is_high_priority_stream=True)

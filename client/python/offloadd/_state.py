@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import _capi
+from ._algorithms import ADAM, Algorithm
 from ._errors import ConfigError
 from ._job import Job
 
@@ -13,7 +14,7 @@ FORMAT_VERSION = 1
 
 Groups = list[dict[str, Any]]
 
-# By the parameter's id: "step", the two moments and, unless torch made the entry, "master".
+# By the parameter's id: "step", the states and, unless torch made the entry, "master".
 Entries = dict[int, Mapping[str, Any]]
 
 
@@ -22,7 +23,7 @@ def collect(job: Job) -> Entries:
     entries: Entries = {}
     for key, binding in job.bindings.items():
         if steps := job.steps(binding.index):
-            tensors = {state: job.read(binding, state) for state in _capi.STATES}
+            tensors = {state: job.read(binding, state) for state in job.settings.algorithm.states}
             entries[key] = {
                 "step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"),
                 **tensors,
@@ -35,7 +36,7 @@ def _step_dtype(steps: int) -> torch.dtype:
 
 
 def unpack(
-    packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], str]
+    packed: Any, groups: Groups, name_of: Callable[[Groups, int, int], str], algorithm: Algorithm
 ) -> tuple[Entries, int]:
     """Checks a state dict against `groups`. Returns its entries and how many steps it has had."""
     if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
@@ -53,7 +54,11 @@ def unpack(
         for position, key in enumerate(group["params"]):
             if entry := unclaimed.pop(key, None):
                 param = groups[number]["params"][position]
-                _check_entry(entry, param, name_of(groups, number, position))
+                if algorithm is not ADAM and isinstance(entry, Mapping):
+                    if entry.get("momentum_buffer", 0) is None:
+                        continue
+                    entry = {"step": 1, **entry}  # torch's SGD counts no steps.
+                _check_entry(entry, param, name_of(groups, number, position), algorithm)
                 entries[id(param)] = entry
     if unclaimed:
         raise ConfigError(
@@ -63,10 +68,10 @@ def unpack(
     return entries, max([int(ours.get("number", 0)), *(int(e["step"]) for e in entries.values())])
 
 
-def _check_entry(entry: object, param: torch.Tensor, name: str) -> None:
+def _check_entry(entry: object, param: torch.Tensor, name: str, algorithm: Algorithm) -> None:
     if not isinstance(entry, Mapping):
         raise ConfigError(f"the state of {name!r} is not a dict")
-    for state in _capi.STATES:
+    for state in algorithm.states:
         values = entry.get(state)
         if values is None and state == "master":
             continue
@@ -90,12 +95,13 @@ def _check_count(count: Any, what: str) -> None:
 
 def restore(job: Job, entries: Entries, number: int) -> None:
     """Parameters without an entry start afresh."""
+    states = job.settings.algorithm.states
     for key, binding in job.bindings.items():
         entry = entries.get(key, {})
         if job.steps(binding.index):
             zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
-            entry = {"master": binding.param, "exp_avg": zeros, "exp_avg_sq": zeros, **entry}
-        for state in _capi.STATES:
+            entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
+        for state in states:
             if entry.get(state) is not None:
                 job.write(binding, state, entry[state])
         job.call("set_steps", binding.index, int(entry.get("step", 0)))

@@ -26,7 +26,9 @@ class SentGradient(torch.Tensor):
     @classmethod
     def of(cls, param: torch.Tensor) -> "SentGradient":
         dtype = getattr(param, "grad_dtype", None) or param.dtype
-        return param.new_zeros((), dtype=dtype).expand(param.shape).as_subclass(cls)
+        return (
+            torch.zeros((), dtype=dtype, device=param.device).expand(param.shape).as_subclass(cls)
+        )
 
     @classmethod
     def __torch_function__(
@@ -91,6 +93,7 @@ class Streamer:
         self._in_pass = False
         self._sending = False  # The pass is more than a torch.autograd.grad().
         self._evicted = False
+        self.passes = 0  # That have ended, and sent.
 
     def watch(self, job: Job) -> None:
         if self._evicted:
@@ -133,7 +136,9 @@ class Streamer:
         self._job.synchronize()
         self._follow_script(self._job)
         self._in_pass, self._sending = True, torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+        # Queued twice, so that it follows the callback in which FSDP2 reduces its last gradients.
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        queue(lambda: queue(self._end_pass))
 
     def _end_pass(self) -> None:
         if not self._in_pass or self._job is None:
@@ -141,6 +146,7 @@ class Streamer:
         self._in_pass = False
         try:
             if self._sending:
+                self.passes += 1
                 self._job.call("end_pass")
         finally:
             if self._sending or self._job.sent:
@@ -187,6 +193,15 @@ class Streamer:
     def _is_cleared(self, param: torch.Tensor) -> bool:
         stand_in = self._stand_ins[id(param)]
         return param.grad is not stand_in or stand_in.zeroed
+
+    def seal(self) -> None:
+        """Puts what was sent so far beyond the reach of zero_grad()."""
+        if self._job is not None:
+            self._follow_script(self._job)
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return bool(self._placed)
 
     def notice_zero_grad(self) -> None:
         if self._placed and all(self._is_cleared(param) for param in self._placed):

@@ -1,23 +1,17 @@
-"""Joins the ranks that torchrun has started."""
+"""This rank's place."""
 
-import datetime
 import os
 
 import torch
 import torch.distributed as dist
+from forked import join
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+if not dist.is_initialized():
+    join(RANK, SIZE, os.environ["TEST_DEVICE"], 60)
 DEVICE = torch.device("cpu")
 if os.environ["TEST_DEVICE"] == "cuda":
-    DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
-    torch.cuda.set_device(DEVICE)
-    if torch.cuda.device_count() < SIZE:
-        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-        os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-
-dist.init_process_group(
-    "nccl" if DEVICE.type == "cuda" else "gloo", timeout=datetime.timedelta(seconds=60)
-)
+    DEVICE = torch.device("cuda", torch.cuda.current_device())
 
 
 def node_address(remote=False):

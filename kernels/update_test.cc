@@ -1,4 +1,4 @@
-#include "kernels/adam.h"
+#include "kernels/update.h"
 
 #include <cmath>
 #include <limits>
@@ -18,19 +18,19 @@ struct State {
     master.Randomize(1);
     slot.Randomize(2);
   }
-  void Update(const AdamSettings& settings) const {
+  void Update(const UpdateSettings& settings) const {
     UndoRecord undo = {};
-    AdamUpdate(settings, arrays, undo);
+    ApplyUpdate(settings, arrays, undo);
   }
   auto bytes() const { return std::vector{master.bytes(), m.bytes(), v.bytes(), slot.bytes()}; }
 
   TestArray master, m, v, slot;
-  AdamArrays arrays;
+  UpdateArrays arrays;
 };
 
 // The textbook's formulas in fp64.
 struct Reference {
-  void Update(const AdamSettings& s, double gradient) {
+  void Update(const UpdateSettings& s, double gradient) {
     const double g = gradient * s.gradient_scale + (s.decoupled ? 0 : s.weight_decay * p);
     if (s.decoupled) p -= s.lr * s.weight_decay * p;
     m = s.beta1 * m + (1 - s.beta1) * g;
@@ -46,7 +46,7 @@ void ExpectFollowsReference(DType dtype, int64_t count, bool decoupled) {
   State state(dtype, count, count % 5);
   std::vector<Reference> reference(count);
   for (int64_t i = 0; i < count; ++i) reference[i].p = state.master.Get(i);
-  AdamSettings settings{
+  UpdateSettings settings{
       .lr = 0.01, .eps = 1e-3, .weight_decay = 0.1, .decoupled = decoupled, .gradient_scale = 0.3};
   for (; settings.step <= 3; ++settings.step) {
     state.slot.Randomize(10 + settings.step);
@@ -82,16 +82,45 @@ TEST(Adam, TargetsWithFmaAndAnySplitGiveTheSameBits) {
       if (HWY_ARCH_X86 && target > HWY_AVX2) return;
       State split(dtype, 1001, 1);
       for (const auto& [at, count] : {std::pair{0, 13}, {13, 500}, {513, 488}}) {
-        const AdamArrays& a = split.arrays;
+        const UpdateArrays& a = split.arrays;
         UndoRecord undo = {};
-        AdamUpdate({.weight_decay = 0.1},
-                   {a.master + at, a.exp_avg + at, a.exp_avg_sq + at, nullptr,
-                    static_cast<char*>(a.slot) + at * SizeOf(dtype), dtype, count},
-                   undo);
+        ApplyUpdate({.weight_decay = 0.1},
+                    {a.master + at, a.exp_avg + at, a.exp_avg_sq + at, nullptr,
+                     static_cast<char*>(a.slot) + at * SizeOf(dtype), dtype, count},
+                    undo);
       }
       EXPECT_EQ(split.bytes(), whole.bytes());
     });
   }
+}
+
+TEST(OneState, TakesTwoKnownStepsOnEveryTargetAndHasNoSecondState) {
+  const struct {
+    UpdateSettings settings;
+    float master, state;
+  } cases[] = {
+      {{.algorithm = Algorithm::kSgd, .beta1 = 0.5, .dampening = 0.25}, 1 - 1.5 + 0.75, -1.5},
+      {{.algorithm = Algorithm::kSgd, .beta1 = 0.5, .nesterov = true}, 1 - 2.25 + 2.625, -2.5},
+      {{.algorithm = Algorithm::kAdagrad, .eps = 0, .lr_decay = 1}, 1 - 0.5 + 0.2, 25},
+      {{.algorithm = Algorithm::kLion, .beta1 = 0.9, .beta2 = 0.5}, 1 - 0.5 - 0.5, -1.25},
+  };
+  ForEachTarget([&](int64_t) {
+    for (auto [settings, master, expected] : cases) {
+      State state(DType::kFloat16, 41, 1);
+      state.arrays.exp_avg_sq = nullptr;
+      settings.lr = 0.5;
+      for (int i = 0; i < 41; ++i) state.master.Set(i, 1);
+      for (const float gradient : {3, -4}) {
+        for (int i = 0; i < 41; ++i) state.slot.Set(i, gradient);
+        state.Update(settings);
+        ++settings.step;
+      }
+      for (int i = 0; i < 41; ++i) {
+        ASSERT_NEAR(state.master.Get(i), master, 1e-6);
+        ASSERT_EQ(state.m.Get(i), expected);
+      }
+    }
+  });
 }
 
 TEST(Adam, AnAccumulatorGivesTheBitsOfTheSameGradientInTheSlot) {
@@ -148,15 +177,18 @@ TEST(Adam, MomentsOfAnIdleWeightReachZeroInsteadOfStayingSubnormal) {
 TEST(Adam, FinishesWithTheSameBitsAfterBeingKilledInsideATile) {
   ForEachTarget([](int64_t) {
     // With 4100 elements the fault lands in the partial tile at the end.
-    for (const auto& [count, page] : {std::pair{9000, 2}, {4100, 2}, {9000, 0}}) {
+    for (const auto& [count, page] :
+         {std::pair{9000, 2}, {4100, 2}, {9000, 0}, {9001, 1}, {4101, 2}}) {
+      const UpdateSettings settings = {.algorithm =
+                                           count % 2 == 0 ? Algorithm::kAdam : Algorithm::kLion};
       State calm(DType::kBFloat16, count, count % 3 == 0 ? 7 : 0);
       State killed(DType::kBFloat16, count, count % 3 == 0 ? 7 : 0);
       TestArray memory(DType::kFloat32, sizeof(UndoRecord) / 4);
       auto& undo = *static_cast<UndoRecord*>(memory.data());
-      calm.Update({});
-      killed.slot.DieOnWritingPage(page, [&] { AdamUpdate({}, killed.arrays, undo); });
+      calm.Update(settings);
+      killed.slot.DieOnWritingPage(page, [&] { ApplyUpdate(settings, killed.arrays, undo); });
       ASSERT_NE(killed.bytes(), calm.bytes());
-      AdamUpdate({}, killed.arrays, undo);
+      ApplyUpdate(settings, killed.arrays, undo);
       EXPECT_EQ(killed.bytes(), calm.bytes());
     }
   });

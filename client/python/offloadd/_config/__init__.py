@@ -1,0 +1,1 @@
+"""DeepSpeed's config file. Nothing here imports torch for an ordinary config."""

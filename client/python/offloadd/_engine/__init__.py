@@ -1,0 +1,1 @@
+"""DeepSpeed's `initialize` and its engine."""

@@ -1,0 +1,136 @@
+"""DeepSpeed's entry point."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from .._config import rules
+from .._config.config import Config
+from .._errors import ConfigError
+from . import launch, optimizers
+from .engine import Engine
+from .placement import Placement
+
+
+class _Loader(DataLoader[Any]):
+    """Shuffles anew in each epoch."""
+
+    _epoch = 0
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if isinstance(self.sampler, DistributedSampler):
+            if self.sampler.epoch == max(self._epoch - 1, 0):  # Else the script sets it.
+                self.sampler.set_epoch(self._epoch)
+            self._epoch += 1
+        yield from super().__iter__()
+
+
+def _loader(data: Any, collate: Any, engine: Engine) -> DataLoader[Any]:
+    ranks = engine._placement.seat.data
+    sampler: DistributedSampler[Any] | None = None
+    if not isinstance(data, IterableDataset):
+        sampler = DistributedSampler(data, ranks.size(), ranks.rank())
+    loader = _Loader(
+        data,
+        engine.train_micro_batch_size_per_gpu(),
+        sampler=sampler,
+        collate_fn=collate,
+        drop_last=engine._config["dataloader_drop_last"],
+        pin_memory=engine.device.type == "cuda",
+    )
+    loader.data_sampler = sampler
+    return loader
+
+
+def _config_of(args: Any, config: Any, config_params: Any) -> Any:
+    in_args = getattr(args, "deepspeed_config", None) or None
+    given = [each for each in (config, config_params, in_args) if each is not None]
+    if len(given) != 1:
+        raise ConfigError(
+            f"initialize() has {len(given)} configs: give either config= or args.deepspeed_config"
+        )
+    return given[0]
+
+
+def scheduler_of(config: Config, optimizer: torch.optim.Optimizer) -> Any:
+    try:
+        return config.scheduler(optimizer, **config.section("scheduler.params."))
+    except ConfigError:
+        raise
+    except (TypeError, ValueError, KeyError) as error:
+        raise ConfigError(f"scheduler.params: {error}") from error
+
+
+def _scheduler(given: Any, config: Config, optimizer: torch.optim.Optimizer | None) -> Any:
+    if optimizer is None:
+        return None
+    if given is None:
+        return scheduler_of(config, optimizer) if config.scheduler else None
+    if not hasattr(given, "step"):
+        return given(optimizer)
+    if hasattr(given, "optimizer"):
+        given.optimizer = optimizer
+    return given
+
+
+def initialize(
+    args: Any = None,
+    model: torch.nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Engine, Any, Any, Any]:
+    """As `deepspeed.initialize`: returns the engine, its optimizer, a loader and the scheduler.
+
+    Args:
+        weights: a folder of safetensors files to fill the model from, which may then be on the
+            meta device. At stage 3 each rank reads only its own rows.
+    """
+    del dist_init_required
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError("initialize() needs model=, a torch.nn.Module")
+    if mesh_param is not None or type(model).__name__ == "PipelineModule":
+        raise ConfigError("DeepSpeed's sequence and pipeline parallelism are not supported")
+    settings = Config(_config_of(args, config, config_params))
+    launch.init_distributed(distributed_port=distributed_port)
+    settings.check(quiet=dist.get_rank() > 0)
+    seat = launch.Seat.of(mpu)
+    passes = rules.batch_sizes(settings, seat.data.size())[1]
+
+    # Whatever can be refused is, before the model is changed.
+    params = list(model.parameters() if model_parameters is None else model_parameters)
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = optimizer(params) if callable(optimizer) else optimizer
+    recipe = None if optimizer is None else optimizers.from_caller(optimizer)
+    if recipe is None and settings.optimizer:
+        recipe = optimizers.from_config(settings, optimizers.groups_of(params))
+    if recipe:
+        settings.need_filled("gradient_clipping")
+        if lr_scheduler is None:
+            settings.section("scheduler.params.")
+        if not any(p.requires_grad for group in recipe.groups for p in group["params"]) and not mpu:
+            raise ConfigError("the optimizer has no trainable parameter")
+
+    device = launch.own_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    placement = Placement(model, settings, seat, device, weights)
+    ours = optimizers.build(recipe, settings, placement, passes > 1) if recipe else None
+    engine = Engine(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
+    engine._start()
+    loader = None if training_data is None else _loader(training_data, collate_fn, engine)
+    return engine, ours, loader, engine.lr_scheduler

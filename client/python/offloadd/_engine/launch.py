@@ -1,0 +1,119 @@
+"""Joining the ranks that a launcher has started."""
+
+import argparse
+import datetime
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._errors import ConfigError, Error, StorageError
+
+T = TypeVar("T")
+
+_MPI = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
+
+
+def own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    return torch.device("cuda", max(rank, 0) % torch.cuda.device_count())
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: datetime.timedelta = datetime.timedelta(minutes=30),
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    config: object = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Starts torch.distributed, unless it runs: from the launcher's variables, or as one rank."""
+    del verbose, dist_init_required, config
+    if dist.is_initialized():
+        return
+    if auto_mpi_discovery and int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        for ours, theirs in _MPI.items():
+            os.environ.setdefault(ours, os.environ["OMPI_COMM_WORLD_" + theirs])
+    device = own_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
+    if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE", 1))) == 1:
+        dist.init_process_group(
+            backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
+        )
+        return
+    if init_method is None and "MASTER_ADDR" not in os.environ:
+        raise ConfigError("several ranks need MASTER_ADDR: set it, or launch with torchrun")
+    os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    dist.init_process_group(backend, init_method, timeout, world_size, rank)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Adds DeepSpeed's two flags."""
+    parser.add_argument("--deepspeed", action="store_true", help="has no effect")
+    parser.add_argument("--deepspeed_config", help="the config file, for offloadd.initialize")
+    return parser
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This rank's place in the job. Its two groups span all ranks."""
+
+    data: dist.ProcessGroup
+    model: dist.ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, mpu: Any) -> "Seat":
+        if mpu is None:
+            return cls(dist.distributed_c10d._get_default_group())
+        names = ("get_model_parallel_group", "get_tensor_model_parallel_group")
+        getter = next((getattr(mpu, name) for name in names if hasattr(mpu, name)), None)
+        if getter is None or not hasattr(mpu, "get_data_parallel_group"):
+            raise ConfigError("mpu needs get_data_parallel_group and get_model_parallel_group")
+        data, model = mpu.get_data_parallel_group(), getter()
+        if data.size() * model.size() != dist.get_world_size():
+            raise ConfigError(
+                f"mpu has {data.size()} data-parallel and {model.size()} model-parallel ranks, "
+                f"which do not make up the {dist.get_world_size()} that there are"
+            )
+        return cls(data, model if model.size() > 1 else None)
+
+    @property
+    def stage(self) -> int:
+        return self.model.rank() if self.model else 0
+
+
+def gather(mine: T) -> list[T]:
+    everyone = [mine] * dist.get_world_size()
+    if len(everyone) > 1:
+        dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+def together(action: Callable[[], T]) -> T:
+    """Runs `action` on each rank. If one fails, all raise, so that none is left waiting."""
+    failure: Exception | None = None
+    try:
+        result = action()
+    except OSError as error:
+        failure = StorageError(str(error))
+    except Exception as error:
+        failure = error
+    kind = type(failure) if isinstance(failure, Error) else Error
+    reports = gather(None if failure is None else (kind, str(failure)))
+    if failure is not None:
+        raise failure
+    for rank, report in enumerate(reports):
+        if report:
+            raise report[0](f"rank {rank}: {report[1]}")
+    return result

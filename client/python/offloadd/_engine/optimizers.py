@@ -1,0 +1,209 @@
+"""Makes the engine's optimizer, from the config or from a caller's."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._config.config import Config
+from .._config.keys import STATE
+from .._errors import ConfigError
+from .._loss_scale import LossScale
+from .._optimizer import Optimizer
+from .._optimizers import SGD, Adagrad, Adam, AdamW, Lion
+from .launch import together
+from .placement import Placement, nvme_folder
+
+_BY_TYPE = {"adam": Adam, "adamw": AdamW, "sgd": SGD, "adagrad": Adagrad, "lion": Lion}
+# By the name of the class that has the step().
+_BY_CLASS = {
+    **dict.fromkeys(("Adam", "DeepSpeedCPUAdam", "FusedAdam"), Adam),
+    **dict.fromkeys(("Adagrad", "DeepSpeedCPUAdagrad"), Adagrad),
+    **dict.fromkeys(("Lion", "DeepSpeedCPULion", "FusedLion"), Lion),
+    "AdamW": AdamW,
+    "SGD": SGD,
+}
+_MAKERS = ("torch", "deepspeed", "apex", "lion_pytorch", "offloadd")
+
+
+class Managed(Optimizer):
+    """An engine's optimizer. It opens its job only once the engine is whole."""
+
+    def _can_open(self) -> bool:
+        return False
+
+    @property
+    def overflow(self) -> bool:
+        return self._last.skipped
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.scale
+
+    cur_scale = loss_scale
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As under ZeRO, it leaves the passes that engine.step() has taken."""
+        if self._streamer is None or self._streamer.has_stand_ins:
+            super().zero_grad(set_to_none)
+
+
+@functools.cache
+def _managed(kind: type) -> Any:
+    return type(kind.__name__, (Managed, kind), {"__module__": "offloadd"})
+
+
+@dataclasses.dataclass
+class Recipe:
+    kind: type
+    groups: list[dict[str, Any]]
+    settings: dict[str, Any]  # For groups that lack them.
+    theirs: Any = None  # The caller's optimizer.
+
+
+def groups_of(params: Iterable[Any]) -> list[dict[str, Any]]:
+    """Takes what a torch optimizer takes. Generators are read now, before a model is sharded."""
+    items = list(params)
+    groups = items if items and isinstance(items[0], Mapping) else [{"params": items}]
+    listed = [
+        [g["params"]] if isinstance(g["params"], torch.Tensor) else g["params"] for g in groups
+    ]
+    return [
+        {**group, "params": [p[1] if isinstance(p, tuple) else p for p in each]}
+        for group, each in zip(groups, listed, strict=True)
+    ]
+
+
+def from_config(config: Config, groups: list[dict[str, Any]]) -> Recipe:
+    settings = config.section("optimizer.params.")
+    kind = _BY_TYPE[str(config.optimizer)]
+    settings.pop("torch_adam", None)
+    if settings.pop("adam_w_mode", False):
+        kind = AdamW
+    if "betas" in settings:
+        settings["betas"] = tuple(settings["betas"])
+    return Recipe(kind, groups, settings)
+
+
+def from_caller(theirs: Any) -> Recipe:
+    if not isinstance(theirs, torch.optim.Optimizer):
+        raise ConfigError(f"optimizer must be a torch optimizer, not {type(theirs).__name__}")
+    classes = type(theirs).__mro__
+    at = next((i for i, c in enumerate(classes) if c.__name__ in _BY_CLASS), None)
+    # torch wraps step() on each class that it sees, so only another function is another step.
+    steps = {_unwrapped(vars(c)["step"]) for c in classes[:at] if "step" in vars(c)}
+    if (
+        at is None
+        or classes[at].__module__.partition(".")[0] not in _MAKERS
+        or steps - {_unwrapped(classes[at].step)}  # type: ignore[attr-defined]
+    ):
+        raise ConfigError(
+            f"{type(theirs).__module__}.{type(theirs).__name__} has no counterpart here: offloadd "
+            "has Adam, AdamW, SGD, Adagrad and Lion"
+        )
+    kind = _BY_CLASS[classes[at].__name__]
+    if kind is Adam and getattr(theirs, "adam_w_mode", False):
+        kind = AdamW
+    if any(group.get("amsgrad") for group in theirs.param_groups):
+        raise ConfigError("amsgrad is not supported")
+    if isinstance(theirs, Optimizer) and (
+        theirs._link.settings.name or theirs._link.settings.resume
+    ):
+        raise ConfigError('name the job in the config\'s "offloadd" section, not in the optimizer')
+    return Recipe(kind, theirs.param_groups, dict(theirs.defaults), theirs)
+
+
+def _unwrapped(function: Any) -> Any:
+    return _unwrapped(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+
+
+def _loss_scale(config: Config) -> LossScale:
+    autocast = config["torch_autocast.enabled"] and config["torch_autocast.dtype"] == "float16"
+    if not config["fp16.enabled"] and not autocast:
+        return LossScale()
+    if config["fp16.loss_scale"]:
+        return LossScale(config["fp16.loss_scale"])
+    hysteresis = config["fp16.hysteresis"]
+    return LossScale(
+        2.0 ** config["fp16.initial_scale_power"],
+        dynamic=True,
+        window=config["fp16.loss_scale_window"],
+        hysteresis=hysteresis if hysteresis > 0 else float("inf"),
+        minimum=config["fp16.min_loss_scale"],
+        consecutive=config["fp16.consecutive_hysteresis"],
+        clean_steps=-1,
+        grace=1,
+    )
+
+
+def _options(recipe: Recipe, config: Config, placement: Placement) -> dict[str, Any]:
+    config.need_filled("gradient_clipping")
+    wide = config["communication_data_type"] == "float32" and not placement.sharded
+    options = {
+        "max_grad_norm": max(config["gradient_clipping"], 0),
+        "process_group": placement.seat.data,
+        "model_parallel_group": placement.seat.model,
+        "reduce_dtype": torch.float32 if wide else None,
+        "storage": "nvme" if config[STATE + "device"] == "nvme" else "ram",
+        "job": config["offloadd.job"],
+        "address": config["offloadd.address"],
+    }
+    if isinstance(own := recipe.theirs, Optimizer):
+        if "gradient_clipping" not in config.values and own.max_grad_norm is not None:
+            options["max_grad_norm"] = own.max_grad_norm
+        if config[STATE + "device"] == "none":
+            options["storage"] = own._link.settings.storage
+        options["address"] = options["address"] or own._link.settings.address
+    return options
+
+
+def _take_state(theirs: Any) -> dict[str, Any] | None:
+    """torch's Adagrad has state before its first step."""
+    if isinstance(theirs, Optimizer):
+        state = theirs.state_dict() if theirs._last.number else None
+        theirs.close()
+        return state
+    stepped = theirs and any(float(e.get("step", 1)) for e in theirs.state.values() if e)
+    return theirs.state_dict() if stepped else None
+
+
+def build(recipe: Recipe, config: Config, placement: Placement, accumulates: bool) -> Managed:
+    """The caller's groups become the new optimizer's, so a scheduler of theirs drives both."""
+    state = _take_state(recipe.theirs)
+    names = {id(param): name for name, param in placement.model.named_parameters()}
+    for number, group in enumerate(recipe.groups):
+        group["params"] = [placement.rebound(param) for param in group["params"]]
+        group["param_names"] = [
+            names.get(id(param), f"group{number}.param{position}")
+            for position, param in enumerate(group["params"])
+        ]
+        for key, value in recipe.settings.items():
+            group.setdefault(key, value)
+    ours: Managed = _managed(recipe.kind)(recipe.groups, **_options(recipe, config, placement))
+    ours.defaults.update(recipe.settings)
+    ours._scale = _loss_scale(config)
+    ours._last = dataclasses.replace(ours._last, loss_scale=ours._scale.scale)
+    folder = together(lambda: nvme_folder(config, STATE))
+    ours._link.settings = dataclasses.replace(
+        ours._link.settings,
+        accumulate=accumulates,
+        pageable=not config[STATE + "pin_memory"],
+        nvme_dir=os.fsencode(folder) if folder else None,
+    )
+    if state:
+        groups = ours.param_groups
+        ours.load_state_dict(state)
+        ours.param_groups = groups
+    if recipe.theirs is not None:
+        recipe.theirs.state.clear()
+        recipe.theirs._opt_called = True  # Or its scheduler would warn that it never steps.
+        if config.optimizer and placement.seat.data.rank() == 0:
+            logging.getLogger("offloadd").warning(
+                "offloadd: the script's %s is used, and not the config's optimizer",
+                type(recipe.theirs).__name__,
+            )
+    return ours

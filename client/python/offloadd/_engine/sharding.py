@@ -1,0 +1,70 @@
+"""Stage 3: shards a model with FSDP2, while its parameters are on the meta device."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def _count_uses(module: nn.Module) -> collections.Counter[int]:
+    return collections.Counter(id(p) for m in module.modules() for p in m.parameters(False))
+
+
+def _blocks_of(model: nn.Module) -> list[nn.Module]:
+    """What is gathered as one: the layers that transformers names, or else the items of lists.
+
+    One that shares a weight with the rest of the model stays with the root.
+    """
+    named = {n for part in model.modules() for n in getattr(part, "_no_split_modules", None) or ()}
+    uses = _count_uses(model)
+
+    def walk(parent: nn.Module) -> Iterator[nn.Module]:
+        listed = not named and isinstance(parent, (nn.ModuleList, nn.Sequential))
+        for child in parent.children():
+            chosen = listed or type(child).__name__ in named
+            own = _count_uses(child) if chosen else None
+            callable_ = type(child).forward is not nn.Module.forward
+            if own and callable_ and all(uses[key] == count for key, count in own.items()):
+                yield child
+            else:
+                yield from walk(child)
+
+    return list(dict.fromkeys(walk(model)))
+
+
+def _own_output(_module: nn.Module, _inputs: object, output: Any) -> Any:
+    """Changing a view in place, as ReLU(inplace=True) does, would drop FSDP2's hook from it."""
+    if type(output) is tuple:
+        return tuple(_own_output(_module, _inputs, item) for item in output)
+    is_view = isinstance(output, torch.Tensor) and output.requires_grad and output._is_view()
+    return output.clone() if is_view else output
+
+
+def shard(
+    model: nn.Module,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    reduce_dtype: torch.dtype | None,
+    offload: fsdp.OffloadPolicy,
+) -> list[nn.Module]:
+    """Returns the modules that are gathered as one, the root last."""
+    mesh = DeviceMesh.from_group(group, device.type)
+    precision = fsdp.MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
+    units = [*_blocks_of(model), model]
+    for unit in units:
+        name = type(unit).__name__
+        if unit is not model:
+            unit.register_forward_hook(_own_output)
+        sharded = fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        # Trainer tells a causal model, whose labels it must shift, by its class's name.
+        type(unit).__name__ = name
+        if group.size() > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+    if hasattr(model, "generate"):
+        fsdp.register_fsdp_forward_method(model, "generate")
+    return units

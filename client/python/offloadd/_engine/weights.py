@@ -1,0 +1,102 @@
+"""Weights in safetensors files, read and written a tensor at a time."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import safetensors
+import safetensors.torch
+import torch
+
+from .._errors import StorageError
+
+_FILE_BYTES = 256 << 20
+
+
+class Source(Protocol):
+    """Tensors by name."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def rows(self, name: str, begin: int, end: int) -> torch.Tensor:
+        """Of a scalar, the scalar."""
+
+
+class InMemory:
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        self.shapes: Mapping[str, tuple[int, ...]] = {n: tuple(t.shape) for n, t in tensors.items()}
+
+    def rows(self, name: str, begin: int, end: int) -> torch.Tensor:
+        return torch.atleast_1d(self._tensors[name])[begin:end]  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if (index := folder / "model.safetensors.index.json").exists():
+        return [
+            folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())
+        ]
+    return sorted(path for path in folder.iterdir() if path.suffix == ".safetensors")
+
+
+class Folder:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._files: dict[str, Path] = {}
+        shapes = {}
+        path = Path(folder)
+        try:
+            for path in _files_in(Path(folder)):
+                with self._open(path) as file:
+                    for name in file.keys():  # noqa: SIM118
+                        self._files[name] = path
+                        shapes[name] = tuple(file.get_slice(name).get_shape())
+        except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
+            raise StorageError(f"cannot read weights from {str(path)!r}: {error}") from error
+        self.shapes: Mapping[str, tuple[int, ...]] = shapes
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        return safetensors.safe_open(path, "pt")
+
+    def rows(self, name: str, begin: int, end: int) -> torch.Tensor:
+        # Opened each time, so that the pages of earlier tensors do not stay mapped.
+        with self._open(self._files[name]) as file:
+            values = file.get_slice(name)[begin:end] if self.shapes[name] else file.get_tensor(name)
+        return values  # type: ignore[no-any-return]
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _batches(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    batch, held = {}, 0
+    for name, tensor in tensors:
+        batch[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        if (held := held + tensor.nbytes) >= _FILE_BYTES:
+            yield batch
+            batch, held = {}, 0
+    yield batch
+
+
+def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Makes the folder, durably. It holds one file's tensors in memory at a time."""
+    folder.mkdir()
+    for number, batch in enumerate(_batches(tensors)):
+        path = folder / f"{number:05}.safetensors"
+        try:
+            safetensors.torch.save_file(batch, path, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise StorageError(f"cannot write {str(path)!r}: {error}") from error
+        sync(path)
+    sync(folder)

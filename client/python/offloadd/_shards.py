@@ -1,0 +1,57 @@
+"""DTensors, of which each rank holds some rows, as FSDP2 makes them. Other tensors are whole."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._errors import ConfigError
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    # Importing it takes a second, and there is no DTensor until someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """What this rank holds: the memory itself."""
+    return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()  # type: ignore[no-any-return]
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """Collective for a DTensor, whose result is on its mesh's device."""
+    tensor = tensor.detach()
+    if is_sharded(tensor):
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor  # type: ignore[no-any-return]
+
+
+def group_of(tensor: Any) -> dist.ProcessGroup:
+    return tensor.device_mesh.get_group()  # type: ignore[no-any-return]
+
+
+def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
+    """The first of this rank's elements in the flattened tensor, and how many they are."""
+    if not is_sharded(tensor):
+        return 0, tensor.numel()
+    mesh, placement = tensor.device_mesh, tensor.placements[0]
+    if mesh.ndim != 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
+        raise ConfigError(
+            f"{name!r} is a DTensor placed as {tensor.placements}; offloadd takes Shard(0) on a "
+            "mesh of one dimension, which is fully_shard's default"
+        )
+    each = -(-tensor.shape[0] // mesh.size()) * math.prod(tensor.shape[1:])
+    return min(each * mesh.get_local_rank(), tensor.numel()), tensor._local_tensor.numel()
+
+
+def check_not_replaced(params: Iterable[torch.Tensor]) -> None:
+    """For a step that has no gradients."""
+    if any(hasattr(param, "_fsdp_orig_uid") for param in params):
+        raise ConfigError(
+            "fully_shard has replaced this optimizer's parameters, so they get no gradients: make "
+            "the optimizer after sharding the model"
+        )

@@ -1,0 +1,69 @@
+"""TrainingArguments that take `deepspeed=` without DeepSpeed."""
+
+import dataclasses
+import logging
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from .._config.config import Config
+from .._errors import ConfigError
+from . import _settings
+
+# Hidden from transformers, which would start DeepSpeed, autocast and a GradScaler for them.
+_OURS = ("deepspeed", "fp16", "bf16")
+
+
+def _post_init(args: Any, base: Any) -> None:
+    if args.fsdp or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() in ("true", "1"):
+        raise ConfigError(
+            "offloadd takes the place of fsdp= and of Accelerate's DeepSpeed plugin: launch with "
+            "torchrun, and give deepspeed= a config, of stage 3 to shard the model"
+        )
+    config = Config(args.deepspeed or {}).check(quiet=True)
+    # Transformers would move the whole model to the device for a 16-bit evaluation.
+    args.fp16, args.fp16_full_eval = args.fp16 or args.fp16_full_eval, False
+    args.bf16, args.bf16_full_eval = args.bf16 or args.bf16_full_eval, False
+    # Otherwise several ranks without GPUs would each train alone.
+    args.use_cpu = args.use_cpu or not torch.cuda.is_available()
+    hidden = {name: getattr(args, name) for name in _OURS}
+    args.deepspeed, args.fp16, args.bf16 = None, False, False
+    try:
+        base.__post_init__(args)
+    finally:
+        vars(args).update(hidden)
+    adopt(args)
+    _settings.reconcile(config, args)
+
+
+def adopt(args: Any) -> None:
+    """Makes stock arguments fit too."""
+    if getattr(args, "deepspeed_plugin", None) or args.fsdp:
+        raise ConfigError("import TrainingArguments from offloadd.hf too, and leave out fsdp=")
+    if int(os.environ.get("WORLD_SIZE", 1)) > args.world_size:
+        raise ConfigError("the ranks would train apart: import TrainingArguments from offloadd.hf")
+    launched = getattr(args, "mixed_precision", "no")  # By `accelerate launch`.
+    if launched in ("fp16", "bf16") and not args.fp16 and not args.bf16:
+        setattr(args, launched, True)
+    args.mixed_precision = "no"
+    if args.n_gpu > 1:
+        logging.getLogger("offloadd").warning(
+            "offloadd: one process trains on one GPU: launch with torchrun to use all %d",
+            args.n_gpu,
+        )
+        args._n_gpu = 1
+
+
+@dataclasses.dataclass
+class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
+    """`fp16` and `bf16` cast the weights, as under DeepSpeed; the master stays in fp32."""
+
+    def __post_init__(self) -> None:
+        _post_init(self, transformers.TrainingArguments)
+
+
+@dataclasses.dataclass
+class Seq2SeqTrainingArguments(TrainingArguments, transformers.Seq2SeqTrainingArguments):  # type: ignore[misc]
+    pass

@@ -1,0 +1,260 @@
+"""Trainer, with an engine in the place of its optimizer and of DDP."""
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import os
+import random
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+
+from .._engine import checkpoint, launch, optimizers, pickles, weights
+from .._engine.engine import Engine
+from .._engine.initialize import scheduler_of
+from .._engine.placement import Placement
+from . import _arguments, _settings
+from ._accelerator import Accelerator
+
+# These only save the GPU's memory or time, which the daemon's AdamW does too.
+_ADAMW = [
+    "adamw_torch_fused",
+    "adamw_apex_fused",
+    "adamw_bnb_8bit",
+    "adamw_8bit",
+    "adamw_torch_4bit",
+    "adamw_torch_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+]
+_log = logging.getLogger("offloadd")
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """transformers.Trainer, with its arguments. See docs/deepspeed.md."""
+
+    optimizer: Any
+    lr_scheduler: Any
+    _arguments_class: Any = _arguments.TrainingArguments
+
+    def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
+        args = args or self._arguments_class("tmp_trainer")
+        _arguments.adopt(args)
+        self._config = _settings.config_of(args)
+        self._placement: Placement | None = None
+        self._engine: Engine | None = None
+        self._owns_scheduler = False
+        self._resumed = False  # By the config's `offloadd.resume`.
+        super().__init__(model, args, *others, **named)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Accelerator
+        self.accelerator.trainer = weakref.proxy(self)
+
+    def _move_model_to_device(self, model: object, device: object) -> None:
+        """It is cast and sharded first, when training or evaluation starts."""
+
+    def _place(self) -> Placement:
+        if self._placement is None or self._placement.model is not self.model:
+            if self._engine:  # model_init has made another.
+                self._engine.destroy()
+                self._engine = None
+            launch.init_distributed("nccl" if self.args.device.type == "cuda" else "gloo")
+            device = self.args.device if self.args.device.type == "cuda" else torch.device("cpu")
+            self._placement = Placement(self.model, self._config, launch.Seat.of(None), device)
+            if self.args.torch_compile:
+                self.model.compile(
+                    backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode
+                )
+        return self._placement
+
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        dtype = self._placement.dtype if self._placement else None
+        floating = isinstance(data, torch.Tensor) and data.is_floating_point()
+        return data.to(dtype) if dtype and floating else data
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> Any:
+        if args.optim.value in _ADAMW:
+            args = copy.copy(args)
+            args.optim = type(args.optim)("adamw_torch")
+        return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+
+    def _recipe(self) -> optimizers.Recipe:
+        if self.optimizer is None and self._config.optimizer:
+            trainable = [param for param in self.model.parameters() if param.requires_grad]
+            return optimizers.from_config(self._config, [{"params": trainable}])
+        if self.optimizer is None:
+            self.create_optimizer()
+        return optimizers.from_caller(self.optimizer)
+
+    def _schedule(self, steps: int) -> None:
+        if self.lr_scheduler is None or self._owns_scheduler:
+            self.lr_scheduler, self._owns_scheduler = None, True
+            if self._config.scheduler:
+                _settings.fill_schedule(self._config, self.args, steps)
+                self.lr_scheduler = scheduler_of(self._config, self.optimizer)
+            else:
+                self.create_scheduler(steps, self.optimizer)
+            self._created_lr_scheduler = False
+        elif hasattr(self.lr_scheduler, "optimizer"):
+            self.lr_scheduler.optimizer = self.optimizer
+
+    def _start(self, steps: int, folder: str | None) -> Any:
+        """Returns what was kept with a live job's last step, if one was resumed."""
+        if self._engine and self._engine.module is self.model:
+            self._schedule(steps)
+            self._engine.lr_scheduler = self.lr_scheduler
+            return None
+        own = self.optimizer is not None, self.lr_scheduler is not None
+        _settings.tell_winners(self._config, self.args, *own)
+        if self._placement:
+            self._placement.rest()
+        recipe = self._recipe()
+        placement = self._place()
+        accumulates = self.args.gradient_accumulation_steps > 1
+        self.optimizer = optimizers.build(recipe, self._config, placement, accumulates)
+        self._schedule(steps)
+        engine = self._engine = Engine(placement, self._config, self.optimizer, self.lr_scheduler)
+        trainer = weakref.proxy(self)
+        engine._host_state = lambda: trainer._live_state()
+        kept = engine._start(folder)
+        self.optimizer.register_step_post_hook(lambda *_: trainer._after_update())
+        self._resumed = engine.global_steps > 0
+        return kept
+
+    def _after_update(self) -> None:
+        if self.accelerator.grad_norm is not None:
+            self.accelerator.grad_norm.fill_(self.optimizer._last.grad_norm)
+        if self._engine:
+            self._engine._report()
+
+    def _inner_training_loop(
+        self,
+        batch_size: Any = None,
+        args: Any = None,
+        resume_from_checkpoint: Any = None,
+        **named: Any,
+    ) -> Any:
+        self._train_batch_size, self._resumed = batch_size, False
+        steps = self.set_initial_training_values(args, self.get_train_dataloader())[-1]
+        folder, setting = resume_from_checkpoint, self._config["offloadd.resume"]
+        if folder is None and isinstance(setting, str) and os.path.isdir(setting):
+            folder = get_last_checkpoint(setting)
+        kept = self._start(steps, folder)
+        with self._as_checkpoint(kept) if kept else contextlib.nullcontext(folder) as folder:
+            return super()._inner_training_loop(
+                batch_size, args=args, resume_from_checkpoint=folder, **named
+            )
+
+    def _live_state(self) -> dict[str, Any]:
+        """As a checkpoint would have it after the step that is under way, less the log."""
+        state = dataclasses.replace(self.state, log_history=[], stateful_callbacks=[])
+        state.global_step += 1
+        generators = {
+            "python": random.getstate(),
+            "numpy": numpy.random.get_state(),
+            "cpu": torch.get_rng_state(),
+        }
+        if self.args.device.type == "cuda":
+            several = self.args.world_size > 1
+            cuda = torch.cuda
+            generators["cuda"] = cuda.get_rng_state_all() if several else cuda.get_rng_state()
+        return {"state": dataclasses.asdict(state), "generators": generators}
+
+    @contextlib.contextmanager
+    def _as_checkpoint(self, kept: dict[str, Any]) -> Iterator[str]:
+        """Trainer takes its position only from a folder."""
+        with tempfile.TemporaryDirectory(prefix="offloadd-live-") as folder:
+            state = transformers.TrainerState(**kept["state"])
+            state.stateful_callbacks = transformers.TrainerState(
+                stateful_callbacks=[
+                    callback
+                    for callback in [*self.callback_handler.callbacks, self.control]
+                    if isinstance(callback, transformers.trainer_callback.ExportableState)
+                ]
+            ).stateful_callbacks
+            state.save_to_json(os.path.join(folder, "trainer_state.json"))
+            rank = f"_{self.args.process_index}" if self.args.world_size > 1 else ""
+            torch.save(kept["generators"], os.path.join(folder, f"rng_state{rank}.pth"))
+            yield folder
+
+    def _is_peft(self) -> bool:
+        return bool(getattr(self.model, "peft_config", None))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self._engine:
+            self._engine.save_checkpoint(output_dir, exclude_frozen_parameters=self._is_peft())
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes whole weights. With stage 3, all ranks must call it."""
+        if self._placement is None or not self._placement.sharded:
+            return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
+        tensors = self._placement.tensors()
+        if self._is_peft():  # It saves only adapters, and embeddings that were resized.
+            tensors = {
+                n: t
+                for n, t in tensors.items()
+                if ".base_layer." not in n or "embed" in n or "lm_head" in n
+            }
+        state = self._placement.state_dict(tensors)
+        launch.together(
+            lambda: self._save(output_dir, state) if self.args.process_index == 0 else None
+        )
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        return None
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: object = None) -> None:
+        """The weights come with the optimizer's state, once the model is placed."""
+
+    def _load_weights(self, folder: str) -> None:
+        placement = self._place()
+        if checkpoint.find(folder, None) and self._engine:
+            self._engine.load_checkpoint(folder, load_module_only=True)
+            return
+        source = launch.together(lambda: weights.Folder(folder))
+        needed = [name for name, tensor in placement.tensors().items() if tensor.requires_grad]
+        placement.fill(source, placement.match(source, repr(folder), needed))
+
+    def _load_best_model(self) -> None:
+        self._load_weights(self.state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        """Takes a checkpoint of this Trainer, of DeepSpeed's, or of the stock one."""
+        if folder is None or self._engine is None:
+            return
+        if self._resumed:
+            pass
+        elif checkpoint.find(folder, None):
+            self._engine.load_checkpoint(folder, load_module_strict=not self._is_peft())
+        elif (stock := Path(folder, "optimizer.pt")).exists():
+            self._load_weights(folder)
+            self.optimizer.load_state_dict(pickles.load(stock)[0])
+        else:
+            self._load_weights(folder)
+            _log.warning(
+                "offloadd: %r has no optimizer state, so the moments start at zero", folder
+            )
+        if (path := Path(folder, "scheduler.pt")).exists():
+            self.lr_scheduler.load_state_dict(pickles.load(path)[0])
+        self._engine.global_steps = self.state.global_step
+
+    def _load_scaler(self, checkpoint: object) -> None:
+        """The loss scale is the optimizer's."""
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """transformers.Seq2SeqTrainer, with its arguments."""
+
+    _arguments_class = _arguments.Seq2SeqTrainingArguments

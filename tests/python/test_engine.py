@@ -18,6 +18,7 @@ import torch.distributed as dist
 from forked import succeed
 from reference import Gpt, Reference, same_bits, snapshot
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 ADAM = {"type": "Adam", "params": {"lr": 0.01}}
 WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 8}}
@@ -304,3 +305,56 @@ def step_with_mpu(rank, folder):
 def test_mpu_gives_one_norm_over_the_parts(tmp_path):
     for rank, result in enumerate(succeed(2, step_with_mpu, tmp_path)):
         assert result == pytest.approx((4, 5, 0.1 * (3 + rank) / 5))
+
+
+def test_zero_grad_after_a_later_backward_keeps_the_steps_micro_batches():
+    engine = start(line(1), gradient_accumulation_steps=2, gradient_clipping=0)
+    for value in (2.0, 4.0):
+        engine.backward(feed(engine, value))
+        if value == 4:
+            engine.zero_grad()
+        engine.step()
+    assert engine.get_global_grad_norm() == 3
+
+
+def test_one_engines_pass_may_go_through_another():
+    fp16 = [{"enabled": True, "loss_scale": scale} for scale in (2, 4)]
+    maker, judge = (start(line(1), fp16=each, gradient_clipping=0) for each in fp16)
+    maker.backward(judge(feed(maker, 1.0)))
+    with pytest.raises(offloadd.ConfigError, match="another engine's backward"):
+        judge.step()
+    judge.zero_grad()
+    judge.backward(feed(judge, 3.0))
+    judge.step()
+    assert judge.get_global_grad_norm() == 3
+
+
+class Counting(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, state):
+        self.count = state
+
+
+def test_saves_have_the_names_and_the_extra_state_of_a_state_dict(tmp_path):
+    engine = start(nn.Sequential(checkpoint_wrapper(Counting(1, 1))))
+    layer = engine.module[0]._checkpoint_wrapped_module
+    layer.count = 5
+    engine.save_checkpoint(tmp_path)
+    engine.save_16bit_model(tmp_path)
+    assert torch.load(tmp_path / "pytorch_model.bin").keys() == engine.module.state_dict().keys()
+    layer.count = 0
+    engine.load_checkpoint(tmp_path)
+    assert layer.count == 5
+
+
+def test_loading_a_state_dict_keeps_the_groups_that_a_caller_holds():
+    model = Gpt()
+    theirs = torch.optim.AdamW(model.parameters())
+    optimizer = start(model, {"optimizer": theirs}).optimizer
+    optimizer.load_state_dict(optimizer.state_dict())
+    theirs.param_groups[0]["lr"] = 0.5
+    assert optimizer.optimizer.param_groups[0]["lr"] == 0.5

@@ -262,3 +262,12 @@ def test_a_step_spoils_only_the_graphs_of_what_it_updated():
     other.backward()
     with pytest.raises(RuntimeError, match="inplace"):
         stale.backward()
+
+
+def test_a_parameter_whose_memory_was_freed_is_refused():
+    param = torch.nn.Parameter(torch.ones(1 << 16))
+    optimizer = offloadd.AdamW([param])
+    param.grad = torch.ones_like(param)
+    param.untyped_storage().resize_(0)
+    with pytest.raises(offloadd.ConfigError, match="has been freed"):
+        optimizer.step()

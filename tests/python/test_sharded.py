@@ -138,7 +138,8 @@ def train_at(rank, stage, folder):
         x = torch.randn(2, 3, 6).to(engine.device)
         engine.backward(engine(x))
         with torch.no_grad():
-            engine(x)  # Leaves the root's weights gathered.
+            engine(x)
+        assert isinstance(model.gain, DTensor) == (stage == 3)
         engine.step()
     engine.save_16bit_model(folder, f"{stage}.bin")
     return [state.flatten() for state in states_of(optimizer, model)]

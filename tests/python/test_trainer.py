@@ -50,7 +50,7 @@ def curves(_rank, library, folder, settings):
     ("ranks", "config", "settings"),
     [
         (1, {**AUTO, "optimizer": AUTO_ADAM}, {"max_steps": 30, "adam_beta2": 0.9}),
-        (1, None, {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5}),
+        (1, None, {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1, "max_steps": 20}),
         (2, None, {"weight_decay": 0.5}),
         (2, {"zero_optimization": {"stage": 3}}, {"label_smoothing_factor": 0.1}),
     ],
@@ -139,3 +139,99 @@ def test_peft_trains_saves_and_resumes(tmp_path, ranks, stage):
     assert after < before
     stock = make(tmp_path, transformers, tuned, use_cpu=not torch.cuda.is_available())
     assert stock.evaluate()["eval_loss"] == pytest.approx(after, abs=(before - after) / 4)
+
+
+def test_arguments_that_change_after_the_trainer_is_made_are_used(tmp_path):
+    args = arguments(hf, tmp_path, **RUN, deepspeed={**AUTO, "optimizer": AUTO_ADAM})
+    trainer = hf.Trainer(None, args, model_init=lambda: gpt2(), train_dataset=counting(21))
+    for rate in (1e-2, 1e-5):
+        args.learning_rate = args.max_grad_norm = rate
+        trainer.train()
+        assert max(logged(trainer, "learning_rate")) == trainer.optimizer.max_grad_norm == rate
+
+
+def test_a_second_run_has_the_first_ones_rates_and_may_have_a_new_optimizer(tmp_path):
+    params = dict.fromkeys(("warmup_num_steps", "total_num_steps"), "auto")
+    config = {"optimizer": AUTO_ADAM, "scheduler": {"type": "WarmupCosineLR", "params": params}}
+    trainer, runs = make(tmp_path, deepspeed=config), []
+    for change in ({}, {}, {"optimizer": None}, {"optimizer": torch.optim.SGD}):
+        for name, kind in change.items():
+            setattr(trainer, name, kind and kind(trainer.model.parameters(), 0.01))
+        trainer.train()
+        runs.append(logged(trainer, "learning_rate"))
+    assert runs == [runs[0]] * 4
+    assert isinstance(trainer.optimizer, offloadd.SGD)
+    params["warmup_num_steps"] = 500
+    with pytest.raises(offloadd.ConfigError, match="is 500, but warmup_steps gives 2"):
+        make(tmp_path, deepspeed=config).train()
+
+
+def test_a_scripts_own_optimizer_and_scheduler_win(tmp_path, caplog):
+    class Own(hf.Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 0.25)
+
+        def create_scheduler(self, _steps, optimizer=None):
+            self.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+
+    config = {"optimizer": AUTO_ADAM, "scheduler": {"type": "WarmupLR"}}
+    trainer = Own(gpt2(), arguments(hf, tmp_path, **RUN, deepspeed=config), None, counting(21))
+    trainer.train()
+    assert isinstance(trainer.optimizer, offloadd.SGD)
+    assert logged(trainer, "learning_rate") == [0.25] * 6
+    assert "the script's SGD is used" in caplog.text
+
+
+def two_phases(_rank, folder, stage):
+    model, config = gpt2(), {"zero_optimization": {"stage": stage}}
+    first = make(folder, hf, model, deepspeed=config, adam_epsilon=1e-4)
+    first.train()
+    first.evaluate()
+    model.transformer.wpe.requires_grad_(False)
+    with torch.no_grad():
+        model.transformer.ln_f.weight.fill_(2)
+
+    class Chunked(hf.Trainer):
+        def compute_loss(self, _model, inputs, **_):
+            hidden = model.transformer(inputs["input_ids"]).last_hidden_state
+            return sum(model.lm_head(part).square().mean() for part in hidden.chunk(2, 1))
+
+    second = Chunked(model, first.args, None, counting(21))
+    second.train()
+    with pytest.raises(offloadd.ConfigError, match="frozen"):
+        second.optimizer.read(model.transformer.wpe.weight, "master")
+    return logged(second, "loss") + logged(second, "grad_norm")
+
+
+def test_stage_3_takes_edits_after_an_evaluation_a_second_trainer_and_calls_of_parts(tmp_path):
+    two, three = (succeed(2, two_phases, tmp_path, stage)[0] for stage in (2, 3))
+    assert three == pytest.approx(two, rel=1e-3)
+
+
+SMALL = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("GPTNeoX", {}),
+        ("Mixtral", {"num_key_value_heads": 2, "num_local_experts": 2}),
+        ("lora", {}),
+    ],
+)
+def test_meta_models_load_under_the_names_of_their_files(tmp_path, kind, sizes):
+    config = getattr(transformers, kind.replace("lora", "Llama") + "Config")
+    config = config(**SMALL, **sizes, num_attention_heads=2)
+    saved = transformers.AutoModelForCausalLM.from_config(config).eval()
+    saved.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    if kind == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    settings = {"zero_optimization": {"stage": 3}, "offloadd": {"weights": str(tmp_path)}}
+    trainer = make(tmp_path, hf, model, deepspeed=settings, per_device_eval_batch_size=4)
+    rows = torch.stack([row["labels"] for row in counting(4)])
+    before = trainer.evaluate()["eval_loss"]
+    assert before == pytest.approx(saved(rows, labels=rows).loss.item(), rel=1e-5)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before

@@ -80,7 +80,13 @@ class Binding:
 
     def __init__(self, param: torch.Tensor, spec: Spec, index: int) -> None:
         self.param, self.spec, self.index = param, spec, index
+        if _shards.local(param).numel() and not _shards.local(param).untyped_storage().nbytes():
+            raise ConfigError(
+                f"the memory of {spec.name!r} has been freed. If it is a copy that FSDP2 gathered, "
+                "call reshard() on the model before taking its parameters"
+            )
         self.weights = _shards.local(param).contiguous()
+        self._address = self.weights.data_ptr()  # Resizing a storage moves all its views.
         self.copied = not _shards.local(param).is_contiguous()
 
     def describe(self) -> _capi.Tensor:
@@ -104,7 +110,7 @@ class Binding:
         held = _shards.local(self.param) if self.spec.part else self.param
         if self.copied:
             return held.is_contiguous()
-        return held.data_ptr() != self.weights.data_ptr() or not held.is_contiguous()
+        return held.data_ptr() != self._address or not held.is_contiguous()
 
     def copy_in(self) -> None:
         if self.copied:

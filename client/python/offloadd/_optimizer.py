@@ -281,7 +281,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._streamer:
-            self._streamer.discard()
+            self._streamer.zero_grad()
         super().zero_grad(set_to_none)
 
     def synchronize(self) -> None:

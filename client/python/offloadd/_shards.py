@@ -55,3 +55,12 @@ def check_not_replaced(params: Iterable[torch.Tensor]) -> None:
             "fully_shard has replaced this optimizer's parameters, so they get no gradients: make "
             "the optimizer after sharding the model"
         )
+
+
+def reshard(model: torch.nn.Module) -> list[Any]:
+    """Puts FSDP2's shards back in the place of gathered copies. Returns its modules."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    units = [part for part in model.modules() if fsdp and isinstance(part, fsdp.FSDPModule)]
+    for unit in units:
+        unit.reshard()
+    return units

@@ -1,5 +1,6 @@
 """Sends each gradient during backward, and frees it."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable
@@ -78,11 +79,22 @@ _HARMLESS = {
 }
 
 
+@functools.cache
+def _warn_of_late_zero_grad() -> None:
+    _log.warning(
+        "offloadd: zero_grad() cannot take back a pass that was added to the step's earlier "
+        "micro-batches, so it stays, as under ZeRO. To keep a pass out of a model, freeze the model"
+    )
+
+
 _owners: "weakref.WeakValueDictionary[int, Streamer]" = weakref.WeakValueDictionary()
 
 
 class Streamer:
     """Brackets each backward pass, so that all ranks make the same collectives in it."""
+
+    # The backward pass that an engine has begun, and its loss scale. It may reach other engines.
+    announced: tuple[int, float] = (-1, 1)
 
     def __init__(self, listed: Callable[[], list[torch.Tensor]]) -> None:
         self._listed = listed
@@ -93,7 +105,9 @@ class Streamer:
         self._in_pass = False
         self._sending = False  # The pass is more than a torch.autograd.grad().
         self._evicted = False
-        self.passes = 0  # That have ended, and sent.
+        self._sealed = False
+        self._scale: float | None = None
+        self.scales: set[float | None] = set()  # Of this step's passes; None if not announced.
 
     def watch(self, job: Job) -> None:
         if self._evicted:
@@ -136,6 +150,8 @@ class Streamer:
         self._job.synchronize()
         self._follow_script(self._job)
         self._in_pass, self._sending = True, torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        task, scale = Streamer.announced
+        self._scale = scale if task == torch._C._current_graph_task_id() else None
         # Queued twice, so that it follows the callback in which FSDP2 reduces its last gradients.
         queue = torch.autograd.Variable._execution_engine.queue_callback
         queue(lambda: queue(self._end_pass))
@@ -146,7 +162,7 @@ class Streamer:
         self._in_pass = False
         try:
             if self._sending:
-                self.passes += 1
+                self.scales.add(self._scale)
                 self._job.call("end_pass")
         finally:
             if self._sending or self._job.sent:
@@ -198,21 +214,29 @@ class Streamer:
         """Puts what was sent so far beyond the reach of zero_grad()."""
         if self._job is not None:
             self._follow_script(self._job)
+            self._sealed = bool(self.scales)
 
-    @property
-    def has_stand_ins(self) -> bool:
-        return bool(self._placed)
+    def zero_grad(self) -> None:
+        if not self._sealed:
+            self.discard()
+        elif self._placed:
+            self._lift_stand_ins()
+            _warn_of_late_zero_grad()
 
     def notice_zero_grad(self) -> None:
         if self._placed and all(self._is_cleared(param) for param in self._placed):
-            self.discard()
+            self.zero_grad()
 
     def _follow_script(self, job: Job) -> None:
         self.notice_zero_grad()
         for param in self._lift_stand_ins():
-            job.call("discard", job.bindings[id(param)].index)
+            if self._sealed:
+                _warn_of_late_zero_grad()
+            else:
+                job.call("discard", job.bindings[id(param)].index)
 
     def discard(self) -> None:
+        self._sealed, self.scales = False, set()
         if self._job is not None and self._job.healthy:
             self._in_pass = False
             self._job.discard_all()
@@ -231,7 +255,9 @@ class Streamer:
                     self._send(binding.param)  # One that the script has set itself.
                 else:
                     job.call("discard", binding.index)
-            return job.step(options)
+            result = job.step(options)
         except BaseException:
             self._place_stand_ins(job)
             raise
+        self._sealed, self.scales = False, set()
+        return result

@@ -121,6 +121,7 @@ def save(
         "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
         "client_state": dict(client_state or {}),
         "ranks": engine._placement.seat.data.size(),
+        "extra_state": engine._placement.extra_state(),
         "has_frozen": not exclude_frozen_parameters,
     }
     names = _names(engine, exclude_frozen_parameters)
@@ -147,6 +148,7 @@ class OwnCheckpoint:
             state = pickles.load(data / f"state-{seat.stage}-{rank}.pt")[0]
         self.progress, self.scheduler = Progress.of(state["progress"]), state["scheduler"]
         self.client_state = {**state["progress"], **state["client_state"]}
+        self.extra_state: dict[str, Any] = state.get("extra_state", {})
         self.has_frozen: bool = state["has_frozen"]
         self.weights: weights.Source = weights.Folder(data / f"model-{seat.stage}")
 
@@ -193,10 +195,11 @@ def load(
         tensors = placement.tensors()
         keys = {n: key for n, key in keys.items() if not job or id(tensors[n]) not in job.bindings}
     placement.fill(saved.weights, keys)
+    placement.set_extra_state(saved.extra_state)
     if not load_module_only:
         engine._progress = saved.progress
     if whole:
-        engine._begin_step()
+        engine._taken = 0
     return str(tagged), saved.client_state
 
 

@@ -122,6 +122,7 @@ class DeepSpeedCheckpoint:
         self.progress, self.scheduler = Progress.of(model), model.get("lr_scheduler")
         mine = models[seat.data.rank() % len(models)]
         self.client_state = {key: value for key, value in mine.items() if key not in _OWN_KEYS}
+        self.extra_state = {k: v for k, v in model["module"].items() if k.endswith("_extra_state")}
         self.has_frozen = bool(model.get("frozen_param_shapes"))
         states = [shard["optimizer_state_dict"] for shard in shards]
         plain = {n: t for n, t in model["module"].items() if isinstance(t, torch.Tensor)}
@@ -223,7 +224,9 @@ class DeepSpeedCheckpoint:
         number = max(entry.steps for entry in entries.values())
         job.call("set_steps", _capi.ALL, number)
         for group in optimizer.param_groups:
-            saved = next((entries[id(p)].group for p in group["params"] if id(p) in entries), {})
+            saved: Any = next(
+                (entries[id(p)].group for p in group["params"] if id(p) in entries), {}
+            )
             group.update({key: saved[key] for key in _SETTINGS if key in saved})
         self._load_scale(optimizer)
         optimizer._last = LastStep(number, loss_scale=optimizer.loss_scale)

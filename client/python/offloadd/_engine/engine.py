@@ -16,6 +16,7 @@ from .._config.config import Config
 from .._config.keys import ZERO
 from .._data_parallel import DataParallel
 from .._errors import ConfigError
+from .._streaming import Streamer
 from . import checkpoint, resume
 from .launch import together
 from .monitor import Monitor
@@ -48,7 +49,6 @@ class Engine(torch.nn.Module):
         self._applied, self._syncing = False, True
         self._norm: float | None = None
         self._loss: torch.Tensor | float = 0.0  # Of this step, for the monitors.
-        self._scaled = 0  # Passes since the last update that went through scale().
         self._host_state: Callable[[], object] = lambda: None  # Kept with a named job's steps.
         self._run: Callable[..., Any] = placement.model.__call__
 
@@ -104,7 +104,7 @@ class Engine(torch.nn.Module):
         return scaled
 
     def _begin_pass(self, _: object) -> None:
-        self._scaled += 1
+        Streamer.announced = torch._C._current_graph_task_id(), self._trainer().loss_scale
         if streamer := self._trainer()._streamer:
             streamer.begin_pass()  # The forward pass may have gone around the engine.
 
@@ -133,14 +133,20 @@ class Engine(torch.nn.Module):
 
     def _divisor(self, optimizer: Managed) -> float:
         """For what scale() has not divided by."""
-        bare = optimizer._streamer.passes - self._scaled if optimizer._streamer else 0
-        if bare > 0 and optimizer.loss_scale != 1:
+        scales = optimizer._streamer.scales if optimizer._streamer else set()
+        bare = None in scales
+        if bare and optimizer.loss_scale != 1:
             raise ConfigError("with a loss scale, call engine.backward(loss), not loss.backward()")
-        if bare > 0 and self._scaled and self._passes > 1:
+        if bare and len(scales) > 1 and self._passes > 1:
             raise ConfigError("one step has both engine.backward(loss) and loss.backward()")
+        if scales - {None, optimizer.loss_scale}:
+            raise ConfigError(
+                "another engine's backward pass, with another loss scale, has reached this model: "
+                "call zero_grad() after it, or freeze this model during it"
+            )
         summed = self._config["gradient_allreduce_op"] == "sum"
         ranks = self._placement.seat.data.size() if summed else 1
-        return (self._passes if bare > 0 else 1) / ranks
+        return (self._passes if bare else 1) / ranks
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         optimizer.grad_scale = self._divisor(optimizer)
@@ -152,7 +158,7 @@ class Engine(torch.nn.Module):
         return args, kwargs
 
     def _after_update(self, optimizer: Any, *_: object) -> None:
-        self._begin_step()
+        self._taken = 0
         self._placement.rest()
         self._applied = not optimizer.overflow
         if self._applied:
@@ -161,11 +167,6 @@ class Engine(torch.nn.Module):
             loss, self._loss = float(self._loss), 0.0
             self.monitor.write_events([("Train/Samples/train_loss", loss, self.global_samples)])
         self._progress.count_step(self.train_batch_size(), optimizer.overflow)
-
-    def _begin_step(self) -> None:
-        self._taken = self._scaled = 0
-        if self.optimizer and self.optimizer._streamer:
-            self.optimizer._streamer.passes = 0
 
     def _report(self) -> None:
         every = self._config["steps_per_print"]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from .. import _shards
 from .._config import rules
 from .._config.config import Config
 from .._errors import ConfigError
@@ -112,6 +113,7 @@ def initialize(
     passes = rules.batch_sizes(settings, seat.data.size())[1]
 
     # Whatever can be refused is, before the model is changed.
+    _shards.reshard(model)
     params = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(params) if callable(optimizer) else optimizer

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -46,10 +47,19 @@ class Managed(Optimizer):
 
     cur_scale = loss_scale
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """As under ZeRO, it leaves the passes that engine.step() has taken."""
-        if self._streamer is None or self._streamer.has_stand_ins:
-            super().zero_grad(set_to_none)
+    @property
+    def optimizer(self) -> Any:
+        """Under DeepSpeed, the one that ZeRO wraps. Not self: loops that unwrap must end."""
+        names = ("param_groups", "defaults", "state", "state_dict")
+        return types.SimpleNamespace(**{name: getattr(self, name) for name in names})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the group objects, which a caller's optimizer and schedulers share."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded, param_names=group["param_names"])
+        self.param_groups = groups
 
 
 @functools.cache
@@ -195,9 +205,7 @@ def build(recipe: Recipe, config: Config, placement: Placement, accumulates: boo
         nvme_dir=os.fsencode(folder) if folder else None,
     )
     if state:
-        groups = ours.param_groups
         ours.load_state_dict(state)
-        ours.param_groups = groups
     if recipe.theirs is not None:
         recipe.theirs.state.clear()
         recipe.theirs._opt_called = True  # Or its scheduler would warn that it never steps.

@@ -3,8 +3,7 @@
 import collections
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from .._config import rules
 from .._config.config import Config
 from .._config.keys import WEIGHTS, ZERO
 from .._errors import ConfigError
-from . import weights
+from . import pretrained, weights
 from .launch import Seat, together
 from .weight_file import WeightFile
 
@@ -40,17 +39,6 @@ def _dtype_of(config: Config) -> torch.dtype | None:
     return getattr(torch, config["data_types.param_dtype"] or chosen, None)
 
 
-def _spellings(name: str, model: nn.Module) -> Iterator[str]:
-    """How files may name a tensor: PEFT and transformers add and leave out parts."""
-    plain = name.replace("_orig_mod.", "")
-    yield from (name, plain)
-    for adapter in getattr(model, "peft_config", None) or ():
-        yield re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", plain)
-    base = re.sub(r"^base_model\.model\.|base_layer\.|original_module\.", "", plain)
-    prefix = getattr(model, "base_model_prefix", "") + "."
-    yield from (base, base.removeprefix(prefix), prefix + base)
-
-
 def _mention(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(map(repr, names[:5])) + more
@@ -64,7 +52,7 @@ class Placement:
     ) -> None:
         self.model, self.seat, self.device = model, seat, device
         self.dtype = _dtype_of(config)
-        self._units: list[Any] = []
+        self._units = _shards.reshard(model)
         self._file: WeightFile | None = None
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Old and new, by id.
         self._scalars: set[str] = set()  # FSDP2 shards none, so they become one row.
@@ -193,7 +181,9 @@ class Placement:
                     "with weights=, or with offloadd.weights in the config"
                 )
             return None, {}
-        source = weights.Folder(folder)
+        source = pretrained.source_for(self.model, folder, self.aliases())
+        pretrained.start_adapters(self.model, source)
+        empty = [name for name, tensor in self.tensors().items() if tensor.is_meta]
         return source, self.match(source, repr(os.fspath(folder)), empty)
 
     def saved_buffers(self) -> dict[str, torch.Tensor]:
@@ -221,8 +211,7 @@ class Placement:
         """The source's name for each of the model's tensors that it has."""
         keys, aliases = {}, self.aliases()
         for name, tensor in self.tensors().items():
-            spellings = (s for n in aliases.get(name, [name]) for s in _spellings(n, self.model))
-            if (key := next((s for s in spellings if s in source.shapes), None)) is None:
+            if (key := pretrained.key_of(aliases.get(name, [name]), self.model, source)) is None:
                 continue
             if (source.shapes[key] or (1,)) != (tuple(tensor.shape) or (1,)):
                 shapes = f"{list(source.shapes[key])} in {where}, not {list(tensor.shape)}"
@@ -262,8 +251,23 @@ class Placement:
         found, aliases = {}, self.aliases()
         for name, values in self.whole(names):
             if self.seat.data.rank() == 0:
-                found.update(dict.fromkeys(aliases.get(name, [name]), values.cpu()))
-        return found
+                keys = map(pretrained.unwrapped, aliases.get(name, [name]))
+                found.update(dict.fromkeys(keys, values.cpu()))
+        return found | self.extra_state()
+
+    def extra_state(self) -> dict[str, Any]:
+        """What modules add to a state dict, by its keys."""
+        return {key: module.get_extra_state() for key, module in self._with_extra_state()}
+
+    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+        for key, module in self._with_extra_state():
+            if key in state:
+                module.set_extra_state(state[key])
+
+    def _with_extra_state(self) -> Iterator[tuple[str, nn.Module]]:
+        for prefix, module in self.model.named_modules():
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                yield pretrained.unwrapped(f"{prefix}._extra_state".lstrip(".")), module
 
     def rebound(self, param: torch.Tensor) -> torch.Tensor:
         """What has taken a parameter's place."""

@@ -1,7 +1,9 @@
 """Stage 3: shards a model with FSDP2, while its parameters are on the meta device."""
 
 import collections
-from collections.abc import Iterator
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -45,6 +47,54 @@ def _own_output(_module: nn.Module, _inputs: object, output: Any) -> Any:
     return output.clone() if is_view else output
 
 
+class _Root:
+    """Gathers the weights outside the blocks for any call into the model, a submodule's too.
+
+    FSDP2 would leave them gathered after a call with no backward pass, and then the model's
+    parameters would be copies, whose changes are lost.
+    """
+
+    def __init__(self, model: Any, blocks: list[nn.Module]) -> None:
+        self._model, self._depth = model, 0
+        model.register_forward_pre_hook(self._enter, prepend=True)
+        model.register_forward_hook(self._leave, always_call=True)
+        model._call_gathered = types.MethodType(_call, model)
+        fsdp.register_fsdp_forward_method(model, "_call_gathered")
+        inside = {id(part) for block in blocks for part in block.modules()}
+        for part in model.modules():
+            callable_ = type(part).forward is not nn.Module.forward
+            if part is not model and id(part) not in inside and callable_ and [*part.parameters()]:
+                part.forward = self._gathering(part.forward)
+        if hasattr(model, "generate"):
+            model.generate = torch.no_grad()(self._gathering(model.generate))
+
+    def _enter(self, *_: object) -> None:
+        self._depth += 1
+
+    def _leave(self, *_: object) -> None:
+        self._depth -= 1
+        in_backward = torch._C._current_graph_task_id() >= 0
+        if not self._depth and not torch.is_grad_enabled() and not in_backward:
+            self._model.reshard()
+
+    def _gathering(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._depth:
+                return function(*args, **kwargs)
+            self._enter()
+            try:
+                return self._model._call_gathered(function, *args, **kwargs)
+            finally:
+                self._leave()
+
+        return call
+
+
+def _call(_model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _own_output(_model, args, function(*args, **kwargs))
+
+
 def shard(
     model: nn.Module,
     group: dist.ProcessGroup,
@@ -65,6 +115,5 @@ def shard(
         type(unit).__name__ = name
         if group.size() > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
-    if hasattr(model, "generate"):
-        fsdp.register_fsdp_forward_method(model, "generate")
+    _Root(model, units[:-1])
     return units

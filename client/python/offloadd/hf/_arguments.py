@@ -23,9 +23,12 @@ def _post_init(args: Any, base: Any) -> None:
             "torchrun, and give deepspeed= a config, of stage 3 to shard the model"
         )
     config = Config(args.deepspeed or {}).check(quiet=True)
-    # Transformers would move the whole model to the device for a 16-bit evaluation.
-    args.fp16, args.fp16_full_eval = args.fp16 or args.fp16_full_eval, False
-    args.bf16, args.bf16_full_eval = args.bf16 or args.bf16_full_eval, False
+    for name in ("fp16", "bf16"):
+        # Transformers would move the whole model to the device, and leave it in 16 bits.
+        if getattr(args, f"{name}_full_eval") and not getattr(args, name):
+            told = "offloadd: %s_full_eval has no effect: evaluation uses the dtype of training"
+            logging.getLogger("offloadd").warning(told, name)
+        setattr(args, f"{name}_full_eval", False)
     # Otherwise several ranks without GPUs would each train alone.
     args.use_cpu = args.use_cpu or not torch.cuda.is_available()
     hidden = {name: getattr(args, name) for name in _OURS}

@@ -70,8 +70,8 @@ def reconcile(config: Config, args: Any) -> None:
     rules.batch_sizes(config, args.world_size)
 
 
-def config_of(args: Any) -> Config:
-    config = Config(args.deepspeed or {}).check(quiet=args.process_index > 0)
+def config_of(args: Any, quiet: bool) -> Config:
+    config = Config(args.deepspeed or {}).check(quiet=quiet or args.process_index > 0)
     reconcile(config, args)
     return config
 
@@ -83,11 +83,18 @@ def fill_schedule(config: Config, args: Any, steps: int) -> None:
         "warmup_num_steps": args.get_warmup_steps(steps),
         "total_num_steps": steps,
     }
+    arguments = {"warmup_num_steps": "warmup_steps", "total_num_steps": "max_steps"}
     for name, value in values.items():
         path = _SCHEDULER + name
         section = config.given["scheduler"].get("params") or {}
         if config.values.get(path) == AUTO or str(section.get(name)).lower() == AUTO:
             config.values[path] = value
+        argument, given = arguments.get(name), config.values.get(path, value)
+        if argument and given != value and not _is_default(args, (argument,)):
+            raise ConfigError(
+                f"the config and the arguments differ: {path} is {given}, but {argument} gives "
+                f'{value}. Write "auto" in the config'
+            )
 
 
 def tell_winners(config: Config, args: Any, own_optimizer: bool, own_scheduler: bool) -> None:

@@ -17,7 +17,8 @@ import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
-from .._engine import checkpoint, launch, optimizers, pickles, weights
+from .. import _shards
+from .._engine import checkpoint, launch, optimizers, pickles, pretrained
 from .._engine.engine import Engine
 from .._engine.initialize import scheduler_of
 from .._engine.placement import Placement
@@ -48,10 +49,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         args = args or self._arguments_class("tmp_trainer")
         _arguments.adopt(args)
-        self._config = _settings.config_of(args)
+        self._config = _settings.config_of(args, quiet=False)
         self._placement: Placement | None = None
         self._engine: Engine | None = None
         self._owns_scheduler = False
+        self._first_rates: list[float] = []
         self._resumed = False  # By the config's `offloadd.resume`.
         super().__init__(model, args, *others, **named)
 
@@ -61,7 +63,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.accelerator.trainer = weakref.proxy(self)
 
     def _move_model_to_device(self, model: object, device: object) -> None:
-        """It is cast and sharded first, when training or evaluation starts."""
+        """The Trainer's own is cast and sharded first, when training or evaluation starts."""
+        if model is not getattr(self, "model", model):
+            super()._move_model_to_device(model, device)
+
+    def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
+        self._place()
+        return super().evaluation_loop(*arguments, **named)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)
+
+    def _own_optimizer(self) -> bool:
+        given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        return given or self._overrides("create_optimizer")
 
     def _place(self) -> Placement:
         if self._placement is None or self._placement.model is not self.model:
@@ -91,7 +106,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
 
     def _recipe(self) -> optimizers.Recipe:
-        if self.optimizer is None and self._config.optimizer:
+        if self._config.optimizer and not self._own_optimizer():
             trainable = [param for param in self.model.parameters() if param.requires_grad]
             return optimizers.from_config(self._config, [{"params": trainable}])
         if self.optimizer is None:
@@ -101,7 +116,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _schedule(self, steps: int) -> None:
         if self.lr_scheduler is None or self._owns_scheduler:
             self.lr_scheduler, self._owns_scheduler = None, True
-            if self._config.scheduler:
+            for group, rate in zip(self.optimizer.param_groups, self._first_rates, strict=False):
+                group["lr"] = rate  # Schedules take their peak from it.
+            if self._config.scheduler and not self._overrides("create_scheduler"):
                 _settings.fill_schedule(self._config, self.args, steps)
                 self.lr_scheduler = scheduler_of(self._config, self.optimizer)
             else:
@@ -112,18 +129,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _start(self, steps: int, folder: str | None) -> Any:
         """Returns what was kept with a live job's last step, if one was resumed."""
-        if self._engine and self._engine.module is self.model:
+        self._config = _settings.config_of(self.args, quiet=True)  # A sweep changes them.
+        if (old := self._engine) and old.module is self.model and old.optimizer is self.optimizer:
+            self.optimizer.max_grad_norm = max(self._config["gradient_clipping"], 0)
             self._schedule(steps)
-            self._engine.lr_scheduler = self.lr_scheduler
+            old.lr_scheduler = self.lr_scheduler
             return None
-        own = self.optimizer is not None, self.lr_scheduler is not None
-        _settings.tell_winners(self._config, self.args, *own)
-        if self._placement:
-            self._placement.rest()
+        if old:
+            old.destroy()
+            self._engine = None
+            self.optimizer = None if self.optimizer is old.optimizer else self.optimizer
+        own_scheduler = self.lr_scheduler is not None and not self._owns_scheduler
+        own_scheduler = own_scheduler or self._overrides("create_scheduler")
+        _settings.tell_winners(self._config, self.args, self._own_optimizer(), own_scheduler)
+        _shards.reshard(self.model)
         recipe = self._recipe()
         placement = self._place()
         accumulates = self.args.gradient_accumulation_steps > 1
         self.optimizer = optimizers.build(recipe, self._config, placement, accumulates)
+        self._first_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._schedule(steps)
         engine = self._engine = Engine(placement, self._config, self.optimizer, self.lr_scheduler)
         trainer = weakref.proxy(self)
@@ -152,10 +176,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if folder is None and isinstance(setting, str) and os.path.isdir(setting):
             folder = get_last_checkpoint(setting)
         kept = self._start(steps, folder)
-        with self._as_checkpoint(kept) if kept else contextlib.nullcontext(folder) as folder:
+        source = self._as_checkpoint(kept) if kept else contextlib.nullcontext(folder)
+        with source as folder, self._without_creating():
             return super()._inner_training_loop(
                 batch_size, args=args, resume_from_checkpoint=folder, **named
             )
+
+    @contextlib.contextmanager
+    def _without_creating(self) -> Iterator[None]:
+        """The stock loop calls these again, and a script's own may make new ones every time."""
+        made = {"create_optimizer": self.optimizer, "create_scheduler": self.lr_scheduler}
+        own = self.__dict__
+        before = {name: own[name] for name in made if name in own}
+        own.update({name: lambda *_, it=it, **__: it for name, it in made.items()})
+        try:
+            yield
+        finally:
+            for name in made:
+                del own[name]
+            own.update(before)
 
     def _live_state(self) -> dict[str, Any]:
         """As a checkpoint would have it after the step that is under way, less the log."""
@@ -223,7 +262,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if checkpoint.find(folder, None) and self._engine:
             self._engine.load_checkpoint(folder, load_module_only=True)
             return
-        source = launch.together(lambda: weights.Folder(folder))
+        source = launch.together(
+            lambda: pretrained.source_for(self.model, folder, placement.aliases())
+        )
         needed = [name for name, tensor in placement.tensors().items() if tensor.requires_grad]
         placement.fill(source, placement.match(source, repr(folder), needed))
 

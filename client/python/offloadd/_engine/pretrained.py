@@ -1,0 +1,89 @@
+"""How the files of transformers and PEFT differ from their models."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import weights
+
+
+def unwrapped(name: str) -> str:
+    """As in a state dict, from which torch's checkpoint_wrapper removes itself."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def _renamed(name: str, model: Any) -> Iterator[str]:
+    """What save_pretrained calls a tensor that it writes unchanged."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    model = (
+        model.get_base_model()
+        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+        else model
+    )
+    if loading and hasattr(model, "save_pretrained"):
+        probe = torch.empty(2, 6, 10, device="meta")
+        try:
+            saved = loading.revert_weight_conversion(model, {name: probe})
+        except Exception:  # It cuts this one up, and the probe does not fit.
+            return
+        yield from (key for key, value in saved.items() if value is probe)
+
+
+def _spellings(name: str, model: nn.Module) -> Iterator[str]:
+    plain = unwrapped(name).replace("_orig_mod.", "")
+    yield from (name, plain)
+    for adapter in getattr(model, "peft_config", None) or ():
+        yield re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", plain)
+    base = re.sub(
+        r"^base_model\.model\.|base_layer\.|original_module\.|modules_to_save\.\w+\.", "", plain
+    )
+    prefix = getattr(model, "base_model_prefix", "") + "."
+    yield from (base, base.removeprefix(prefix), prefix + base)
+    yield from _renamed(base, model)
+
+
+def key_of(names: Iterable[str], model: nn.Module, source: weights.Source) -> str | None:
+    """The source's name for the tensor that has these names in the model."""
+    spellings = (spelling for name in names for spelling in _spellings(name, model))
+    return next((spelling for spelling in spellings if spelling in source.shapes), None)
+
+
+def source_for(model: Any, folder: Any, aliases: Mapping[str, list[str]]) -> weights.Source:
+    """The folder's tensors, as transformers joins them if the model holds several as one."""
+    source = weights.Folder(folder)
+    lacking = [name for name, names in aliases.items() if key_of(names, model, source) is None]
+    if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
+        return source
+    if not any(not list(_renamed(name, model)) for name in lacking):
+        return source
+    logging.getLogger("offloadd").warning(
+        "offloadd: the files lay out %r in another way, so each rank reads the whole model",
+        lacking[0],
+    )
+    kind: Any = next(
+        c for c in type(model).__mro__ if "FSDP" not in c.__qualname__ + c.__module__.upper()
+    )
+    with torch.device("cpu"):
+        loaded, report = kind.from_pretrained(folder, config=model.config, output_loading_info=True)
+    state = loaded.state_dict()
+    return weights.InMemory({k: v for k, v in state.items() if k not in report["missing_keys"]})
+
+
+def start_adapters(model: Any, source: weights.Source) -> None:
+    """Gives LoRA's matrices their first values, if they are meta tensors and in no file."""
+    for prefix, module in model.named_modules():
+        for adapter in getattr(module, "lora_A", ()) if "lora_A" in module._modules else ():
+            how = model.peft_config[adapter].init_lora_weights
+            matrices = [module.lora_A[adapter].weight, module.lora_B[adapter].weight]
+            saved = key_of([f"{prefix}.lora_A.{adapter}.weight"], model, source)
+            if matrices[0].is_meta and not saved and how in (True, "gaussian"):
+                for matrix in matrices:  # In place: an optimizer may refer to it.
+                    real = torch.empty_like(matrix, device="cpu")
+                    fresh = nn.Parameter(real, matrix.requires_grad)
+                    torch.utils.swap_tensors(matrix, fresh)  # type: ignore[no-untyped-call]
+                module.reset_lora_parameters(adapter, how)

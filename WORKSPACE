@@ -15,6 +15,10 @@ pkg_config_repo(
         ],
         "hwy": ["libhwy"],
         "json": ["nlohmann_json"],
+        "prometheus": [
+            "-lprometheus-cpp-pull",
+            "-lprometheus-cpp-core",
+        ],
         "tbb": ["tbb"],
     },
     static_libs = {
@@ -24,6 +28,11 @@ pkg_config_repo(
             "absl_flags_parse",
         ],
         "grpc": [
+            "grpc++",
+            "protobuf",
+        ],
+        "grpc_reflection": [
+            "-lgrpc++_reflection",
             "grpc++",
             "protobuf",
         ],

@@ -3,12 +3,17 @@
 # These belong to glibc and stay shared.
 _SHARED = ["-lc", "-lm", "-ldl", "-lrt", "-lpthread"]
 
-def _link_flags(ctx, modules):
+def _link_flags(ctx, names):
+    # A library that has no pkg-config file is given as a flag.
+    given = [name for name in names if name.startswith("-l")]
+    modules = [name for name in names if name not in given]
+    if not modules:
+        return given
     result = ctx.execute([ctx.which("pkgconf") or "pkg-config", "--libs"] + modules)
     if result.return_code:
         fail("pkg-config %s: %s\nRun ./run build to install it." % (modules, result.stderr))
     flags = result.stdout.strip().split(" ")
-    return [f for f in flags if f == "-pthread" or f[:2] in ("-l", "-L") and f != "-latomic"]
+    return given + [f for f in flags if f == "-pthread" or f[:2] in ("-l", "-L") and f != "-latomic"]
 
 def _static(ctx, libdir, flag):
     if not flag.startswith("-l") or flag in _SHARED:

@@ -42,6 +42,10 @@ cc_library(
 cc_library(
     name = "no_cuda",
     srcs = ["device/no_cuda.cc"],
+    visibility = [
+        "//client/ctl:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [":device"],
     alwayslink = True,
 )
@@ -127,6 +131,10 @@ cc_unit(
         ["*.h"],
         exclude = ["offload*.h"],
     ),
+    visibility = [
+        "//client/ctl:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
         ":collective",
         ":transport",

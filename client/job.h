@@ -10,6 +10,7 @@
 #include "client/state_access.h"
 #include "client/survey.h"
 #include "client/vote.h"
+#include "proto/limits.h"
 #include "storage/checkpoint_reader.h"
 
 namespace offloadd {
@@ -17,7 +18,7 @@ namespace offloadd {
 struct JobOptions {
   std::string address;
   Stream stream = nullptr;
-  int64_t bucket_elements = 1 << 23;
+  int64_t bucket_elements = kDefaultBucketElements;
   bool accumulate = false;
   bool watch_weights = false;
   wire::Storage storage = wire::STORAGE_RAM;

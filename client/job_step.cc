@@ -155,11 +155,12 @@ StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, dou
   commit.set_sequence(++sequence_);
   commit.set_grad_norm(norm);
   commit.set_skip(!std::isfinite(norm));
+  commit.set_unscale(1 / (settings.loss_scale() * rig_->buckets().size()));
   if (!commit.skip()) {
     // The formula of torch.nn.utils.clip_grad_norm_.
     const double most = settings.max_grad_norm();
     const double clip = most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1;
-    commit.set_scale(1 / (settings.loss_scale() * rig_->buckets().size()) * clip);
+    commit.set_scale(commit.unscale() * clip);
     commit.set_updated(std::move(sent));
   }
   return rig_->Call(request);

@@ -46,6 +46,14 @@ cc_library(
     deps = [":dtype"],
 )
 
+cc_library(
+    name = "census",
+    srcs = ["census.cc"],
+    hdrs = ["census.h"],
+    copts = ["-O3"],
+    deps = [":dtype"],
+)
+
 cuda_library(
     name = "move_cuda",
     src = "move_cuda.cu",

@@ -96,16 +96,18 @@ struct OneStateRule : Decay {
 
 template <typename Rule, typename Gradient, typename Slot>
 HWY_INLINE void UpdateTile(const Rule& c, float* master, float* exp_avg, float* exp_avg_sq,
-                           const Gradient* gradient, Slot* slot) {
+                           const Gradient* gradient, Slot* slot, Vector& moved) {
   const Floats d;
 #pragma GCC unroll 4
   for (size_t i = 0; i < kTileElements; i += hn::Lanes(d)) {
-    auto p = hn::LoadU(d, master + i);
+    const auto before = hn::LoadU(d, master + i);
+    auto p = before;
     auto m = hn::LoadU(d, exp_avg + i);
     auto v = Rule::kSecondState ? hn::LoadU(d, exp_avg_sq + i) : m;
     auto g = hn::Mul(LoadFloats(d, gradient + i), All(c.scale));
     if (c.l2 != 0) g = hn::MulAdd(p, All(c.l2), g);
     p = hn::NegMulAdd(c.Advance(g, m, v), All(c.step_size), hn::Mul(p, All(c.shrink)));
+    moved = hn::MulAdd(hn::Sub(p, before), hn::Sub(p, before), moved);
     hn::StoreU(p, d, master + i);
     hn::StoreU(m, d, exp_avg + i);
     if (Rule::kSecondState) hn::StoreU(v, d, exp_avg_sq + i);
@@ -129,8 +131,8 @@ int64_t RollBack(const UpdateArrays& a, bool second_state, const UndoRecord& und
 }
 
 template <typename Rule, typename Gradient, typename Slot>
-HWY_NOINLINE void UpdateAll(const Rule c, UpdateArrays a, const Gradient* gradient,
-                            UndoRecord& undo) {
+HWY_NOINLINE double UpdateAll(const Rule c, UpdateArrays a, const Gradient* gradient,
+                              UndoRecord& undo) {
   if (!Rule::kSecondState) a.exp_avg_sq = a.exp_avg;  // Only so that its offsets are valid.
   Slot* slot = static_cast<Slot*>(a.slot);
   const auto save = [&undo](int64_t at, const float* p, const float* m, const float* v,
@@ -143,6 +145,7 @@ HWY_NOINLINE void UpdateAll(const Rule c, UpdateArrays a, const Gradient* gradie
     SaveTile(s, saved.gradient);
     MarkBegun(undo, static_cast<int64_t>(tile));
   };
+  Vector moved = All(0);
   int64_t at = RollBack(a, Rule::kSecondState, undo);
   for (; at + kTileElements <= a.count; at += kTileElements) {
     PrefetchTile(a.master + at);
@@ -151,40 +154,39 @@ HWY_NOINLINE void UpdateAll(const Rule c, UpdateArrays a, const Gradient* gradie
     PrefetchTile(slot + at);
     if (a.accumulator != nullptr) PrefetchTile(gradient + at);
     save(at, a.master + at, a.exp_avg + at, a.exp_avg_sq + at, slot + at);
-    UpdateTile(c, a.master + at, a.exp_avg + at, a.exp_avg_sq + at, gradient + at, slot + at);
+    UpdateTile(c, a.master + at, a.exp_avg + at, a.exp_avg_sq + at, gradient + at, slot + at,
+               moved);
   }
   const int64_t rest = a.count - at;
-  if (rest == 0) return;
+  if (rest == 0) return hn::GetLane(hn::SumOfLanes(Floats(), moved));
   PaddedTile p(a.master + at, rest);
   PaddedTile m(a.exp_avg + at, rest);
   PaddedTile v(a.exp_avg_sq + at, rest);
   PaddedTile s(slot + at, rest);
   const PaddedTile g(gradient + at, rest);
   save(at, p.values, m.values, v.values, s.values);
-  UpdateTile(c, p.values, m.values, v.values, g.values, s.values);
+  UpdateTile(c, p.values, m.values, v.values, g.values, s.values, moved);
   p.CopyTo(a.master + at, rest);
   m.CopyTo(a.exp_avg + at, rest);
   if (Rule::kSecondState) v.CopyTo(a.exp_avg_sq + at, rest);
   s.CopyTo(slot + at, rest);
+  return hn::GetLane(hn::SumOfLanes(Floats(), moved));
 }
 
 template <typename Rule>
-void UpdateBy(const Rule& rule, const UpdateArrays& a, UndoRecord& undo) {
+double UpdateBy(const Rule& rule, const UpdateArrays& a, UndoRecord& undo) {
   const FlushSubnormals flush;
-  WithType(a.slot_dtype, [&]<typename Slot>(Slot) {
-    if (a.accumulator != nullptr) {
-      UpdateAll<Rule, float, Slot>(rule, a, a.accumulator, undo);
-    } else {
-      UpdateAll<Rule, Slot, Slot>(rule, a, static_cast<const Slot*>(a.slot), undo);
-    }
+  return WithType(a.slot_dtype, [&]<typename Slot>(Slot) {
+    if (a.accumulator != nullptr) return UpdateAll<Rule, float, Slot>(rule, a, a.accumulator, undo);
+    return UpdateAll<Rule, Slot, Slot>(rule, a, static_cast<const Slot*>(a.slot), undo);
   });
 }
 
 }  // namespace
 
-void ApplyUpdateImpl(const UpdateSettings& settings, const UpdateArrays& a, UndoRecord& undo) {
+double ApplyUpdateImpl(const UpdateSettings& settings, const UpdateArrays& a, UndoRecord& undo) {
   if (settings.algorithm == Algorithm::kAdam) return UpdateBy(AdamRule(settings), a, undo);
-  UpdateBy(OneStateRule(settings), a, undo);
+  return UpdateBy(OneStateRule(settings), a, undo);
 }
 
 const char* TargetNameImpl() { return hwy::TargetName(HWY_TARGET); }
@@ -198,8 +200,8 @@ namespace offloadd {
 HWY_EXPORT(ApplyUpdateImpl);
 HWY_EXPORT(TargetNameImpl);
 
-void ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo) {
-  HWY_DYNAMIC_DISPATCH(ApplyUpdateImpl)(settings, arrays, undo);
+double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo) {
+  return HWY_DYNAMIC_DISPATCH(ApplyUpdateImpl)(settings, arrays, undo);
 }
 
 const char* SimdTargetName() { return HWY_DYNAMIC_DISPATCH(TargetNameImpl)(); }

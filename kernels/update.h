@@ -43,7 +43,9 @@ struct UpdateArrays {
 // Scales the gradient, updates master and moments as torch.optim does in fp32, and writes the
 // master, rounded to nearest even, into the slot. Subnormal fp32 values count as zero. All targets
 // with FMA give the same bits, however an array is split into calls.
-void ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo);
+//
+// Returns the sum of the squares of this call's changes to the master, to about five digits.
+double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo);
 
 // The instruction set that the kernels run on.
 const char* SimdTargetName();

@@ -1,4 +1,4 @@
-load("//bazel:rules.bzl", "proto_cc_library")
+load("//bazel:rules.bzl", "cc_unit", "proto_cc_library")
 
 package(default_visibility = [
     "//client:__subpackages__",
@@ -13,19 +13,30 @@ proto_cc_library(
 )
 
 proto_cc_library(
+    name = "health",
+    src = "health.proto",
+)
+
+proto_cc_library(
     name = "session",
     src = "session.proto",
 )
 
-cc_library(
+cc_unit(
     name = "base",
-    srcs = ["text.cc"],
+    srcs = [
+        "host.cc",
+        "numa.cc",
+        "text.cc",
+    ],
     hdrs = [
         "clock.h",
         "endpoint.h",
         "handles.h",
+        "host.h",
         "limits.h",
         "log.h",
+        "numa.h",
         "status.h",
         "text.h",
     ],
@@ -59,4 +70,11 @@ cc_test(
         ":base",
         "@sys//:gtest_main",
     ],
+)
+
+cc_library(
+    name = "merge",
+    srcs = ["merge.cc"],
+    hdrs = ["merge.h"],
+    deps = [":offloadd"],
 )

@@ -1,4 +1,4 @@
-// What both ends of a session agree on. docs/daemon.md lists the limits for users.
+// What both ends of a session agree on. docs/operating.md lists the limits for users.
 #ifndef PROTO_LIMITS_H_
 #define PROTO_LIMITS_H_
 
@@ -24,6 +24,13 @@ inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get
 inline constexpr int64_t kMaxBatchBytes = 3 << 20;
 inline constexpr int64_t kMaxBatchWrites = 4096;
 inline constexpr int64_t kMaxFetchElements = 1 << 19;
+
+inline constexpr int64_t kDefaultBucketElements = 1 << 23;
+
+// What admission sets aside for the daemon's own code, threads and message buffers; and for each
+// shard's batch of writes, as it arrives and as it is parsed, or the window of a save.
+inline constexpr int64_t kDaemonOwnBytes = 32 << 20;
+inline constexpr int64_t kSessionBytes = 2 * kMaxBatchBytes + kMaxPieceBytes;
 
 // Either end of a TCP connection gives up on a peer that has been silent for twice this long.
 inline constexpr int kKeepaliveMs = 30'000;

@@ -7,10 +7,18 @@
 
 namespace offloadd {
 
-// One line on standard error. Pass users' text through Printable or Quoted.
+// Set by the daemon when the journal has its standard error. That names it, and takes priorities.
+inline bool logs_to_journal = false;
+
+// One line on standard error. Pass users' text through Printable or Quoted. A line that starts with
+// "warning: " or "error: " gets that priority.
 template <typename... Parts>
 void Log(const Parts&... parts) {
-  (void)fputs(absl::StrCat("offloadd: ", parts..., "\n").c_str(), stderr);
+  const std::string line = absl::StrCat(parts..., "\n");
+  const char* priority = line.starts_with("error: ")     ? "<3>"
+                         : line.starts_with("warning: ") ? "<4>"
+                                                         : "<6>";
+  (void)fputs(((logs_to_journal ? priority : "offloadd: ") + line).c_str(), stderr);
 }
 
 }  // namespace offloadd

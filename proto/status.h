@@ -11,9 +11,9 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define RETURN_IF_ERROR(expression)                                         \
-  do {                                                                      \
-    if (absl::Status failure = (expression); !failure.ok()) return failure; \
+#define RETURN_IF_ERROR(expression)                                               \
+  do {                                                                            \
+    if (absl::Status returned_ = (expression); !returned_.ok()) return returned_; \
   } while (false)
 
 #define OFFLOADD_JOIN_INNER(a, b) a##b

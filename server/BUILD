@@ -6,14 +6,12 @@ cc_unit(
     name = "resources",
     srcs = [
         "budget.cc",
-        "host.cc",
         "pool.cc",
         "resources.cc",
         "vault.cc",
     ],
     hdrs = [
         "budget.h",
-        "host.h",
         "pool.h",
         "resources.h",
         "vault.h",
@@ -30,11 +28,13 @@ cc_unit(
     srcs = [
         "array.cc",
         "extent.cc",
+        "history.cc",
         "leases.cc",
         "reader.cc",
         "registry.cc",
         "session.cc",
         "shard.cc",
+        "shard_figures.cc",
         "shard_state.cc",
         "shard_step.cc",
         "sweep.cc",
@@ -44,6 +44,7 @@ cc_unit(
         "array.h",
         "caller.h",
         "extent.h",
+        "history.h",
         "journal.h",
         "layout.h",
         "leases.h",
@@ -57,9 +58,11 @@ cc_unit(
     ],
     deps = [
         ":resources",
+        "//kernels:census",
         "//kernels:move",
         "//kernels:simd",
         "//proto:checks",
+        "//proto:offloadd",
     ],
 )
 
@@ -72,22 +75,37 @@ cc_unit(
         "grpc_server.h",
         "inspection.cc",
         "inspection.h",
+        "metrics.cc",
+        "metrics.h",
+        "public_service.cc",
+        "public_service.h",
         "socket_server.cc",
         "socket_server.h",
+        "tensor_inspection.cc",
+        "tensor_inspection.h",
     ],
     hdrs = ["daemon.h"],
     deps = [
         ":session",
+        "//proto:health_grpc",
+        "//proto:merge",
         "//proto:offloadd_grpc",
+        "@sys//:grpc_reflection",
+        "@sys//:prometheus",
     ],
 )
 
-cc_binary(
+cc_unit(
     name = "offloadd",
-    srcs = ["main.cc"],
-    # The Python package carries libtbb and libhwy beside the daemon.
+    srcs = [
+        "command_line.cc",
+        "command_line.h",
+        "main.cc",
+    ],
+    kind = "cc_binary",
+    # Packages carry its shared libraries. The old kind of path also serves their dependencies.
     linkopts = [
-        "-Wl,-rpath,$$ORIGIN",
+        "-Wl,--disable-new-dtags,-rpath,$$ORIGIN:$$ORIGIN/../lib/offloadd",
         "-Wl,--gc-sections",
     ],
     visibility = ["//visibility:public"],

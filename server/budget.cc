@@ -17,6 +17,7 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
     const std::lock_guard lock(mutex_);
     const Headroom available = AvailableLocked();
     if (bytes > available.bytes) {
+      ++refusals_;
       return Error(absl::StatusCode::kResourceExhausted, what, " needs ", FormatBytes(bytes), " (",
                    bytes, " bytes) of host memory, but ", FormatBytes(available.bytes), " (",
                    available.bytes, " bytes) is available ", available.bound,
@@ -59,9 +60,9 @@ Headroom Budget::Available() const {
 Headroom Budget::AvailableLocked() const {
   Headroom room = headroom_();
   // Page tables take 1/512 of what is mapped, in the daemon and again in the trainer.
-  room.bytes -= room.bytes / 256 + untouched_ + kOwnBytes;
-  if (limit_ > 0 && limit_ - kOwnBytes - granted_ < room.bytes) {
-    room = {limit_ - kOwnBytes - granted_, "under --memory-limit " + FormatBytes(limit_)};
+  room.bytes -= room.bytes / 256 + untouched_ + kDaemonOwnBytes;
+  if (limit_ > 0 && limit_ - kDaemonOwnBytes - granted_ < room.bytes) {
+    room = {limit_ - kDaemonOwnBytes - granted_, "under --memory-limit " + FormatBytes(limit_)};
   }
   room.bytes = std::max<int64_t>(room.bytes, 0);
   return room;

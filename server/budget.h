@@ -2,13 +2,15 @@
 #ifndef SERVER_BUDGET_H_
 #define SERVER_BUDGET_H_
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
 
 #include "absl/functional/function_ref.h"
+#include "proto/host.h"
+#include "proto/limits.h"
 #include "proto/status.h"
-#include "server/host.h"
 
 namespace offloadd {
 
@@ -22,9 +24,6 @@ class Budget {
  public:
   // Gives its bytes back when destroyed.
   using Grant = std::unique_ptr<Budget, Release>;
-
-  // What the daemon's own code, threads and message buffers are taken to need.
-  static constexpr int64_t kOwnBytes = 32 << 20;
 
   // `limit` is --memory-limit, or 0.
   Budget(int64_t limit, std::function<Headroom()> headroom)
@@ -40,6 +39,7 @@ class Budget {
 
   static int64_t BytesOf(const Grant& grant) { return grant ? grant.get_deleter().bytes : 0; }
   int64_t granted() const;
+  int64_t refusals() const { return refusals_; }
   Headroom Available() const;
 
  private:
@@ -48,6 +48,7 @@ class Budget {
   const int64_t limit_;
   const std::function<Headroom()> headroom_;
   mutable std::mutex mutex_;
+  std::atomic<int64_t> refusals_ = 0;
   int64_t granted_ = 0;
   int64_t untouched_ = 0;  // Granted, but not yet in what the kernel reports.
 };

@@ -26,8 +26,11 @@ struct Caller {
             absl::StrCat("pid ", pid)};
   }
 
+  static Caller Viewer() { return {.role = Role::kViewer}; }
+
   bool MayTrain() const { return role != Role::kViewer; }
   bool MayInspect(int64_t owner) const { return owner == user || role != Role::kUser; }
+  bool MayReadValues(int64_t owner) const { return role == Role::kViewer || MayManage(owner); }
   bool MayManage(int64_t owner) const {
     return role == Role::kOperator || (owner == user && MayTrain());
   }

@@ -11,6 +11,7 @@
 #include "proto/log.h"
 #include "proto/text.h"
 #include "server/grpc_server.h"
+#include "server/metrics.h"
 #include "server/socket_server.h"
 
 namespace offloadd {
@@ -66,6 +67,7 @@ class RunningDaemon final : public Daemon {
   ~RunningDaemon() override {
     resources_.vault.Notify("STOPPING=1");
     registry_.Stop();
+    metrics_.reset();
     // Together, since a session of either may be waiting for a reader of the other.
     std::jthread other([this] { grpc_.reset(); });
     sockets_.reset();
@@ -83,6 +85,10 @@ class RunningDaemon final : public Daemon {
                      ListenOn(DescriptorSocketPath(options.socket), options.socket_mode));
     registry_.Recover();
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, registry_));
+    if (!options.metrics.empty()) {
+      ASSIGN_OR_RETURN(metrics_, MetricsServer::Start(options.metrics, registry_));
+      Log("metrics are on port ", metrics_->port());
+    }
     sockets_ = std::make_unique<SocketServer>(std::move(listener), registry_);
     ticker_ = std::jthread([this](const std::stop_token& stop) { Tick(stop); });
     const Headroom room = resources_.budget.Available();
@@ -102,33 +108,51 @@ class RunningDaemon final : public Daemon {
 
  private:
   void Tick(const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any sleeper;
-    int64_t granted = 0;
-    while (!sleeper.wait_for(lock, stop, Seconds(0.2), [&] { return stop.stop_requested(); })) {
+    int64_t granted = -1;
+    for (int64_t tick = 0; SleepUnlessStopped(stop, Seconds(0.2)); ++tick) {
       registry_.Tick();
-      // The heap would otherwise keep the buffers of jobs that have gone.
+      if (tick % 5 == 0) FeedWatchdog();
       const int64_t now = resources_.budget.granted();
-      if (now < std::exchange(granted, now)) malloc_trim(0);
+      // The heap would otherwise keep the buffers of jobs that have gone.
+      if (now < granted) malloc_trim(0);
+      if (std::exchange(granted, now) == now) continue;
+      const size_t shards = registry_.All().size();
+      resources_.vault.Notify(absl::StrCat("STATUS=", shards, shards == 1 ? " shard" : " shards",
+                                           " in ", FormatBytes(now)));
     }
   }
 
+  // By way of the registry's lock and a worker, so that systemd hears nothing if either is stuck.
+  // Workers take turns, so a long update does not delay it.
+  void FeedWatchdog() {
+    if (!watched_ || probing_.exchange(true)) return;
+    resources_.pool.Post([this] { probing_ = false; });
+    resources_.vault.Notify("WATCHDOG=1");
+  }
+
+  const bool watched_ = !Variable("WATCHDOG_USEC").empty();
+  std::atomic<bool> probing_ = false;
   SocketClaim claim_;
   Resources resources_;
   Registry registry_;
   std::unique_ptr<GrpcServer> grpc_;
+  std::unique_ptr<MetricsServer> metrics_;
   std::unique_ptr<SocketServer> sockets_;
   std::jthread ticker_;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
+Status Daemon::Check(const DaemonOptions& options) {
   if (!options.simd.empty() && !ChooseSimdTarget(options.simd)) {
     return Invalid("--simd: this CPU cannot run ", Quoted(options.simd), ", only ",
                    absl::StrJoin(SimdTargetNames(), ", "));
   }
+  return GrpcServer::Check(options);
+}
+
+StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
+  RETURN_IF_ERROR(Check(options));
   // Keeps the buffers of remote pieces in the heap. Faulting them in anew each time takes a third
   // of the gRPC transport's speed.
   mallopt(M_MMAP_THRESHOLD, 4 * kMaxPieceBytes);

@@ -14,7 +14,8 @@ namespace offloadd {
 
 struct DaemonOptions {
   std::string socket;
-  std::string listen;  // HOST:PORT, or empty.
+  std::string listen;   // HOST:PORT, or empty.
+  std::string metrics;  // The same.
   std::string tls_cert_file, tls_key_file, token_file, read_token_file;
   std::string nvme_dir;
   std::string simd;  // Empty: the best that the CPU has.
@@ -29,6 +30,9 @@ struct DaemonOptions {
 // stay in the descriptor store.
 class Daemon {
  public:
+  // Finds what is wrong with the options, and with the files that they name, without starting.
+  static Status Check(const DaemonOptions& options);
+
   // kAlreadyExists if another daemon has the socket.
   static StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
   virtual ~Daemon() = default;

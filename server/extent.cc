@@ -215,8 +215,9 @@ void Extent::Append(const std::shared_ptr<Extent>& extent, Layout& layout) {
       layout.parameters += count;
     }
     const auto dtype = static_cast<DType>(layout.tensors[s.tensor()].description->slot_dtype());
-    layout.segments.push_back({extent.get(), s.tensor(), dtype, s.count(), s.slot_offset(), start,
-                               first_chunk, std::ssize(layout.chunks), slot_record++});
+    layout.segments.push_back({extent.get(), s.tensor(), dtype, s.offset(), s.count(),
+                               s.slot_offset(), start, first_chunk, std::ssize(layout.chunks),
+                               slot_record++});
     start += RoundUp(s.count(), StoreShape::kAlignment);
   }
 }

@@ -1,8 +1,12 @@
 #include "server/grpc_server.h"
 
 #include <fcntl.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_posix.h>
+#include <grpcpp/support/method_handler.h>
+#include <grpcpp/support/sync_stream.h>
 #include <openssl/crypto.h>
 
 #include <map>
@@ -10,98 +14,67 @@
 
 #include "proto/endpoint.h"
 #include "proto/limits.h"
-#include "proto/offloadd.grpc.pb.h"
 #include "proto/socket.h"
 #include "server/acceptor.h"
-#include "server/inspection.h"
+#include "server/public_service.h"
 
 namespace offloadd {
 namespace {
 
-grpc::Status ToGrpc(const Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
-
-using Identify = std::function<StatusOr<Caller>(const grpc::ServerContext&)>;
-
-bool Shows(const grpc::ServerContext& context, const std::string& token) {
-  const std::string expected = "Bearer " + token;
-  const auto given = context.client_metadata().find("authorization");
-  return !token.empty() && given != context.client_metadata().end() &&
-         given->second.size() == expected.size() &&
-         CRYPTO_memcmp(given->second.data(), expected.data(), expected.size()) == 0;
-}
-
-StatusOr<Identify> ByToken(const DaemonOptions& options) {
-  const auto read = [](const std::string& path) { return path.empty() ? "" : ReadToken(path); };
-  ASSIGN_OR_RETURN(const std::string token, read(options.token_file));
-  ASSIGN_OR_RETURN(const std::string read_token, read(options.read_token_file));
-  if (token.empty() && (!read_token.empty() || (options.socket_mode & 077) != 0)) {
-    return Invalid("with --socket-mode or --read-token-file, --listen needs --token-file");
-  }
-  if (!token.empty() && token == read_token) return Invalid("the two tokens are the same");
-  return [token, read_token](const grpc::ServerContext& context) -> StatusOr<Caller> {
-    Caller caller = {.role = Caller::Role::kAnonymous, .label = Printable(context.peer())};
-    if (Shows(context, token)) {
-      caller.role = Caller::Role::kOperator;
-    } else if (Shows(context, read_token)) {
-      caller.role = Caller::Role::kViewer;
-    } else if (!token.empty()) {
-      return absl::UnauthenticatedError("the token is missing or wrong: set OFFLOADD_TOKEN_FILE");
+struct Tokens {
+  static StatusOr<Tokens> Read(const DaemonOptions& options) {
+    const auto read = [](const std::string& path) { return path.empty() ? "" : ReadToken(path); };
+    Tokens tokens;
+    ASSIGN_OR_RETURN(tokens.full, read(options.token_file));
+    ASSIGN_OR_RETURN(tokens.read_only, read(options.read_token_file));
+    if (tokens.full.empty() && (!tokens.read_only.empty() || (options.socket_mode & 077) != 0)) {
+      return Invalid("with --socket-mode or --read-token-file, --listen needs --token-file");
     }
-    return caller;
-  };
-}
+    if (!tokens.full.empty() && tokens.full == tokens.read_only)
+      return Invalid("the two tokens are the same");
+    return tokens;
+  }
 
-class PublicService final : public v1::Offloadd::Service {
+  StatusOr<Caller::Role> RoleOf(
+      const std::multimap<grpc::string_ref, grpc::string_ref>& metadata) const {
+    const auto given = metadata.find("authorization");
+    const auto shows = [&](const std::string& token) {
+      const std::string expected = "Bearer " + token;
+      return !token.empty() && given != metadata.end() && given->second.size() == expected.size() &&
+             CRYPTO_memcmp(given->second.data(), expected.data(), expected.size()) == 0;
+    };
+    if (shows(full)) return Caller::Role::kOperator;
+    if (shows(read_only)) return Caller::Role::kViewer;
+    if (full.empty()) return Caller::Role::kAnonymous;
+    return absl::UnauthenticatedError(
+        "the token is missing or wrong: set OFFLOADD_TOKEN_FILE, or send the header "
+        "'authorization: Bearer TOKEN'");
+  }
+
+  StatusOr<Caller> operator()(const grpc::ServerContext& context) const {
+    ASSIGN_OR_RETURN(const Caller::Role role, RoleOf(context.client_metadata()));
+    return Caller{.role = role, .label = Printable(context.peer())};
+  }
+
+  std::string full, read_only;
+};
+
+// Reflection checks no token itself, and each of its streams holds a thread.
+class ReflectionGate final : public grpc::AuthMetadataProcessor {
  public:
-  PublicService(Registry& registry, Identify identify)
-      : registry_(registry), identify_(std::move(identify)) {}
+  explicit ReflectionGate(Tokens tokens) : tokens_(std::move(tokens)) {}
 
-  grpc::Status GetStatus(grpc::ServerContext* context, const v1::GetStatusRequest* /*request*/,
-                         v1::GetStatusResponse* response) override {
-    return As(*context, [&](const Caller& /*caller*/) {
-      *response = offloadd::GetStatus(registry_);
-      return Status();
-    });
-  }
+  bool IsBlocking() const override { return false; }
 
-  grpc::Status ListJobs(grpc::ServerContext* context, const v1::ListJobsRequest* /*request*/,
-                        v1::ListJobsResponse* response) override {
-    return As(*context, [&](const Caller& caller) {
-      *response = offloadd::ListJobs(registry_, caller);
-      return Status();
-    });
-  }
-
-  grpc::Status InspectJob(grpc::ServerContext* context, const v1::InspectJobRequest* request,
-                          v1::InspectJobResponse* response) override {
-    return As(*context, [&](const Caller& caller) {
-      return offloadd::InspectJob(registry_, caller, *request, *response);
-    });
-  }
-
-  grpc::Status DropJob(grpc::ServerContext* context, const v1::DropJobRequest* request,
-                       v1::DropJobResponse* response) override {
-    return As(*context, [&](const Caller& caller) -> Status {
-      if (!caller.MayTrain())
-        return absl::PermissionDeniedError("this token is only for inspection");
-      ASSIGN_OR_RETURN(const int64_t shards,
-                       registry_.Drop(request->id(), caller, request->force()));
-      response->set_shards(shards);
-      return {};
-    });
+  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* /*context*/,
+                       OutputMetadata* /*consumed*/, OutputMetadata* /*response*/) override {
+    const auto path = metadata.find(":path");
+    const bool gated = path != metadata.end() && path->second.starts_with("/grpc.reflection.");
+    return ToGrpc(gated ? tokens_.RoleOf(metadata).status() : Status());
   }
 
  private:
-  grpc::Status As(const grpc::ServerContext& context,
-                  absl::FunctionRef<Status(const Caller&)> answer) const {
-    const auto caller = identify_(context);
-    return ToGrpc(caller.ok() ? answer(*caller) : caller.status());
-  }
-
-  Registry& registry_;
-  const Identify identify_;
+  const Tokens tokens_;
 };
 
 // wire::Sessions, with its requests as bytes: the session decides whether it can afford to parse
@@ -149,14 +122,18 @@ class SessionService final : public grpc::Service {
 class Front {
  public:
   Front(Registry& registry, const Identify& identify)
-      : public_(registry, identify), sessions_(registry, identify) {}
+      : public_(NewPublicService(registry, identify)),
+        health_(NewHealthService(registry)),
+        sessions_(registry, identify) {}
 
   ~Front() {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
   bool Start(grpc::ServerBuilder& builder) {
-    builder.RegisterService(&public_).RegisterService(&sessions_);
+    builder.RegisterService(public_.get())
+        .RegisterService(health_.get())
+        .RegisterService(&sessions_);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxConnections));
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -176,7 +153,7 @@ class Front {
   }
 
  private:
-  PublicService public_;
+  const std::unique_ptr<grpc::Service> public_, health_;
   SessionService sessions_;
   std::unique_ptr<grpc::Server> server_;
 };
@@ -206,10 +183,13 @@ class RunningServer final : public GrpcServer {
   Status Listen(const DaemonOptions& options) {
     if (!options.listen.empty()) {
       ASSIGN_OR_RETURN(const auto credentials, TcpCredentials(options));
-      ASSIGN_OR_RETURN(const Identify identify, ByToken(options));
+      ASSIGN_OR_RETURN(const Tokens tokens, Tokens::Read(options));
+      if (!options.tls_cert_file.empty()) {
+        credentials->SetAuthMetadataProcessor(std::make_shared<ReflectionGate>(tokens));
+      }
       grpc::ServerBuilder builder;
       builder.AddListeningPort(options.listen, credentials, &port_);
-      if (!tcp_.emplace(registry_, identify).Start(builder)) {
+      if (!tcp_.emplace(registry_, tokens).Start(builder)) {
         return Error(
             absl::StatusCode::kUnavailable, "cannot listen on ", Quoted(options.listen),
             ": the address is in use, or the TLS files are not a PEM certificate and its key");
@@ -262,8 +242,15 @@ class RunningServer final : public GrpcServer {
 
 }  // namespace
 
+Status GrpcServer::Check(const DaemonOptions& options) {
+  if (options.listen.empty()) return {};
+  RETURN_IF_ERROR(TcpCredentials(options).status());
+  return Tokens::Read(options).status();
+}
+
 StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const DaemonOptions& options,
                                                         Registry& registry) {
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   auto server = std::make_unique<RunningServer>(registry);
   RETURN_IF_ERROR(server->Listen(options));
   return server;

@@ -9,6 +9,7 @@ namespace offloadd {
 // Serves inspection and remote sessions, on the socket and on TCP if asked, until destroyed.
 class GrpcServer {
  public:
+  static Status Check(const DaemonOptions& options);
   static StatusOr<std::unique_ptr<GrpcServer>> Start(const DaemonOptions& options,
                                                      Registry& registry);
   virtual ~GrpcServer() = default;

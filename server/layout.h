@@ -22,7 +22,8 @@ struct Tensor {
 struct Segment {
   Extent* extent;
   int64_t tensor;
-  DType dtype;  // Of the slot.
+  DType dtype;     // Of the slot.
+  int64_t offset;  // In the tensor.
   int64_t count;
   int64_t slot_offset;  // Bytes into the extent's exchange buffer.
   int64_t store_offset;

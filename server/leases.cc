@@ -11,19 +11,20 @@ constexpr int64_t kMilestoneBlocks = 64;
 }  // namespace
 
 StatusOr<std::shared_ptr<Leases::Lease>> Leases::Take(std::shared_ptr<const Layout> layout,
-                                                      bool trainers) {
+                                                      Holder holder) {
   const std::lock_guard lock(mutex_);
   int others = 0;
   for (const auto& lease : std::list(leases_)) {
-    if (!lease->trainers_) ++others;
-    if (lease->trainers_ && trainers) EndLocked(*lease, "the trainer began another save");
+    if (lease->holder_ == Holder::kExport) ++others;
+    if (lease->holder_ == Holder::kTrainer && holder == Holder::kTrainer)
+      EndLocked(*lease, "the trainer began another save");
   }
-  if (!trainers && others == kMostReaders) {
+  if (holder == Holder::kExport && others == kMostExports) {
     return Error(absl::StatusCode::kResourceExhausted, "the job already has ", others, " readers");
   }
   auto lease = leases_.emplace_back(std::make_shared<Lease>());
   lease->layout_ = std::move(layout);
-  lease->trainers_ = trainers;
+  lease->holder_ = holder;
   return lease;
 }
 

@@ -12,15 +12,16 @@ namespace offloadd {
 // trails the slowest reader. One that stalls it is failed. Thread-safe.
 class Leases {
  public:
-  // Beside the trainer's own.
-  static constexpr int kMostReaders = 4;
+  // A trainer has one lease at a time, and inspections take turns.
+  enum class Holder { kTrainer, kExport, kInspection };
+  static constexpr int kMostExports = 4;
   static constexpr Seconds kStallPatience{60};
 
   class Lease {
     friend class Leases;
     std::shared_ptr<const Layout> layout_;  // Null once it has ended.
     Status end_;
-    bool trainers_ = false;
+    Holder holder_ = Holder::kExport;
     int64_t blocks_read_ = 0;
     Clock::time_point progress_ = Clock::now();
   };
@@ -29,7 +30,7 @@ class Leases {
   Leases(Pool& pool, Seconds patience) : pool_(pool), patience_(patience) {}
 
   // No change may be running. A trainer's lease ends its earlier one.
-  StatusOr<std::shared_ptr<Lease>> Take(std::shared_ptr<const Layout> layout, bool trainers);
+  StatusOr<std::shared_ptr<Lease>> Take(std::shared_ptr<const Layout> layout, Holder holder);
 
   // Fails if the lease has ended, and what was read since the last call must then be dropped.
   StatusOr<std::shared_ptr<const Layout>> Advance(Lease& lease, int64_t blocks_read);

@@ -36,7 +36,7 @@ void Work::Finish(int64_t index, const Status& status) {
   status_.Update(status);
   finished_[index] = true;
   while (leading_ < count_ && finished_[leading_]) ++leading_;
-  if (leading_ == count_) seconds_ = SecondsSince(start_);
+  if (leading_ == count_) seconds_ = std::max(SecondsSince(start_), 1e-9);
   if (leading_ >= wanted_) {
     wanted_ = INT64_MAX;
     progress_.notify_all();

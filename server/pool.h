@@ -31,6 +31,7 @@ class Work {
   Status AwaitAll() { return Await(count_).status(); }
 
   int64_t count() const { return count_; }
+  bool over() const { return count_ == 0 || seconds_ > 0; }
 
   // From the start until the last task ended; zero before that.
   double seconds() const { return seconds_; }

@@ -20,7 +20,7 @@ StatusOr<int> Reader::OpenWindow() {
 Status Reader::Describe(const wire::Describe& describe, wire::Reply& reply) {
   ASSIGN_OR_RETURN(const auto layout, leases_->Advance(*lease_, 0));
   return DescribeExtent(
-      *layout, describe.extent(), [&](int64_t tensor) { return tensor_steps_[tensor]; }, reply);
+      *layout, describe.extent(), [&](int64_t tensor) { return tensors_[tensor].steps; }, reply);
 }
 
 Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
@@ -60,6 +60,32 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
   position_ = position_of(end);
   reply.set_elements(count);
   return leases_->Advance(*lease_, more ? end : INT64_MAX).status();
+}
+
+Status Reader::Visit(std::span<const int64_t> chunks,
+                     absl::FunctionRef<void(const Chunk&, const Page&)> visit) {
+  ASSIGN_OR_RETURN(const auto held, layout());
+  const size_t blocks_at_once = 16 * static_cast<size_t>(resources_.pool.threads());
+  for (size_t next = 0; next < chunks.size();) {
+    RETURN_IF_ERROR(leases_->Advance(*lease_, held->chunks[chunks[next]].block).status());
+    Sweep sweep;
+    std::vector<size_t> starts;
+    for (; next < chunks.size(); ++next) {
+      const int64_t block = held->chunks[chunks[next]].block;
+      if (!sweep.stops.empty() && sweep.stops.back().block == block) continue;
+      if (sweep.stops.size() == blocks_at_once) break;
+      sweep.stops.push_back({block, Sweep::Use::kRead});
+      starts.push_back(next);
+    }
+    starts.push_back(next);
+    sweep.work = [&](int64_t stop, const Block& /*block*/, const Pages& pages) {
+      for (size_t c = starts[stop]; c < starts[stop + 1]; ++c) {
+        visit(held->chunks[chunks[c]], pages.state);
+      }
+    };
+    RETURN_IF_ERROR(resources_.pool.Start(WorkOf(*held, std::move(sweep)))->AwaitAll());
+  }
+  return leases_->Advance(*lease_, INT64_MAX).status();
 }
 
 }  // namespace offloadd

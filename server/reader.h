@@ -1,22 +1,31 @@
 #ifndef SERVER_READER_H_
 #define SERVER_READER_H_
 
+#include <span>
+
 #include "proto/limits.h"
 #include "server/leases.h"
 
 namespace offloadd {
 
-// A session's side of a lease: it answers Describe and Fetch. One thread at a time.
+// What the last step did to a shard's part of one tensor.
+struct TensorFigures {
+  int64_t steps = 0;
+  double gradient_squares = 0, update_squares = 0;
+  int64_t non_finite_gradients = 0;
+};
+
+// The reading side of a lease. One thread at a time.
 class Reader {
  public:
   static constexpr int64_t kWindowBytes = 3 * kMaxFetchElements * 4;
 
-  // `tensor_steps` are those of the leased step.
+  // `tensors` are those of the leased step.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
-         std::vector<int64_t> tensor_steps, int states, Resources& resources)
+         std::vector<TensorFigures> tensors, int states, Resources& resources)
       : leases_(std::move(leases)),
         lease_(std::move(lease)),
-        tensor_steps_(std::move(tensor_steps)),
+        tensors_(std::move(tensors)),
         states_(states),
         resources_(resources) {}
   ~Reader() { leases_->End(*lease_, "it was over"); }
@@ -27,10 +36,19 @@ class Reader {
   Status Describe(const wire::Describe& describe, wire::Reply& reply);
   Status Fetch(const wire::Fetch& fetch, wire::Reply& reply);
 
+  StatusOr<std::shared_ptr<const Layout>> layout() { return leases_->Advance(*lease_, 0); }
+  const std::vector<TensorFigures>& tensors() const { return tensors_; }
+  int states() const { return states_; }
+
+  // In place of Fetch, and once: shows the state of these chunks, which ascend. `visit` runs on
+  // several threads. Changes are let onto all other blocks as early as their order allows.
+  Status Visit(std::span<const int64_t> chunks,
+               absl::FunctionRef<void(const Chunk& chunk, const Page& state)> visit);
+
  private:
   const std::shared_ptr<Leases> leases_;
   const std::shared_ptr<Leases::Lease> lease_;
-  const std::vector<int64_t> tensor_steps_;
+  const std::vector<TensorFigures> tensors_;
   const int states_;
   Resources& resources_;
   Region window_;

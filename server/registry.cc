@@ -1,6 +1,7 @@
 #include "server/registry.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "proto/log.h"
 
@@ -25,15 +26,6 @@ Status Fenced() { return absl::FailedPreconditionError(kFencedMessage); }
 
 }  // namespace
 
-std::string JobIdText(uint64_t id) { return absl::StrCat(absl::Hex(id, absl::kZeroPad16)); }
-
-std::string LabelOf(const Shard& shard) {
-  const wire::Open& open = shard.identity();
-  return absl::StrCat("job ", JobIdText(open.job_id()),
-                      open.name().empty() ? "" : " " + Quoted(open.name()), " rank ", open.rank(),
-                      " (", Printable(open.program()), ")");
-}
-
 void Registry::Recover() {
   const std::lock_guard lock(mutex_);
   bool any_left = false;
@@ -47,7 +39,8 @@ void Registry::Recover() {
         return true;
       }
       const bool lost = absl::IsDataLoss(shard.status());
-      Log("a shard is ", lost ? "lost: " : "left for the next daemon: ", shard.status().message());
+      Log("error: a shard is ",
+          lost ? "lost: " : "left for the next daemon: ", shard.status().message());
       any_left |= !lost;
       return lost;
     });
@@ -245,8 +238,35 @@ void Registry::Tick() {
 }
 
 void Registry::Stop() {
-  const std::lock_guard lock(mutex_);
-  stopped_ = true;
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = stopping_ = true;
+  }
+  // The unit allows longer than the first. The second is for a trainer that is busy elsewhere.
+  constexpr Seconds kUpdatePatience(240), kTrainerPatience(2), kLastReply(0.05);
+  const Clock::time_point start = Clock::now();
+  Clock::time_point busy_at = start;
+  for (bool waited = false;; waited = true) {
+    bool owed = false;
+    for (const auto& shard : All()) {
+      const int64_t sequence = shard->Summarize().sequence;
+      if (shard->returned() >= sequence || shard->tenancy().client().empty()) continue;
+      owed = true;
+      if (shard->history()->After(sequence - 1).empty()) busy_at = Clock::now();
+    }
+    if (owed || waited) std::this_thread::sleep_for(kLastReply);
+    if (!owed || Clock::now() - busy_at > kTrainerPatience ||
+        Clock::now() - start > kUpdatePatience)
+      break;
+  }
+  drained_ = true;
+  drained_.notify_all();
+}
+
+bool Registry::TakesCommits() const {
+  if (!stopping_) return true;
+  drained_.wait(false);
+  return false;
 }
 
 bool Registry::RetireIfIdle(Seconds first_patience, Seconds patience) {

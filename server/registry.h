@@ -13,9 +13,6 @@ inline constexpr int kMaxShards = 1024;
 inline constexpr char kFencedMessage[] =
     "another trainer has attached to this job, so this one is fenced out";
 
-std::string JobIdText(uint64_t id);
-std::string LabelOf(const Shard& shard);
-
 // Thread-safe. A `session` is a number from NewSession.
 class Registry {
  public:
@@ -53,8 +50,13 @@ class Registry {
   // Frees shards whose time is up, and fails stalled readers. Call it several times a second.
   void Tick();
 
-  // From now on, a session that ends leaves its shard as it is, for the next daemon.
+  // Waits until the steps that were committed are over and their trainers have the weights. From
+  // now on, a session that ends leaves its shard as it is, for the next daemon.
   void Stop();
+  bool stopping() const { return stopping_; }
+
+  // Whether a step may be committed. If not, it first waits until Stop is over.
+  bool TakesCommits() const;
 
   // If there has been no shard for `patience` (or, before the first, for `first_patience`), refuses
   // all later ones and returns true.
@@ -80,6 +82,7 @@ class Registry {
   Clock::time_point idle_since_ = Clock::now();
   bool used_ = false;
   bool stopped_ = false;
+  std::atomic<bool> stopping_ = false, drained_ = false;
 };
 
 }  // namespace offloadd

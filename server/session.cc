@@ -90,7 +90,7 @@ Session::Outcome Session::Handle(const wire::Request& request, wire::Reply& repl
 
 void Session::Refuse(const Status& why, wire::Reply& reply) const {
   if (absl::IsResourceExhausted(why) || absl::IsDataLoss(why)) {
-    Log("refused ", caller_.label, ": ", why.message());
+    Log("warning: refused ", caller_.label, ": ", why.message());
   }
   reply.Clear();
   reply.set_code(why.raw_code());
@@ -133,7 +133,9 @@ Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& r
     case wire::Request::kPrepare:
       return shard.Prepare(request.prepare(), reply);
     case wire::Request::kCommit:
-      return shard.Commit(request.commit(), reply);
+      if (registry_.TakesCommits()) return shard.Commit(request.commit(), reply);
+      outcome = {.reply = false, .last = true};  // The next daemon gets it again.
+      return {};
     case wire::Request::kAwait:
       return shard.Await(request.await(), reply);
     case wire::Request::kGet:

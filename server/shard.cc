@@ -6,9 +6,6 @@
 namespace offloadd {
 namespace {
 
-// A batch of writes as it arrives and as it is parsed, or the window of a save.
-constexpr int64_t kSessionBytes = 2 * kMaxBatchBytes + kMaxPieceBytes;
-
 Status CheckOpen(const wire::Open& open, const Resources& resources) {
   if (open.rank() < 0 || open.rank() >= open.world_size() || open.model_parallel_rank() < 0 ||
       std::ssize(open.program()) > kMaxNameBytes) {
@@ -31,6 +28,15 @@ bool LaidOutAlike(const wire::Add& ours, wire::Add theirs) {
 }
 
 }  // namespace
+
+std::string JobIdText(uint64_t id) { return absl::StrCat(absl::Hex(id, absl::kZeroPad16)); }
+
+std::string LabelOf(const Shard& shard) {
+  const wire::Open& open = shard.identity();
+  return absl::StrCat("job ", JobIdText(open.job_id()),
+                      open.name().empty() ? "" : " " + Quoted(open.name()), " rank ", open.rank(),
+                      " (", Printable(open.program()), ")");
+}
 
 StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t owner,
                                                Resources& resources) {
@@ -93,6 +99,10 @@ Status Shard::OpenRecords() {
   }
   prepares_[record().prepared == record().sequence + 1 ? 1 - now() : now()].Load(prepare_);
   commits_[now()].Load(commit_);
+  wire::Prepare last;
+  prepares_[now()].Load(last);
+  NoteSettings(last);
+  returned_ = record().sequence;
   UpdateSummary();
   return {};
 }
@@ -199,12 +209,7 @@ StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& s
   standing = StandLocked();
   standing.set_has_trainer(!tenancy_.client().empty());
   if (to_trainer) standing.set_extents(std::ssize(layout().extents));
-  std::vector<int64_t> steps;
-  steps.reserve(layout().tensors.size());
-  for (const Tensor& tensor : layout().tensors) steps.push_back(tensor.steps[now()]);
-  ASSIGN_OR_RETURN(auto lease, leases_->Take(layout_, to_trainer));
-  return std::make_unique<Reader>(leases_, std::move(lease), std::move(steps), states(),
-                                  resources_);
+  return NewReader(to_trainer ? Leases::Holder::kTrainer : Leases::Holder::kExport);
 }
 
 void Shard::UpdateSummary() {
@@ -214,7 +219,9 @@ void Shard::UpdateSummary() {
                           .skipped_steps = record().skipped_steps[now()],
                           .grad_norm = commit_.grad_norm(),
                           .has_state = record().sequence > 0 || record().restored != 0,
-                          .admissions = std::ssize(layout().extents) + record().accumulating};
+                          .admissions = std::ssize(layout().extents) + record().accumulating,
+                          .sequence = record().sequence,
+                          .settings = settings_};
   for (const auto& extent : layout().extents) {
     summary.memory_bytes += extent->memory_bytes();
     summary.disk_bytes += extent->disk_bytes();

@@ -3,10 +3,10 @@
 #ifndef SERVER_SHARD_H_
 #define SERVER_SHARD_H_
 
-#include <array>
 #include <mutex>
 #include <span>
 
+#include "server/history.h"
 #include "server/journal.h"
 #include "server/reader.h"
 #include "server/tenancy.h"
@@ -23,13 +23,16 @@ struct ShardSummary {
   double update_seconds = 0;
   bool has_state = false;
   int64_t admissions = 0;  // Of extents and of the sums.
+  int64_t sequence = 0;
+  std::shared_ptr<const wire::Prepare> settings;  // Only groups, loss scale and clipping.
 };
 
-struct TensorSummary {
-  wire::Tensor description;
-  int64_t steps = 0;
-  int64_t elements = 0;
-  std::array<double, 3> sum_squares = {};  // Of master, exp_avg and exp_avg_sq.
+// One whole step of a shard, which stays as it is until it has been read.
+struct Snapshot {
+  ShardSummary summary;
+  std::string damage;        // Why it is not whole after all.
+  bool has_figures = false;  // Else the reader's have only the step counts.
+  std::unique_ptr<Reader> reader;
 };
 
 // Its records say at every instant how far each request has come, so after a kill Recover gives a
@@ -53,8 +56,10 @@ class Shard {
   Leases& leases() { return *leases_; }
   ShardSummary Summarize() const;  // Never waits for work.
   StatusOr<std::unique_ptr<Reader>> Lend(bool to_trainer, wire::Standing& standing);
-  // All tensors; or, if `name` is given, that one with the sums of squares of its state.
-  StatusOr<std::vector<TensorSummary>> Inspect(const std::string& name);
+  StatusOr<Snapshot> Snap();
+  std::timed_mutex& inspection_turn() { return inspection_turn_; }
+  const std::shared_ptr<History>& history() const { return history_; }
+  int64_t returned() const { return returned_; }  // The last step whose weights were all asked for.
 
   // The rest are the trainer's requests, and need this lock.
   std::unique_lock<std::mutex> TakeTurn() { return std::unique_lock(turn_); }
@@ -115,7 +120,14 @@ class Shard {
   Status CheckCommit(const wire::Commit& commit) const;
   void StartUpdate();
   bool IsDue(const Chunk& chunk) const;
-  void Update(const Block& block, int64_t chunk, const Pages& pages) const;
+  double Update(const Block& block, int64_t chunk, const Pages& pages) const;
+  double SumSquaresOf(const Segment& segment) const;
+
+  // shard_figures.cc
+  void NoteSettings(const wire::Prepare& settings);
+  void NoteGradients();
+  void NoteStep();
+  StatusOr<std::unique_ptr<Reader>> NewReader(Leases::Holder holder);
 
   // shard_state.cc
   StatusOr<char*> ExchangeRange(int64_t extent, int64_t offset, int64_t size) const;
@@ -130,19 +142,32 @@ class Shard {
   Tenancy tenancy_;
   std::shared_ptr<Leases> leases_;
   std::mutex turn_;
+  std::timed_mutex inspection_turn_;
+  const std::shared_ptr<History> history_ = std::make_shared<History>();
+  std::atomic<int64_t> returned_ = 0;
 
-  std::mutex mutex_;  // Guards the block below against Inspect and Lend. Workers only read it.
+  std::mutex mutex_;  // Guards the block below against Snap and Lend. Workers only read it.
   JournalEntry prepares_[2], commits_[2];  // By the parity of the sequence number.
   std::shared_ptr<Layout> layout_ = std::make_shared<Layout>();  // Copied if a reader has it.
-  wire::Prepare prepare_;                                        // Only its groups.
+  wire::Prepare prepare_;                                        // Only its settings.
   wire::Commit commit_;
   std::shared_ptr<Work> update_;
   std::vector<int64_t> update_blocks_;
   bool read_ahead_ = false;  // In this step.
 
+  // Of the last step, for inspection. A restart or a load forgets them.
+  std::shared_ptr<const wire::Prepare> settings_;
+  std::vector<double> gradient_squares_;          // By segment.
+  std::vector<std::atomic<int64_t>> non_finite_;  // By segment, in a skipped step.
+  std::vector<double> update_squares_;            // By chunk, each its worker's.
+  int64_t skips_in_a_row_ = 0;
+
   mutable std::mutex summary_mutex_;
   ShardSummary summary_;
 };
+
+std::string JobIdText(uint64_t id);
+std::string LabelOf(const Shard& shard);
 
 }  // namespace offloadd
 

@@ -163,6 +163,8 @@ Status Shard::Restore(const wire::Restore& restore) {
   Publish(shard.overwritten, shard.sequence + 1);
   Publish(shard.prepared, 0);
   commit_.Clear();
+  NoteSettings(restore.settings());
+  gradient_squares_.clear();
   RETURN_IF_ERROR(prepares_[now()].Store(restore.settings(), resources_));
   RETURN_IF_ERROR(commits_[now()].Store(commit_, resources_));
   for (int t = 0; t < restore.tensor_steps_size(); ++t) {
@@ -202,34 +204,6 @@ Status Shard::Restock(const wire::Restock& restock, wire::Reply& reply) {
   *reply.mutable_standing() = StandLocked();
   prepares_[now()].Load(*reply.mutable_standing()->mutable_last());
   return {};
-}
-
-StatusOr<std::vector<TensorSummary>> Shard::Inspect(const std::string& name) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  std::vector<TensorSummary> found;
-  std::vector<int64_t> position(layout().tensors.size(), -1);
-  for (size_t t = 0; t < layout().tensors.size(); ++t) {
-    const Tensor& tensor = layout().tensors[t];
-    if (!name.empty() && name != tensor.description->name()) continue;
-    position[t] = std::ssize(found);
-    found.push_back({*tensor.description, tensor.steps[now()]});
-  }
-  std::vector<Range> ranges;
-  for (int64_t s = 0; s < std::ssize(layout().segments); ++s) {
-    const Segment& segment = layout().segments[s];
-    if (position[segment.tensor] < 0) continue;
-    found[position[segment.tensor]].elements += segment.count;
-    for (int state = 0; state < states() && !name.empty(); ++state) {
-      ranges.push_back({s, wire::STATE_MASTER + state, 0, segment.count});
-    }
-  }
-  std::mutex adding;
-  RETURN_IF_ERROR(Visit(ranges, Sweep::Use::kRead, [&](size_t r, std::span<float> values, int64_t) {
-    const double sum = SumSquares(values.data(), DType::kFloat32, std::ssize(values));
-    const std::lock_guard guard(adding);
-    found[position[layout().segments[ranges[r].segment].tensor]].sum_squares[r % states()] += sum;
-  }));
-  return found;
 }
 
 }  // namespace offloadd

@@ -17,22 +17,24 @@ Status OutOfOrder(const Parts&... parts) {
 }
 
 // Leaves the slot as it is, since the update must be repeated if the copy is never kept.
-void UpdateCopy(const UpdateSettings& settings, const UpdateArrays& whole) {
+double UpdateCopy(const UpdateSettings& settings, const UpdateArrays& whole) {
   constexpr int64_t kStride = 4096;
   alignas(64) char scratch[kStride * 4];
   const int64_t size = SizeOf(whole.slot_dtype);
+  double moved = 0;
   for (int64_t at = 0; at < whole.count; at += kStride) {
     const int64_t count = std::min(kStride, whole.count - at);
     memcpy(scratch, static_cast<char*>(whole.slot) + at * size, count * size);
     UndoRecord undo;
     undo.tiles_begun = 0;
-    ApplyUpdate(settings,
-                {whole.master + at, whole.exp_avg + at,
-                 whole.exp_avg_sq == nullptr ? nullptr : whole.exp_avg_sq + at,
-                 whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
-                 whole.slot_dtype, count},
-                undo);
+    moved += ApplyUpdate(settings,
+                         {whole.master + at, whole.exp_avg + at,
+                          whole.exp_avg_sq == nullptr ? nullptr : whole.exp_avg_sq + at,
+                          whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
+                          whole.slot_dtype, count},
+                         undo);
   }
+  return moved;
 }
 
 }  // namespace
@@ -180,17 +182,20 @@ Status Shard::Prepare(const wire::Prepare& prepare, wire::Reply& reply) {
   RETURN_IF_ERROR(entry.Store(prepare, resources_));
   Publish(record().prepared, prepare.sequence());
   *prepare_.mutable_groups() = prepare.groups();
+  prepare_.set_loss_scale(prepare.loss_scale());
+  prepare_.set_max_grad_norm(prepare.max_grad_norm());
   reply.mutable_sum_squares()->Reserve(static_cast<int>(layout().segments.size()));
-  for (const Segment& segment : layout().segments) {
-    double sum = 0;
-    if (segment.record->state() != SlotState::kFree) {
-      for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
-        sum += layout().chunks[c].record->sum_squares;
-      }
-    }
-    reply.add_sum_squares(sum);
-  }
+  for (const Segment& segment : layout().segments) reply.add_sum_squares(SumSquaresOf(segment));
   return {};
+}
+
+double Shard::SumSquaresOf(const Segment& segment) const {
+  if (segment.record->state() == SlotState::kFree) return 0;
+  double sum = 0;
+  for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
+    sum += layout().chunks[c].record->sum_squares;
+  }
+  return sum;
 }
 
 Status Shard::CheckCommit(const wire::Commit& commit) const {
@@ -230,6 +235,9 @@ Status Shard::Commit(const wire::Commit& commit, wire::Reply& reply) {
     shard.used_extents[after] = std::ssize(layout().extents);
     Publish(shard.sequence, commit.sequence());
     StartUpdate();
+    NoteSettings(prepare_);
+    NoteGradients();
+    NoteStep();
     UpdateSummary();
   }
   reply.set_steps(shard.steps[now()]);
@@ -244,6 +252,7 @@ bool Shard::IsDue(const Chunk& chunk) const {
 void Shard::StartUpdate() {
   Sweep sweep = {.stamp = commit_.sequence()};
   update_blocks_.clear();
+  update_squares_.assign(layout().chunks.size(), 0);
   for (const Chunk& chunk : layout().chunks) {
     if (!IsDue(chunk) || (!update_blocks_.empty() && update_blocks_.back() == chunk.block))
       continue;
@@ -253,7 +262,7 @@ void Shard::StartUpdate() {
   }
   sweep.work = [this](int64_t /*stop*/, const Block& block, const Pages& pages) {
     for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
-      if (IsDue(layout().chunks[c])) Update(block, c, pages);
+      if (IsDue(layout().chunks[c])) update_squares_[c] = Update(block, c, pages);
     }
   };
   // Only now may the weights of a copy take the gradient's place.
@@ -269,7 +278,7 @@ void Shard::StartUpdate() {
   update_ = leases_->StartChange(layout(), std::move(sweep));
 }
 
-void Shard::Update(const Block& block, int64_t index, const Pages& pages) const {
+double Shard::Update(const Block& block, int64_t index, const Pages& pages) const {
   const Chunk& chunk = layout().chunks[index];
   const Segment& segment = layout().segments[chunk.segment];
   const Tensor& tensor = layout().tensors[segment.tensor];
@@ -299,8 +308,10 @@ void Shard::Update(const Block& block, int64_t index, const Pages& pages) const 
       segment.dtype,
       chunk.count};
   if (!pages.state.in_place) return UpdateCopy(settings, arrays);
-  ApplyUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));
+  const double moved =
+      ApplyUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));
   Publish(chunk.record->updated, commit_.sequence());
+  return moved;
 }
 
 Status Shard::Await(const wire::Await& await, wire::Reply& reply) {
@@ -318,6 +329,7 @@ Status Shard::Await(const wire::Await& await, wire::Reply& reply) {
     return {};
   }
   reply.set_update_seconds(update_->seconds());
+  returned_ = record().sequence;
   const std::lock_guard lock(summary_mutex_);
   summary_.update_seconds = update_->seconds();
   return {};

@@ -35,6 +35,11 @@ cc_unit(
         "region.h",
         "store.h",
     ],
+    visibility = [
+        "//client/ctl:__pkg__",
+        "//server:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
         ":files",
         "@sys//:uring",

@@ -30,7 +30,7 @@ StatusOr<UniqueFd> Disk::CreateNamelessFile() const {
 }
 
 StatusOr<UniqueFd> Disk::CreateFile(StoreShape shape) {
-  const int64_t bytes = (shape.blocks() + Depth(shape)) * SlotBytes(shape);
+  const int64_t bytes = FileBytes(shape);
   ASSIGN_OR_RETURN(UniqueFd fd, CreateNamelessFile());
   struct statvfs space = {};
   const bool known = fstatvfs(fd.get(), &space) == 0 && space.f_blocks > 0;

@@ -46,6 +46,9 @@ class Disk {
   StatusOr<UniqueFd> CreateFile(StoreShape shape);
 
   static int64_t BufferBytes(StoreShape shape);
+  static int64_t FileBytes(StoreShape shape) {
+    return shape.blocks() * SlotBytes(shape) + BufferBytes(shape);
+  }
 
   // `places` has an entry for each block, and together with the file it is the store: after a kill
   // at any moment the two can be opened again. `buffers` has BufferBytes(shape), in whole pages.

@@ -26,13 +26,17 @@ StatusOr<Region> Region::Adopt(UniqueFd fd) {
   return region;
 }
 
-Status Region::Populate(int64_t offset, int64_t bytes) const {
-  // Most systems give shared memory huge pages only on this request (Linux 6.1), and only around a
-  // page that exists. Where it is refused, small pages do.
+// Most systems give shared memory huge pages only on this request (Linux 6.1), and only around a
+// page that exists.
+bool Region::Collapse(int64_t offset) const {
   constexpr int kCollapse = 25;
+  madvise(At<char>(offset), 1, MADV_POPULATE_WRITE);
+  return madvise(At<char>(offset), kHugePageBytes, kCollapse) == 0;
+}
+
+Status Region::Populate(int64_t offset, int64_t bytes) const {
   for (int64_t at = offset; at + kHugePageBytes <= offset + bytes; at += kHugePageBytes) {
-    madvise(At<char>(at), 1, MADV_POPULATE_WRITE);
-    if (madvise(At<char>(at), kHugePageBytes, kCollapse) != 0) break;
+    if (!Collapse(at)) break;  // Small pages will do.
   }
   if (madvise(At<char>(offset), bytes, MADV_POPULATE_WRITE) == 0) return {};
   // Linux before 5.14 does not know the advice.

@@ -30,6 +30,9 @@ class Region {
   // stall or a signal in a step. `offset` is a multiple of kHugePageBytes. Thread-safe.
   Status Populate(int64_t offset, int64_t bytes) const;
 
+  // Backs the huge page at `offset` as one, if the system allows.
+  bool Collapse(int64_t offset) const;
+
   template <typename T>
   T* At(int64_t offset) const {
     return reinterpret_cast<T*>(mapping_.data() + offset);

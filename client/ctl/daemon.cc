@@ -35,25 +35,34 @@ StatusOr<DaemonClient> DaemonClient::Find(const std::string& address) {
   return client;
 }
 
-StatusOr<v1::Job> DaemonClient::FindJob(const std::string& word) {
-  ASSIGN_OR_RETURN(const auto list, Ask(&Stub::ListJobs));
-  std::vector<v1::Job> jobs;
-  for (const v1::Job& job : list.jobs()) {
-    if (job.id() == word) return job;
-    if (!word.empty() && job.name() == word) jobs.push_back(job);
+std::unique_ptr<grpc::ClientContext> DaemonClient::Context(Seconds patience) const {
+  auto context = std::make_unique<grpc::ClientContext>();
+  channel_.Authorize(*context);
+  context->set_deadline(std::chrono::system_clock::now() +
+                        duration_cast<std::chrono::milliseconds>(patience));
+  return context;
+}
+
+Status DaemonClient::Explain(const grpc::Status& status) const {
+  const auto code = static_cast<absl::StatusCode>(status.error_code());
+  if (status.error_code() == grpc::UNAVAILABLE) {
+    return Error(code, "no daemon answers at ", address_.ToString(), " (", status.error_message(),
+                 address_.socket.empty() ? "): check its --listen, and OFFLOADD_TLS_CA"
+                                         : "): check that it runs, and its --socket-mode");
   }
-  if (jobs.empty()) {
-    std::ranges::copy_if(list.jobs(), std::back_inserter(jobs),
-                         [&](const v1::Job& job) { return job.id().starts_with(word); });
-  }
-  if (jobs.size() == 1) return jobs[0];
-  if (jobs.empty()) {
-    return Error(absl::StatusCode::kNotFound, "no job matches ", Quoted(word),
-                 ": see offloadctl jobs");
-  }
-  return Invalid(
-      "name one of these jobs: ",
-      absl::StrJoin(jobs, " ", [](std::string* out, const auto& job) { *out += job.id(); }));
+  return Error(code, address_.ToString(), ": ",
+               status.error_code() == grpc::UNIMPLEMENTED
+                   ? "the daemon is too old for this: upgrade it"
+                   : status.error_message());
+}
+
+Status DaemonClient::ReadState(const v1::ReadStateRequest& request,
+                               std::vector<v1::ReadStateResponse>& pieces) const {
+  const auto context = Context(kReadPatience);
+  Stub stub(channel_.channel);
+  const auto stream = stub.ReadState(context.get(), request);
+  for (v1::ReadStateResponse piece; stream->Read(&piece);) pieces.push_back(std::move(piece));
+  return Explain(stream->Finish());
 }
 
 }  // namespace offloadd

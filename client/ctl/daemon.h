@@ -3,9 +3,13 @@
 #define CLIENT_CTL_DAEMON_H_
 
 #include "client/transport/channel.h"
+#include "proto/clock.h"
 #include "proto/offloadd.grpc.pb.h"
 
 namespace offloadd {
+
+// For calls that read state, which may be on NVMe.
+inline constexpr Seconds kReadPatience(1800);
 
 class DaemonClient {
  public:
@@ -19,22 +23,20 @@ class DaemonClient {
   template <typename Request, typename Response>
   StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                       Response*),
-                         const Request& request = {}) {
-    grpc::ClientContext context;
-    channel_.Authorize(context);
-    context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
+                         const Request& request = {}, Seconds patience = Seconds(30)) const {
     Response response;
-    const grpc::Status status = (Stub(channel_.channel).*method)(&context, request, &response);
-    if (status.ok()) return response;
-    return Error(static_cast<absl::StatusCode>(status.error_code()),
-                 status.error_code() == grpc::UNAVAILABLE ? "no daemon answers at " : "",
-                 address_.ToString(), ": ", status.error_message());
+    RETURN_IF_ERROR(
+        Explain((Stub(channel_.channel).*method)(Context(patience).get(), request, &response)));
+    return response;
   }
 
-  // The one job that has `word` for its name or its id, or else at the start of its id.
-  StatusOr<v1::Job> FindJob(const std::string& word);
+  Status ReadState(const v1::ReadStateRequest& request,
+                   std::vector<v1::ReadStateResponse>& pieces) const;
 
  private:
+  std::unique_ptr<grpc::ClientContext> Context(Seconds patience) const;
+  Status Explain(const grpc::Status& status) const;
+
   Address address_;
   Channel channel_;
 };

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <map>
 
-#include "client/ctl/daemon.h"
+#include "client/ctl/fleet.h"
 #include "client/ctl/weights_file.h"
 #include "client/transport/shard_reader.h"
 #include "proto/limits.h"
@@ -12,8 +12,6 @@
 
 namespace offloadd {
 namespace {
-
-constexpr Seconds kTimeout(1800);
 
 StatusOr<std::pair<int, int>> StagesOf(const ExportOptions& options, int count) {
   if (!options.stage) return std::pair(0, count);
@@ -50,7 +48,7 @@ StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file
 struct LiveShard {
   Status Borrow() {
     reader = {};
-    ASSIGN_OR_RETURN(reader, ShardReader::Open(address, which, kTimeout));
+    ASSIGN_OR_RETURN(reader, ShardReader::Open(address, which, kReadPatience));
     return {};
   }
 
@@ -85,20 +83,16 @@ using LiveShards = std::map<std::pair<int, int>, LiveShard>;  // By stage and ra
 
 StatusOr<LiveShards> FindShards(const ExportOptions& options) {
   LiveShards shards;
-  std::string word = options.source;
-  for (const std::string& address : options.addresses) {
-    ASSIGN_OR_RETURN(DaemonClient daemon, DaemonClient::Find(address));
-    ASSIGN_OR_RETURN(const v1::Job job, daemon.FindJob(word));
-    word = job.id();
-    for (const v1::Shard& shard : job.shards()) {
-      if (options.stage.value_or(shard.model_parallel_rank()) != shard.model_parallel_rank())
-        continue;
-      LiveShard& live = shards[{shard.model_parallel_rank(), shard.rank()}];
-      live.address = daemon.address();
-      live.which.set_job_id(strtoull(job.id().c_str(), nullptr, 16));
-      live.which.set_rank(shard.rank());
-      live.which.set_model_parallel_rank(shard.model_parallel_rank());
-    }
+  ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Find(options.addresses));
+  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(options.source));
+  for (const v1::Shard& shard : job.shards()) {
+    if (options.stage.value_or(shard.model_parallel_rank()) != shard.model_parallel_rank())
+      continue;
+    LiveShard& live = shards[{shard.model_parallel_rank(), shard.rank()}];
+    live.address = fleet.DaemonOf(shard).address();
+    live.which.set_job_id(strtoull(job.id().c_str(), nullptr, 16));
+    live.which.set_rank(shard.rank());
+    live.which.set_model_parallel_rank(shard.model_parallel_rank());
   }
   if (shards.empty()) return Invalid("these daemons hold no shard of that stage");
   return shards;

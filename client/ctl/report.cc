@@ -1,136 +1,242 @@
 #include "client/ctl/report.h"
 
-#include <nlohmann/json.hpp>
+#include <set>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/ctl/table.h"
+#include "absl/strings/str_split.h"
+#include "client/ctl/export.h"
+#include "proto/text.h"
 
 namespace offloadd {
 namespace {
 
 using absl::StrCat;
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
-using Json = nlohmann::ordered_json;
-
-Json ToJson(const Message& message);
-
-Json ValueOf(const Message& message, const FieldDescriptor* field) {
-  const auto& get = *message.GetReflection();
-  const bool nested = field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE;
-  if (field->is_repeated()) {
-    Json list = Json::array();
-    for (int i = 0; i < get.FieldSize(message, field); ++i) {
-      list.push_back(nested ? ToJson(get.GetRepeatedMessage(message, field, i))
-                            : Json(get.GetRepeatedInt64(message, field, i)));
-    }
-    return list;
-  }
-  switch (field->cpp_type()) {
-    case FieldDescriptor::CPPTYPE_BOOL:
-      return get.GetBool(message, field);
-    case FieldDescriptor::CPPTYPE_INT32:
-      return get.GetInt32(message, field);
-    case FieldDescriptor::CPPTYPE_INT64:
-      return get.GetInt64(message, field);
-    case FieldDescriptor::CPPTYPE_DOUBLE:
-      return get.GetDouble(message, field);
-    case FieldDescriptor::CPPTYPE_STRING:
-      return get.GetString(message, field);
-    default:
-      return nested && get.HasField(message, field) ? ToJson(get.GetMessage(message, field))
-                                                    : Json();
-  }
-}
-
-// Protobuf's own JSON would put every int64 in quotes.
-Json ToJson(const Message& message) {
-  Json object = Json::object();
-  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
-    const FieldDescriptor* field = message.GetDescriptor()->field(i);
-    object[field->name()] = ValueOf(message, field);
-  }
-  return object;
-}
-
-Table JobHeader() {
-  return {{"JOB", "NAME", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "NVME", "STEPS",
-           "SKIPPED", "GRAD NORM", "UPDATE"}};
-}
 
 std::string ModelRank(int rank) { return rank == 0 ? "" : StrCat(" (model ", rank, ")"); }
 
-void AddRows(const v1::Job& job, Table& table) {
-  for (const v1::Shard& s : job.shards()) {
-    table.push_back({job.id(), job.name().empty() ? "-" : job.name(), job.program(),
-                     s.client().empty() ? "none" : s.client(),
-                     StrCat(s.rank(), "/", job.world_size(), ModelRank(s.model_parallel_rank())),
-                     StrCat(s.parameters()), FormatBytes(s.memory_bytes()),
-                     s.nvme_bytes() == 0 ? "-" : FormatBytes(s.nvme_bytes()), StrCat(s.steps()),
-                     StrCat(s.skipped_steps()), absl::StrFormat("%.4g", s.grad_norm()),
-                     absl::StrFormat("%.1f ms", s.update_seconds() * 1e3)});
+Table StatusTable(const v1::GetStatusResponse& s) {
+  return {
+      {"offloadd", StrCat(s.version(), ", pid ", s.pid())},
+      {"threads", StrCat(s.threads(), " (", s.simd(), ")")},
+      {"memory", StrCat(FormatBytes(s.memory_used_bytes()), " used, ",
+                        FormatBytes(s.memory_available_bytes()), " available ", s.memory_bound())},
+      {"nvme", s.nvme_dir().empty() ? "none"
+                                    : StrCat(s.nvme_dir(), ", ",
+                                             FormatBytes(s.nvme_available_bytes()), " available")},
+      {"restart", s.supervised() ? "keeps jobs, through systemd" : "ends all jobs"},
+      {"jobs", StrCat(s.jobs())}};
+}
+
+std::string JobsText(const Fleet& fleet, const std::vector<v1::Job>& jobs) {
+  const bool several = fleet.daemons().size() > 1;
+  Table table = {{"JOB", "NAME", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "NVME",
+                  "STEPS", "SKIPPED", "GRAD NORM", "UPDATE", several ? "DAEMON" : ""}};
+  for (const v1::Job& job : jobs) {
+    for (const v1::Shard& s : job.shards()) {
+      table.push_back(
+          {job.id(), job.name().empty() ? "-" : job.name(), job.program(),
+           s.client().empty() ? "none" : s.client(), RankText(job, s), StrCat(s.parameters()),
+           FormatBytes(s.memory_bytes()), s.nvme_bytes() == 0 ? "-" : FormatBytes(s.nvme_bytes()),
+           StrCat(s.steps()), StrCat(s.skipped_steps()), Rounded(s.grad_norm()),
+           absl::StrFormat("%.1f ms", s.update_seconds() * 1e3), several ? s.address() : ""});
+    }
   }
+  return jobs.empty() ? "no jobs\n" : Aligned(table);
+}
+
+std::string SettingsText(const v1::InspectJobResponse& answer) {
+  const v1::Job& job = answer.job();
+  std::string text = StrCat("step ", answer.step(), " of ", Printable(job.optimizer()),
+                            ", storage ", Printable(job.storage()));
+  if (job.groups().empty()) return text + "\n";
+  absl::StrAppend(&text, ", loss scale ", job.loss_scale(), ", max_grad_norm ",
+                  job.max_grad_norm() > 0 ? Rounded(job.max_grad_norm()) : "none", "\n");
+  if (const std::string skip = LastSkipText(job); !skip.empty()) text += skip + "\n";
+  Table table = {{"GROUP", "LR", "BETAS", "EPS", "WEIGHT DECAY"}};
+  for (const v1::GroupSettings& g : job.groups()) {
+    table.push_back({StrCat(table.size() - 1), Rounded(g.lr()), StrCat(g.beta1(), ", ", g.beta2()),
+                     Rounded(g.eps()),
+                     StrCat(g.weight_decay(),
+                            g.weight_decay() != 0 && !g.decoupled_weight_decay() ? " (L2)" : "")});
+  }
+  return text + "\n" + Aligned(table);
+}
+
+std::string NonFiniteText(const v1::TensorInfo& t) {
+  std::vector<std::string> parts;
+  for (const auto& [name, count] : {std::pair("gradient", t.non_finite_gradients()),
+                                    {"master", t.non_finite().master()},
+                                    {"exp_avg", t.non_finite().exp_avg()},
+                                    {"exp_avg_sq", t.non_finite().exp_avg_sq()}}) {
+    if (count > 0) parts.push_back(StrCat(count, " in ", name));
+  }
+  return parts.empty() ? "-" : absl::StrJoin(parts, ", ");
+}
+
+std::string TensorsText(const v1::InspectJobResponse& answer) {
+  const bool norms = !answer.tensors().empty() && answer.tensors(0).has_norms();
+  Table table = {
+      {"TENSOR", "SHAPE", "DTYPE", "GROUP", "STEPS", "ELEMENTS HERE", "|GRADIENT|", "|UPDATE|"}};
+  if (norms) table[0].insert(table[0].end(), {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"});
+  table[0].emplace_back("NOT FINITE");
+  Table spreads = {{"TENSOR", "STATE", "ZEROS", "FROM", "SPREAD BY POWERS OF 2", "TO"}};
+  for (const v1::TensorInfo& t : answer.tensors()) {
+    const std::string name = t.name() + ModelRank(t.model_parallel_rank());
+    table.push_back({name, StrCat("[", absl::StrJoin(t.shape(), ", "), "]"), t.dtype(),
+                     StrCat(t.group()), StrCat(t.steps()), StrCat(t.elements_here()),
+                     t.has_gradient_norm() ? Rounded(t.gradient_norm()) : "-",
+                     t.has_update_norm() ? Rounded(t.update_norm()) : "-"});
+    for (const double norm : {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()}) {
+      if (norms) table.back().push_back(Rounded(norm));
+    }
+    table.back().push_back(NonFiniteText(t));
+    for (const v1::Histogram& h : t.histograms()) {
+      const auto edge = [&](int bin) {
+        return h.counts().empty()
+                   ? "-"
+                   : absl::StrFormat("%.2g", std::ldexp(1, h.first_exponent() + bin));
+      };
+      spreads.push_back({name, h.state(), StrCat(h.zeros()), edge(0),
+                         Sparkline({h.counts().begin(), h.counts().end()}, true),
+                         edge(h.counts_size())});
+    }
+  }
+  return Aligned(table) + (spreads.size() > 1 ? "\n" + Aligned(spreads) : "");
+}
+
+StatusOr<Output> ReportSlice(const Fleet& fleet, const v1::Job& job, const Command& command) {
+  std::vector<std::string> parts = absl::StrSplit(command.Text("slice"), ':');
+  const bool too_many = parts.size() > 3;
+  parts.resize(3);
+  int64_t begin = 0, end = 0;
+  if (too_many || !IsUtf8(parts[0]) ||
+      (!parts[1].empty() && (!absl::SimpleAtoi(parts[1], &begin) || begin < 0)) ||
+      (!parts[2].empty() && (!absl::SimpleAtoi(parts[2], &end) || end <= begin))) {
+    return Invalid("--slice: ", Quoted(command.Text("slice")),
+                   " is not STATE:BEGIN:END, such as exp_avg:0:10");
+  }
+  if (command.words.size() != 2) return Invalid("--slice needs a job and one tensor's name");
+  v1::ReadStateRequest request;
+  request.set_tensor(command.words[1]);
+  request.add_states(parts[0]);
+  request.set_offset(begin);
+  request.set_count(parts[2].empty() ? 0 : end - begin);
+  ASSIGN_OR_RETURN(const int stage, command.Number("stage", 0, 0));
+  request.set_model_parallel_rank(stage);
+  ASSIGN_OR_RETURN(const auto pieces, fleet.ReadState(job, request));
+  Output output = {.json = {{"pieces", OrderedJson::array()}}};
+  output.text = pieces.empty() ? "these daemons hold none of that slice\n"
+                               : StrCat("step ", pieces[0].step(), "\n");
+  for (const v1::ReadStateResponse& piece : pieces) {
+    if (command.Has("json")) output.json["pieces"].push_back(ToJson(piece));
+    for (int i = 0; !command.Has("json") && i < piece.values_size(); ++i) {
+      absl::StrAppendFormat(&output.text, "%d\t%.9g\n", piece.offset() + i, piece.values(i));
+    }
+  }
+  return output;
 }
 
 }  // namespace
 
-void Print(const v1::GetStatusResponse& s) {
-  Print(
-      {{"offloadd", StrCat(s.version(), ", pid ", s.pid())},
-       {"threads", StrCat(s.threads(), " (", s.simd(), ")")},
-       {"memory", StrCat(FormatBytes(s.memory_used_bytes()), " used, ",
-                         FormatBytes(s.memory_available_bytes()), " available ", s.memory_bound())},
-       {"nvme", s.nvme_dir().empty() ? "none" : s.nvme_dir()},
-       {"restart", s.supervised() ? "keeps jobs, through systemd" : "ends all jobs"},
-       {"jobs", StrCat(s.jobs())}});
+std::string RankText(const v1::Job& job, const v1::Shard& shard) {
+  return StrCat(shard.rank(), "/", job.world_size(), ModelRank(shard.model_parallel_rank()));
 }
 
-void Print(const v1::ListJobsResponse& list) {
-  Table table = JobHeader();
-  for (const v1::Job& job : list.jobs()) AddRows(job, table);
-  Print(list.jobs().empty() ? Table{{"no jobs"}} : table);
-}
-
-void Print(const v1::InspectJobResponse& job) {
-  Table table = JobHeader();
-  AddRows(job.job(), table);
-  Print(table);
-  std::cout << "\n";
-  table = {{"TENSOR", "SHAPE", "DTYPE", "GROUP", "STEPS", "ELEMENTS HERE"}};
-  for (const v1::TensorInfo& t : job.tensors()) {
-    table.push_back({t.name() + ModelRank(t.model_parallel_rank()),
-                     StrCat("[", absl::StrJoin(t.shape(), ", "), "]"), t.dtype(), StrCat(t.group()),
-                     StrCat(t.steps()), StrCat(t.elements_here())});
-    if (!t.has_norms()) continue;
-    if (table.size() == 2)
-      table[0].insert(table[0].end(), {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"});
-    for (const double norm : {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()}) {
-      table.back().push_back(StrCat(norm));
+std::string LastSkipText(const v1::Job& job) {
+  v1::StepEvent last;
+  for (const v1::Shard& shard : job.shards()) {
+    if (shard.last_skipped().sequence() > last.sequence()) last = shard.last_skipped();
+  }
+  if (last.sequence() == 0) return "";
+  std::vector<std::string> names;
+  bool more = false;
+  for (const v1::Shard& shard : job.shards()) {
+    const v1::StepEvent& event = shard.last_skipped();
+    if (event.sequence() != last.sequence()) continue;
+    more |= event.overflowed_tensors() > event.overflowed_size();
+    for (const std::string& name : event.overflowed()) {
+      if (std::ranges::count(names, Quoted(name)) == 0) names.push_back(Quoted(name));
     }
   }
-  Print(table);
+  const std::string start = StrCat("the step after ", last.step(), " was skipped: ");
+  if (names.empty())
+    return start + "the overflow was on another daemon, or reported by the trainer";
+  return StrCat(start, absl::StrJoin(names, ", "), more ? " and more" : "", " overflowed");
 }
 
-void Print(const v1::DropJobResponse& dropped) {
-  std::cout << "freed " << dropped.shards() << (dropped.shards() == 1 ? " shard\n" : " shards\n");
+Output ReportStatus(const Fleet& fleet) {
+  const auto statuses = fleet.Statuses(Seconds(30));
+  Output output;
+  for (size_t d = 0; d < statuses.size(); ++d) {
+    const auto& status = statuses[d];
+    output.status.Update(status.status());
+    if (statuses.size() == 1)
+      return status.ok() ? Output{Aligned(StatusTable(*status)), ToJson(*status)} : output;
+    const std::string address = fleet.daemons()[d].address().ToString();
+    Table table = status.ok() ? StatusTable(*status) : Table{{"offloadd", "does not answer"}};
+    table.insert(table.begin(), {"address", address});
+    output.text += (d == 0 ? "" : "\n") + Aligned(table);
+    OrderedJson json = status.ok() ? ToJson(*status)
+                                   : OrderedJson{{"error", std::string(status.status().message())}};
+    json["address"] = address;
+    output.json["daemons"].push_back(json);
+  }
+  return output;
 }
 
-void Print(const Exported& e) {
-  std::cout << "wrote " << e.tensors << " trainable tensors of the "
-            << (e.live ? "live job" : "checkpoint") << " at step " << e.step << " to "
-            << Printable(e.path) << " (" << FormatBytes(e.bytes) << ")\n";
+Output ReportJobs(const Fleet& fleet) {
+  Status failure;
+  const v1::ListJobsResponse list = fleet.ListJobs(0, Seconds(30), failure);
+  if (!failure.ok() && list.jobs().empty()) return {.status = failure};
+  return {JobsText(fleet, {list.jobs().begin(), list.jobs().end()}), ToJson(list), failure};
 }
 
-void PrintJson(const Exported& e) {
-  const Json json = {{"path", e.path},
-                     {"live", e.live},
-                     {"step", e.step},
-                     {"tensors", e.tensors},
-                     {"bytes", e.bytes}};
-  std::cout << json.dump(2, ' ', true, Json::error_handler_t::replace) << "\n";
+StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
+  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words.empty() ? "" : command.words[0]));
+  v1::InspectJobRequest request;
+  for (size_t i = 1; i < command.words.size(); ++i) {
+    if (!IsUtf8(command.words[i])) return Invalid("a tensor's name is UTF-8");
+    if (!command.words[i].empty()) request.add_patterns(command.words[i]);
+  }
+  if (command.Has("slice")) return ReportSlice(fleet, job, command);
+  // Older daemons know only this form.
+  if (request.patterns_size() == 1 &&
+      request.patterns(0).find_first_of("*?[") == std::string::npos) {
+    request.set_tensor(request.patterns(0));
+    request.clear_patterns();
+  }
+  request.set_histograms(command.Has("histogram"));
+  ASSIGN_OR_RETURN(const auto answer, fleet.Inspect(job, request));
+  return Output{StrCat(JobsText(fleet, {answer.job()}), "\n", SettingsText(answer), "\n",
+                       TensorsText(answer)),
+                ToJson(answer)};
 }
 
-void PrintJson(const Message& message) { std::cout << ToJson(message).dump(2, ' ', true) << "\n"; }
+StatusOr<Output> ReportDrop(const Fleet& fleet, const Command& command) {
+  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words[0]));
+  ASSIGN_OR_RETURN(const auto dropped, fleet.Drop(job, command.Has("force")));
+  return Output{
+      StrCat("freed ", dropped.shards(), dropped.shards() == 1 ? " shard\n" : " shards\n"),
+      ToJson(dropped)};
+}
+
+StatusOr<Output> ReportExport(const Command& command) {
+  ExportOptions options = {command.words[0], command.words[1], command.addresses};
+  ASSIGN_OR_RETURN(options.dtype, command.Dtype());
+  if (command.Has("stage")) {
+    ASSIGN_OR_RETURN(options.stage, command.Number("stage", 0, 0));
+  }
+  ASSIGN_OR_RETURN(const Exported e, Export(options));
+  return Output{
+      StrCat("wrote ", e.tensors, " trainable tensors of the ", e.live ? "live job" : "checkpoint",
+             " at step ", e.step, " to ", Printable(e.path), " (", FormatBytes(e.bytes), ")\n"),
+      {{"path", e.path},
+       {"live", e.live},
+       {"step", e.step},
+       {"tensors", e.tensors},
+       {"bytes", e.bytes}}};
+}
 
 }  // namespace offloadd

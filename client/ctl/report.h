@@ -1,21 +1,23 @@
-// Prints the daemon's answers, for people or as JSON.
+// The commands that ask daemons once.
 #ifndef CLIENT_CTL_REPORT_H_
 #define CLIENT_CTL_REPORT_H_
 
-#include "client/ctl/export.h"
-#include "proto/offloadd.pb.h"
+#include "client/ctl/command.h"
+#include "client/ctl/fleet.h"
+#include "client/ctl/output.h"
 
 namespace offloadd {
 
-void Print(const v1::GetStatusResponse& status);
-void Print(const v1::ListJobsResponse& list);
-void Print(const v1::InspectJobResponse& job);
-void Print(const v1::DropJobResponse& dropped);
-void Print(const Exported& exported);
+Output ReportStatus(const Fleet& fleet);
+Output ReportJobs(const Fleet& fleet);
+StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command);
+StatusOr<Output> ReportDrop(const Fleet& fleet, const Command& command);
+StatusOr<Output> ReportExport(const Command& command);
 
-// With the .proto file's field names, every scalar field present, and null for what is not finite.
-void PrintJson(const google::protobuf::Message& message);
-void PrintJson(const Exported& exported);
+std::string RankText(const v1::Job& job, const v1::Shard& shard);
+
+// A sentence about the job's last skipped step, or nothing.
+std::string LastSkipText(const v1::Job& job);
 
 }  // namespace offloadd
 

@@ -24,8 +24,11 @@ std::string DaemonProgram() {
   Dl_info library = {};
   dladdr(reinterpret_cast<void*>(&DaemonProgram), &library);
   std::error_code ignored;
-  const auto folder = std::filesystem::canonical(library.dli_fname, ignored).parent_path();
-  for (const char* relative : {"offloadd", "../bin/offloadd", "../server/offloadd"}) {
+  const bool linked_in = library.dli_fname == std::string_view(program_invocation_name);
+  const char* self = linked_in ? "/proc/self/exe" : library.dli_fname;
+  const auto folder = std::filesystem::canonical(self, ignored).parent_path();
+  for (const char* relative :
+       {"offloadd", "../bin/offloadd", "../server/offloadd", "../../server/offloadd"}) {
     const auto path = folder / relative;
     if (!folder.empty() && std::filesystem::is_regular_file(path, ignored)) return path;
   }

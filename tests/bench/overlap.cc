@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "offload_cpp.h"
-#include "server/host.h"
+#include "proto/host.h"
 #include "tests/bench/common.h"
 #include "tests/test_daemon.h"
 

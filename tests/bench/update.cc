@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "server/host.h"
+#include "proto/host.h"
 #include "server/resources.h"
 #include "tests/bench/bare_shard.h"
 #include "tests/test_daemon.h"

@@ -4,12 +4,41 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import tempfile
 import time
+import urllib.request
 from pathlib import Path
 
 from offloadd._commands import NATIVE
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(*command, **options):
+    result = subprocess.run(command, text=True, capture_output=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def fetch(address):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return direct.open(f"http://{address}", timeout=30).read().decode()
+
+
+def make_certificate(folder):
+    """Returns it and its key, for 127.0.0.1."""
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    )
+    output_of(*make.split(), "-out", folder / "cert.pem", "-keyout", folder / "key.pem")
+    return folder / "cert.pem", folder / "key.pem"
 
 
 def wait_until(condition, seconds=30):
@@ -40,6 +69,8 @@ class Daemon:
         assert self.process.poll() is None, self.log
         port = re.search(r"and port (\d+)", self.log)
         self.tcp = port and f"127.0.0.1:{port[1]}"
+        port = re.search(r"metrics are on port (\d+)", self.log)
+        self.metrics = port and f"127.0.0.1:{port[1]}"
 
     @property
     def log(self):

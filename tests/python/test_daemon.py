@@ -12,7 +12,7 @@ from pathlib import Path
 import offloadd
 import pytest
 import torch
-from daemons import NATIVE, Daemon, run, wait_until
+from daemons import NATIVE, Daemon, make_certificate, run, wait_until
 from reference import Reference, parameters, randomize_grads
 
 TRAINER = """
@@ -191,11 +191,7 @@ def test_noise_on_the_socket_ends_only_that_connection(daemon, noise):
 
 
 def test_tls_and_the_token(tmp_path, monkeypatch):
-    cert, key, token, wrong = (tmp_path / name for name in ("cert", "key", "token", "wrong"))
-    make = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    (cert, key), token, wrong = make_certificate(tmp_path), tmp_path / "token", tmp_path / "wrong"
     token.write_bytes(b"0123456789abcdef\r\n")
     wrong.write_text("0123456789abcdeX")
     params = parameters((600_000,))

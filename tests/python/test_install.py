@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -11,15 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from daemons import wait_until
-
-ROOT = Path(__file__).parents[2]
-
-
-def output_of(*command, **options):
-    result = subprocess.run(command, text=True, capture_output=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+from daemons import ROOT, output_of, wait_until
 
 
 @pytest.mark.timeout(900)

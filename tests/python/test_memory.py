@@ -44,6 +44,9 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
         assert bound - 0.5 < peaks[-1] / PARAMETERS <= bound
         assert peaks[-1] - peaks[0] < 1 << 20
         assert daemon.ask("status")["memory_used_bytes"] == pytest.approx(peaks[-1], rel=0.02)
+        planned = daemon.ask("plan", "128M", *["--accumulate"] * (passes - 1))["ram_bytes"]
+        record_property("plan_over_peak", planned / peaks[-1])
+        assert planned == pytest.approx(peaks[-1], rel=0.05)
         private = own_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
         record_property("trainer_bytes", private)
         assert private < 4 * BUCKET + (96 << 20) < 2 * PARAMETERS

@@ -1,6 +1,7 @@
-#include "server/host.h"
+#include "proto/host.h"
 
-#include <tbb/info.h>
+#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -75,8 +76,24 @@ Headroom MemoryHeadroom(const std::string& root) {
   return least;
 }
 
+std::vector<int> AllowedCpus() {
+  cpu_set_t sets[8] = {};
+  sched_getaffinity(getpid(), sizeof sets, sets);
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < 8 * CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof sets, sets)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+int64_t FreeBytesIn(const std::string& folder) {
+  std::error_code failure;
+  const auto space = std::filesystem::space(folder, failure);
+  return failure ? 0 : static_cast<int64_t>(space.available);
+}
+
 int UsableCpus(const std::string& root) {
-  int64_t cpus = tbb::info::default_concurrency();
+  int64_t cpus = std::max<int64_t>(std::ssize(AllowedCpus()), 1);
   for (const std::string& folder : CgroupFolders(root, "cpu")) {
     std::istringstream text(Contents(folder + "cpu.max") + Contents(folder + "cpu.cfs_quota_us") +
                             Contents(folder + "cpu.cfs_period_us"));

@@ -1,9 +1,10 @@
 // What the machine and this process's cgroups (v1 or v2) allow.
-#ifndef SERVER_HOST_H_
-#define SERVER_HOST_H_
+#ifndef PROTO_HOST_H_
+#define PROTO_HOST_H_
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace offloadd {
 
@@ -15,9 +16,15 @@ struct Headroom {
 // `root` is the folder that holds proc and sys: empty, but in tests.
 Headroom MemoryHeadroom(const std::string& root);
 
+// Zero if there is no such folder.
+int64_t FreeBytesIn(const std::string& folder);
+
+// Those in the process's affinity mask, ascending.
+std::vector<int> AllowedCpus();
+
 // The CPUs in the affinity mask, or the cgroup quota rounded up if that is less.
 int UsableCpus(const std::string& root);
 
 }  // namespace offloadd
 
-#endif  // SERVER_HOST_H_
+#endif  // PROTO_HOST_H_

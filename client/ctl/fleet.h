@@ -1,0 +1,40 @@
+#ifndef CLIENT_CTL_FLEET_H_
+#define CLIENT_CTL_FLEET_H_
+
+#include "client/ctl/daemon.h"
+
+namespace offloadd {
+
+// The daemons that a command names, as if they were one.
+class Fleet {
+ public:
+  static StatusOr<Fleet> Find(const std::vector<std::string>& addresses);
+
+  const std::vector<DaemonClient>& daemons() const { return daemons_; }
+  const DaemonClient& DaemonOf(const v1::Shard& shard) const;  // One that this has listed.
+
+  // These two go on past a daemon that does not answer.
+  std::vector<StatusOr<v1::GetStatusResponse>> Statuses(Seconds patience) const;
+  v1::ListJobsResponse ListJobs(int recent_steps, Seconds patience, Status& failure) const;
+
+  // The one job that has `word` for its name or its id, or else at the start of its id.
+  StatusOr<v1::Job> FindJob(const std::string& word) const;
+
+  // These go to the daemons that hold a shard of `job`, and repeat until all are at one step.
+  StatusOr<v1::InspectJobResponse> Inspect(const v1::Job& job, v1::InspectJobRequest request) const;
+  StatusOr<std::vector<v1::ReadStateResponse>> ReadState(const v1::Job& job,
+                                                         v1::ReadStateRequest request) const;
+
+  StatusOr<v1::DropJobResponse> Drop(const v1::Job& job, bool force) const;
+
+ private:
+  std::vector<DaemonClient> Holding(const v1::Job& job, std::optional<int> stage = {}) const;
+
+  std::vector<DaemonClient> daemons_;
+};
+
+bool IsNamedBy(const v1::Job& job, const std::string& word);
+
+}  // namespace offloadd
+
+#endif  // CLIENT_CTL_FLEET_H_

@@ -1,0 +1,168 @@
+#include "client/ctl/sizing.h"
+
+#include "client/ctl/daemon.h"
+#include "client/ctl/model_size.h"
+#include "proto/host.h"
+#include "proto/limits.h"
+#include "proto/text.h"
+#include "storage/disk.h"
+
+namespace offloadd {
+namespace {
+
+// The daemon's resident size with one small job, and what it keeps for each tensor. Measured.
+constexpr int64_t kIdleDaemonBytes = 22 << 20, kBytesForATensor = 2048;
+
+enum class Keeping { kRam, kNvme, kAuto };
+
+struct Setup {
+  ModelSize model;
+  int64_t trainable = 0, element = 2, states = 3;
+  int64_t ranks = 1, nodes = 1;
+  bool accumulate = false, sharded = false;
+  Keeping storage = Keeping::kRam;
+};
+
+// Of one node, but the GPU's, which is of each. What is there is negative if it is not known.
+struct Amounts {
+  int64_t ram = 0, nvme = 0, gpu = 0;
+};
+
+StatusOr<Setup> SetupOf(const Command& command) {
+  Setup setup = {.accumulate = command.Has("accumulate"), .sharded = command.Has("sharded")};
+  ASSIGN_OR_RETURN(setup.model, ModelSize::Of(command.words[0]));
+  ASSIGN_OR_RETURN(const ModelSize trained, command.Has("trainable")
+                                                ? ModelSize::OfCount(command.Text("trainable"))
+                                                : setup.model);
+  if (trained.parameters > setup.model.parameters)
+    return Invalid("--trainable is more than the model has");
+  setup.trainable = trained.parameters;
+  ASSIGN_OR_RETURN(const auto dtype, command.Dtype());
+  setup.element = SizeOf(dtype.value_or(DType::kBFloat16));
+  ASSIGN_OR_RETURN(const int optimizer,
+                   command.Choice("optimizer", {"adam", "adamw", "sgd", "adagrad", "lion"}));
+  setup.states = optimizer < 2 ? 3 : 2;
+  ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
+  setup.storage = static_cast<Keeping>(storage);
+  ASSIGN_OR_RETURN(setup.ranks, command.Number("ranks", 1, 1));
+  ASSIGN_OR_RETURN(setup.nodes, command.Number("nodes", 1, 1));
+  return setup;
+}
+
+StatusOr<Amounts> WhatThereIs(const Command& command, std::string& bound) {
+  const Headroom host = MemoryHeadroom("");
+  Amounts there = {host.bytes - host.bytes / 256 - kDaemonOwnBytes, -1, -1};
+  bound = host.bound;
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(command.addresses.back()));
+  // The library would start one of its own, with the job's NVMe folder.
+  const auto daemon =
+      address.on_demand ? absl::NotFoundError("") : DaemonClient::Find(address.ToString());
+  const auto status = daemon.ok() ? daemon->Ask(&DaemonClient::Stub::GetStatus) : daemon.status();
+  if (status.ok()) {
+    there = {status->memory_available_bytes(), status->nvme_available_bytes(), -1};
+    bound = "to the daemon, " + status->memory_bound();
+  } else if (!address.on_demand && !command.Has("memory")) {
+    return status.status();
+  }
+  if (command.Has("memory")) {
+    ASSIGN_OR_RETURN(const int64_t bytes, command.Bytes("memory"));
+    there.ram = std::max<int64_t>(bytes - bytes / 256 - kDaemonOwnBytes, 0);
+    bound = "of --memory";
+  }
+  const std::string folder = command.Has("nvme-dir") || status.ok() ? command.Text("nvme-dir")
+                                                                    : Variable("OFFLOADD_NVME_DIR");
+  if (!folder.empty() && (there.nvme = FreeBytesIn(folder)) == 0) {
+    return Invalid("the NVMe folder ", Quoted(folder), " does not exist, or is full");
+  }
+  if (command.Has("gpu-memory")) {
+    ASSIGN_OR_RETURN(there.gpu, command.Bytes("gpu-memory"));
+  }
+  return there;
+}
+
+// Less the daemon's own. It follows the daemon's admission, and a test compares the two.
+Amounts NeedsOf(const Setup& s, int64_t ram_there) {
+  const int64_t world = s.ranks * s.nodes;
+  const int64_t each = RoundUp(s.trainable, world * StoreShape::kAlignment) / world;
+  int64_t ram = each * s.element + each / 80 + s.model.tensors * kBytesForATensor, nvme = 0;
+  for (const int64_t planes : {int64_t{s.accumulate ? 1 : 0}, s.states}) {
+    if (planes == 0) continue;
+    const StoreShape shape = {planes, each};
+    const int64_t room = ram_there / 5 * 4 / s.ranks - (16 << 20) - ram;
+    int64_t blocks = s.storage == Keeping::kNvme ? 0 : shape.blocks();
+    if (s.storage == Keeping::kAuto && shape.bytes() > std::max(room, Disk::BufferBytes(shape))) {
+      blocks = std::max<int64_t>(room - Disk::BufferBytes(shape), 0) /
+               (planes * 4 * StoreShape::kBlockElements);
+    }
+    const Split split = {shape, blocks};
+    ram += RamBytes(split.ram()) + Disk::BufferBytes(split.disk());
+    nvme += Disk::FileBytes(split.disk());
+  }
+  const int64_t weights = s.model.parameters / (s.sharded ? world : 1);
+  const int64_t buckets =
+      4 * std::min<int64_t>(s.sharded ? each : s.trainable, kDefaultBucketElements);
+  return {ram * s.ranks, nvme * s.ranks,
+          (weights + buckets + std::min(s.model.largest, s.trainable)) * s.element};
+}
+
+bool RamFits(const Setup& setup, const Amounts& there) {
+  return NeedsOf(setup, there.ram).ram + setup.ranks * kSessionBytes <= there.ram;
+}
+
+std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& there) {
+  Setup other = setup;
+  other.storage = Keeping::kAuto;
+  if (!RamFits(setup, there) && RamFits(other, there)) {
+    return absl::StrCat("RAM is short. With storage \"auto\" it fits, given ",
+                        FormatBytes(NeedsOf(other, there.ram).nvme), " of NVMe");
+  }
+  if (!RamFits(setup, there))
+    return "RAM is short even with NVMe: use more nodes, or train fewer parameters";
+  if (there.nvme >= 0 && needs.nvme > there.nvme)
+    return "NVMe is short: give the daemon an --nvme-dir with room";
+  if (there.gpu >= 0 && needs.gpu > there.gpu) {
+    return setup.sharded ? "GPU memory is short: use more ranks, or offload_param"
+                         : "GPU memory is short: shard the weights with stage 3 (--sharded)";
+  }
+  return "";
+}
+
+}  // namespace
+
+StatusOr<Output> ReportPlan(const Command& command) {
+  ASSIGN_OR_RETURN(const Setup setup, SetupOf(command));
+  std::string bound;
+  ASSIGN_OR_RETURN(const Amounts there, WhatThereIs(command, bound));
+  const Amounts needs = NeedsOf(setup, there.ram);
+  const std::string advice = AdviceFor(setup, needs, there);
+  const int64_t peak = needs.ram + kIdleDaemonBytes;
+  const auto text = [](int64_t bytes) { return bytes < 0 ? "not checked" : FormatBytes(bytes); };
+  const auto json = [](int64_t bytes) { return bytes < 0 ? OrderedJson() : OrderedJson(bytes); };
+  Output output;
+  output.text = absl::StrCat(
+      FormatCount(setup.model.parameters), " parameters, ", FormatCount(setup.trainable),
+      " trainable, on ", setup.nodes, setup.nodes == 1 ? " node of " : " nodes of ", setup.ranks,
+      setup.ranks == 1 ? " rank\n\n" : " ranks\n\n",
+      Aligned({{"", "NEEDS", "AVAILABLE"},
+               {"RAM, each node", FormatBytes(peak), text(there.ram) + " " + bound},
+               {"NVMe, each node", needs.nvme == 0 ? "none" : FormatBytes(needs.nvme),
+                needs.nvme == 0 ? "" : text(there.nvme)},
+               {"GPU, each rank", FormatBytes(needs.gpu), text(there.gpu)}}),
+      "\nOn top come the trainers' own RAM, and on the GPU activations",
+      setup.sharded ? ", gathered layers" : "", setup.model.largest == 0 ? ", one gradient" : "",
+      " and CUDA's context.\n", advice.empty() ? "It fits.\n" : "");
+  output.json = {{"parameters", setup.model.parameters},
+                 {"trainable", setup.trainable},
+                 {"ram_bytes", peak},
+                 {"ram_available_bytes", there.ram},
+                 {"nvme_bytes", needs.nvme},
+                 {"nvme_available_bytes", json(there.nvme)},
+                 {"gpu_bytes", needs.gpu},
+                 {"gpu_available_bytes", json(there.gpu)},
+                 {"fits", advice.empty()},
+                 {"advice", advice}};
+  if (!advice.empty()) output.status = absl::ResourceExhaustedError("it does not fit. " + advice);
+  return output;
+}
+
+}  // namespace offloadd

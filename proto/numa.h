@@ -1,0 +1,21 @@
+// The machine's NUMA nodes. `root` is the folder that holds sys: empty, but in tests.
+#ifndef PROTO_NUMA_H_
+#define PROTO_NUMA_H_
+
+#include <string>
+#include <vector>
+
+namespace offloadd {
+
+struct NumaNode {
+  int id = 0;
+  std::vector<int> cpus;  // Ascending.
+};
+
+// The nodes that have one of the `allowed` CPUs, with only those, by id. No CPUs means all. There
+// are none if the kernel tells of none.
+std::vector<NumaNode> NumaNodes(const std::string& root, const std::vector<int>& allowed);
+
+}  // namespace offloadd
+
+#endif  // PROTO_NUMA_H_

@@ -6,6 +6,7 @@ import subprocess
 import urllib.parse
 
 import offloadd
+import pytest
 import torch
 from daemons import ROOT, Daemon, fetch, free_port, wait_until
 
@@ -43,7 +44,7 @@ def test_every_panel_has_data(tmp_path, download_deb):
             for panel in panels:
                 wait_until(lambda panel=panel: query(panel["targets"][0]["expr"]), 60)
             (norm,) = query("offloadd_grad_norm")
-            assert float(norm["value"][1]) == 1000**0.5
+            assert float(norm["value"][1]) == pytest.approx(1000**0.5)
             assert norm["metric"]["job_name"] == NAME.replace("\n", "\\x0a")
         finally:
             server.terminate()

@@ -10,6 +10,7 @@ void Inbound::Start(Flags updated, bool ready) {
   finished_ = unpacked_ = 0;
   segments_ready_ = ready ? plan_.segment_count() : 0;
   update_seconds_ = 0;
+  started_ = Clock::now();
   for (int64_t bucket = 0; bucket < std::ssize(plan_.buckets()); ++bucket) {
     if (std::ranges::any_of(plan_.buckets()[bucket].pieces,
                             [&](int64_t p) { return IsUpdated(p); })) {
@@ -38,12 +39,15 @@ Status Inbound::Fetch(size_t position) {
   int64_t needed = runs.empty() ? 0 : runs.back().end_segment;
   if (position + 1 == queue_.size()) needed = plan_.segment_count();
   if (segments_ready_ < needed) {
+    const auto span = rig_.CourierSpan("await update", queue_[position]);
     wire::Request request;
     wire::Reply reply;
     request.mutable_await()->set_end(needed);
     RETURN_IF_ERROR(rig_.transport().Call(request, reply));
     segments_ready_ = reply.segments_ready();
     update_seconds_ = reply.update_seconds();
+    if (update_seconds_ > 0)
+      rig_.trace().Add(Trace::Lane::kDaemon, "update", -1, started_, update_seconds_);
   }
 
   if (position >= kBuffers) {
@@ -62,6 +66,8 @@ Status Inbound::Fetch(size_t position) {
 
 Status Inbound::Finish(size_t position) {
   const Bucket& bucket = plan_.buckets()[queue_[position]];
+  const auto span = rig_.lockstep() ? rig_.TrainerSpan("gather and unpack", queue_[position])
+                                    : rig_.CourierSpan("unpack", queue_[position]);
   const int number = static_cast<int>(position % kBuffers);
   Rig::Buffer& buffer = rig_.buffer(number);
   const char* from =
@@ -109,6 +115,7 @@ Status Inbound::Wait(int64_t tensor, Stream stream) {
 
 Status Inbound::Drain() {
   if (queue_.empty()) return {};
+  const auto span = rig_.TrainerSpan("wait for all");
   const size_t last = queue_.size() - 1;
   RETURN_IF_ERROR(FinishThrough(last));
   RETURN_IF_ERROR(rig_.AwaitEvent(rig_.buffer(static_cast<int>(last % kBuffers)).done,

@@ -43,6 +43,7 @@ class Inbound {
   size_t finished_ = 0;               // Positions whose unpacking is known to be queued.
   std::atomic<size_t> unpacked_ = 0;  // Positions whose unpacking is known to be over.
   int64_t segments_ready_ = 0;        // The courier's.
+  Clock::time_point started_;
   std::atomic<double> update_seconds_ = 0;
 };
 

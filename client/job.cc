@@ -106,6 +106,8 @@ Status Job::Connect(wire::Mode mode) {
   identity_.set_bucket_elements(plan_.bucket_elements());
   identity_.set_timeout_seconds(rig_->timeout().count());
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
+  const std::optional<int> node = rig_->device().NearestNode();
+  if (node && !address.socket.empty()) identity_.set_numa_node(*node);
   ASSIGN_OR_RETURN(auto transport,
                    offloadd::Connect(address, identity_, rig_->device(), rig_->timeout()));
   rig_->set_transport(std::move(transport));

@@ -43,12 +43,14 @@ Status Job::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
   RETURN_IF_ERROR(CheckArray(spec, "gradient", grad, dtype));
   RETURN_IF_ERROR(Synchronize());
   const Stopwatch watch(send_seconds_);
+  const auto span = rig_->TrainerSpan("send", tensor);
   return outbound_.Send(tensor, grad, dtype, stream);
 }
 
 Status Job::EndPass() {
   RETURN_IF_ERROR(Synchronize());
   const Stopwatch watch(send_seconds_);
+  const auto span = rig_->TrainerSpan("end pass");
   return outbound_.EndPass();
 }
 
@@ -67,6 +69,7 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
   for (size_t t = 0; t < edited_.size(); ++t)
     mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
   const auto prepare = [&]() -> Status {
+    const auto span = rig_->TrainerSpan("last buckets and prepare");
     RETURN_IF_ERROR(CheckPrepare(options->prepare, plan_.group_count()));
     RETURN_IF_ERROR(CheckEdits());
     mine.settings = HashOfSettings(*options, outbound_.history());
@@ -86,6 +89,7 @@ StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
     return {};
   };
   if (mine.status.ok()) mine.status = prepare();
+  const auto span = rig_->TrainerSpan("vote");
   return VoteOnGradients(*rig_, council_, std::move(mine));
 }
 
@@ -124,6 +128,7 @@ StatusOr<Ballot> Job::Poll(const StatusOr<StepOptions>& options) {
 Status Job::Step(StatusOr<StepOptions> options) {
   RETURN_IF_ERROR(Synchronize());
   const Clock::time_point start = Clock::now();
+  const auto span = rig_->TrainerSpan("step", sequence_ + 1);
   auto polled = Poll(options);
   const Ballot ballot = polled.ok()
                             ? *std::move(polled)
@@ -145,11 +150,13 @@ Status Job::Step(StatusOr<StepOptions> options) {
   outbound_.StepCommitted();
   inbound_.Start(skipped ? Flags(ballot.sent.size(), 0) : ballot.sent);
   last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
+  rig_->trace().Flush();
   return {};
 }
 
 StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, double norm) {
   wire::Request request;
+  const auto span = rig_->TrainerSpan("commit");
   wire::Commit& commit = *request.mutable_commit();
   commit.set_epoch(rig_->transport().epoch());
   commit.set_sequence(++sequence_);
@@ -169,6 +176,7 @@ StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, dou
 Status Job::Wait(int64_t tensor, Stream stream) {
   ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
   const Stopwatch watch(last_step_.wait_seconds);
+  const auto span = rig_->TrainerSpan("wait", tensor);
   return inbound_.Wait(tensor, stream);
 }
 

@@ -155,19 +155,24 @@ Status Outbound::Depart(int64_t index) {
                                        run.slots.bytes, rig_.copy_stream()));
   }
   RETURN_IF_ERROR(rig_.device().Record(buffer.done.get(), rig_.copy_stream()));
-  state.ticket = rig_.courier().Post([this, &buffer, window, runs = std::move(runs)]() -> Status {
-    RETURN_IF_ERROR(rig_.CourierAwaitEvent(buffer.done, "gradients to reach the host"));
-    wire::Request request;
-    wire::Reply reply;
-    for (const Run& run : runs) {
-      RETURN_IF_ERROR(rig_.transport().Upload(run.slots, window + run.window_offset));
-      request.mutable_deliver()->set_begin(run.first_segment);
-      request.mutable_deliver()->set_end(run.end_segment);
-      request.mutable_deliver()->set_number(++deliveries_);
-      RETURN_IF_ERROR(rig_.transport().Call(request, reply));
-    }
-    return {};
-  });
+  state.ticket =
+      rig_.courier().Post([this, &buffer, window, index, runs = std::move(runs)]() -> Status {
+        {
+          const auto span = rig_.CourierSpan("await copy", index);
+          RETURN_IF_ERROR(rig_.CourierAwaitEvent(buffer.done, "gradients to reach the host"));
+        }
+        const auto span = rig_.CourierSpan("deliver", index);
+        wire::Request request;
+        wire::Reply reply;
+        for (const Run& run : runs) {
+          RETURN_IF_ERROR(rig_.transport().Upload(run.slots, window + run.window_offset));
+          request.mutable_deliver()->set_begin(run.first_segment);
+          request.mutable_deliver()->set_end(run.end_segment);
+          request.mutable_deliver()->set_number(++deliveries_);
+          RETURN_IF_ERROR(rig_.transport().Call(request, reply));
+        }
+        return {};
+      });
 
   buffer_tickets_[state.buffer] = state.ticket;
   std::erase(open_, index);

@@ -18,6 +18,7 @@ Rig::Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
       timeout_(timeout) {}
 
 Status Rig::Start() {
+  trace_.Open(data_->rank(), model_->rank());
   ASSIGN_OR_RETURN(work_stream_, device_->NewStream());
   ASSIGN_OR_RETURN(copy_stream_, device_->NewStream());
   for (Buffer& buffer : buffers_) {

@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "client/collective/collective.h"
 #include "client/courier.h"
+#include "client/trace.h"
 #include "client/transport/transport.h"
 
 namespace offloadd {
@@ -37,6 +38,13 @@ class Rig {
   bool connected() const { return transport_ != nullptr; }
   void set_transport(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
   Courier& courier() { return courier_; }
+  Trace& trace() { return trace_; }
+  Trace::Span TrainerSpan(const char* name, int64_t number = -1) {
+    return {trace_, Trace::Lane::kTrainer, name, number};
+  }
+  Trace::Span CourierSpan(const char* name, int64_t number) {
+    return {trace_, Trace::Lane::kCourier, name, number};
+  }
   Seconds timeout() const { return timeout_; }
 
   // The ranks that buckets are reduced over and gathered from.
@@ -80,6 +88,7 @@ class Rig {
   Owned memory_;
   int64_t buffer_bytes_ = 0;
   std::array<Buffer, kBuffers> buffers_;
+  Trace trace_;
   Courier courier_;
 };
 

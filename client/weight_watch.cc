@@ -23,6 +23,7 @@ uint64_t* WeightWatch::Rewriting(int64_t piece) {
 Status WeightWatch::Scan(Flags& edited) {
   const std::vector<Piece>& pieces = plan_.pieces();
   if (!enabled_ || pieces.empty()) return {};
+  const auto span = rig_.TrainerSpan("look for edits");
   std::map<DType, std::vector<Move>> moves;
   for (size_t i = 0; i < pieces.size(); ++i) {
     const TensorSpec& tensor = plan_.tensor(pieces[i].tensor);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "proto/text.h"
@@ -35,6 +36,14 @@ std::vector<NumaNode> NumaNodes(const std::string& root, const std::vector<int>&
     if (!cpus.empty()) nodes.push_back({id, std::move(cpus)});
   }
   return nodes;
+}
+
+std::optional<int> NodeOfPciDevice(const std::string& root, const std::string& bus_id) {
+  const std::string path =
+      root + "/sys/bus/pci/devices/" + absl::AsciiStrToLower(bus_id) + "/numa_node";
+  int node = -1;
+  if (absl::SimpleAtoi(ReadSmallFile(path).value_or(""), &node) && node >= 0) return node;
+  return std::nullopt;
 }
 
 }  // namespace offloadd

@@ -2,6 +2,7 @@
 #ifndef PROTO_NUMA_H_
 #define PROTO_NUMA_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct NumaNode {
 // The nodes that have one of the `allowed` CPUs, with only those, by id. No CPUs means all. There
 // are none if the kernel tells of none.
 std::vector<NumaNode> NumaNodes(const std::string& root, const std::vector<int>& allowed);
+
+// For an address such as "0000:3B:00.0".
+std::optional<int> NodeOfPciDevice(const std::string& root, const std::string& bus_id);
 
 }  // namespace offloadd
 

@@ -17,6 +17,7 @@ cc_unit(
         "vault.h",
     ],
     deps = [
+        "//proto:checks",
         "//proto:socket",
         "//storage:store",
         "@sys//:tbb",

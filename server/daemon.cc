@@ -61,7 +61,7 @@ class RunningDaemon final : public Daemon {
       : resources_(
             options.memory_limit, [] { return MemoryHeadroom(""); },
             options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads),
-            options.nvme_dir),
+            options.nvme_dir, NumaNodes("", AllowedCpus())),
         registry_(resources_, options.keep_jobs) {}
 
   ~RunningDaemon() override {

@@ -57,6 +57,7 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   out.set_update_seconds(summary.update_seconds);
   out.set_client(shard.tenancy().client());
   out.set_nvme_bytes(summary.disk_bytes);
+  if (const std::optional<int> node = shard.node()) out.set_numa_node(*node);
   for (v1::StepEvent& event : shard.history()->After(0, recent_steps))
     *out.add_recent() = std::move(event);
   v1::StepEvent skipped = shard.history()->last_skipped();

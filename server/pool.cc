@@ -1,10 +1,14 @@
 #include "server/pool.h"
 
+#include <sched.h>
 #include <tbb/global_control.h>
 #include <tbb/task_arena.h>
 
 #include <algorithm>
+#include <optional>
 #include <thread>
+
+#include "proto/host.h"
 
 namespace offloadd {
 
@@ -44,15 +48,36 @@ void Work::Finish(int64_t index, const Status& status) {
 }
 
 struct Pool::Arena {
-  // TBB counts the calling thread, which never joins in here.
-  explicit Arena(int threads)
-      : control(tbb::global_control::max_allowed_parallelism, threads + 1), arena(threads, 0) {}
-  tbb::global_control control;
+  Arena(int threads, const std::vector<int>& allowed) : arena(threads, 0) {
+    for (const int cpu : allowed) CPU_SET_S(cpu, sizeof cpus, cpus);
+  }
+
+  // Workers wander between arenas. They are moved only once some pool has CPUs of its own.
+  void Enter() {
+    thread_local int64_t entered = 0;
+    if (pins && std::exchange(entered, id) != id) sched_setaffinity(0, sizeof cpus, cpus);
+  }
+
+  static inline std::atomic<int64_t> made = 0;
+  const int64_t id = ++made;
+  std::optional<tbb::global_control> control;
   tbb::task_arena arena;
-  std::atomic<int> lanes = 0;  // Queued or running.
+  cpu_set_t cpus[8] = {};
+  bool pins = false;
+  std::atomic<int> lanes = 0;      // Queued or running.
+  std::atomic<int> all_lanes = 0;  // Of the whole pool: its parts' too.
 };
 
-Pool::Pool(int threads) : threads_(threads), arena_(std::make_unique<Arena>(threads)) {}
+Pool::Pool(int threads)
+    : threads_(threads), arena_(std::make_unique<Arena>(threads, AllowedCpus())), whole_(*this) {
+  // TBB counts the calling thread, which never joins in here.
+  arena_->control.emplace(tbb::global_control::max_allowed_parallelism, threads + 1);
+}
+
+Pool::Pool(Pool& whole, int threads, const std::vector<int>& cpus)
+    : threads_(threads), arena_(std::make_unique<Arena>(threads, cpus)), whole_(whole) {
+  arena_->pins = whole.arena_->pins = true;
+}
 
 Pool::~Pool() {
   // Every Work is over by now, but its last lanes may still be finding that out.
@@ -83,8 +108,11 @@ std::shared_ptr<Work> Pool::Start(int64_t count, std::function<Status(int64_t)> 
 
 void Pool::Post(std::function<void()> function) {
   ++arena_->lanes;
+  ++whole_.arena_->all_lanes;
   arena_->arena.enqueue([this, function = std::move(function)] {
+    arena_->Enter();
     function();
+    --whole_.arena_->all_lanes;
     --arena_->lanes;
   });
 }
@@ -92,7 +120,9 @@ void Pool::Post(std::function<void()> function) {
 void Pool::Enqueue(std::shared_ptr<Work> work) {
   Post([this, work = std::move(work)] {
     while (Work::RunOne(work)) {
-      if (arena_->lanes > threads_) return Enqueue(work);  // Another is waiting for a thread.
+      // Another is waiting for a thread.
+      if (arena_->lanes > threads_ || whole_.arena_->all_lanes > whole_.threads_)
+        return Enqueue(work);
     }
   });
 }

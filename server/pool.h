@@ -61,7 +61,11 @@ class Pool {
  public:
   static constexpr int kMaxThreads = 1024;
 
+  // Its threads run on any of the process's CPUs.
   explicit Pool(int threads);
+
+  // Borrows up to `threads` of `whole`'s, which outlives it, and runs them on `cpus`.
+  Pool(Pool& whole, int threads, const std::vector<int>& cpus);
   ~Pool();
 
   int threads() const { return threads_; }
@@ -84,7 +88,8 @@ class Pool {
 
   struct Arena;
   const int threads_;
-  std::unique_ptr<Arena> arena_;
+  const std::unique_ptr<Arena> arena_;
+  Pool& whole_;
 };
 
 }  // namespace offloadd

@@ -2,6 +2,38 @@
 
 namespace offloadd {
 
+Resources::Resources(int64_t memory_limit, std::function<Headroom()> headroom, int threads,
+                     const std::string& nvme_folder, const std::vector<NumaNode>& nodes)
+    : own_budget_(std::in_place, memory_limit, std::move(headroom)),
+      own_vault_(std::in_place),
+      budget(*own_budget_),
+      vault(*own_vault_),
+      pool(threads),
+      disk(nvme_folder, [this](auto function) { pool.Post(std::move(function)); }) {
+  if (nodes.size() < 2) return;
+  int64_t cpus = 0;
+  for (const NumaNode& each : nodes) cpus += std::ssize(each.cpus);
+  for (const NumaNode& each : nodes) {
+    // Rounded up. The whole pool's limit holds even so.
+    parts_.emplace_back(
+        *this, static_cast<int>(RoundUp(threads * std::ssize(each.cpus), cpus) / cpus), each);
+  }
+}
+
+Resources::Resources(Resources& whole, int threads, const NumaNode& node)
+    : budget(whole.budget),
+      vault(whole.vault),
+      pool(whole.pool, threads, node.cpus),
+      disk(whole.disk.folder(), [this](auto function) { pool.Post(std::move(function)); }),
+      node(node.id) {}
+
+Resources& Resources::For(const wire::Open& open) {
+  for (Resources& part : parts_) {
+    if (open.has_numa_node() && part.node == open.numa_node()) return part;
+  }
+  return *this;
+}
+
 StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Pool& pool) {
   constexpr int64_t kPiece = 8 << 20;
   ASSIGN_OR_RETURN(Region region, Region::Create(name, bytes));

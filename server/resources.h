@@ -2,6 +2,10 @@
 #ifndef SERVER_RESOURCES_H_
 #define SERVER_RESOURCES_H_
 
+#include <list>
+
+#include "proto/checks.h"
+#include "proto/numa.h"
 #include "server/budget.h"
 #include "server/pool.h"
 #include "server/vault.h"
@@ -9,18 +13,30 @@
 
 namespace offloadd {
 
-// Thread-safe. Outlives all jobs.
+// Those of the whole machine, or of one NUMA node. A node has threads and disk queues of its own,
+// and memory follows the threads, which touch it first. Thread-safe. Outlives all jobs.
 struct Resources {
+  // With fewer than two `nodes` there is only the whole.
   Resources(int64_t memory_limit, std::function<Headroom()> headroom, int threads,
-            std::string nvme_folder)
-      : budget(memory_limit, std::move(headroom)),
-        pool(threads),
-        disk(std::move(nvme_folder), [this](auto function) { pool.Post(std::move(function)); }) {}
+            const std::string& nvme_folder, const std::vector<NumaNode>& nodes = {});
+  Resources(Resources& whole, int threads, const NumaNode& node);
 
-  Budget budget;
-  Vault vault;
+  // Where a shard belongs: on its trainer's node if the daemon has CPUs there, or else on all.
+  Resources& For(const wire::Open& open);
+
+ private:
+  std::optional<Budget> own_budget_;
+  std::optional<Vault> own_vault_;
+
+ public:
+  Budget& budget;
+  Vault& vault;
   Pool pool;
   Disk disk;
+  const std::optional<int> node;
+
+ private:
+  std::list<Resources> parts_;  // Last, since they borrow the rest.
 };
 
 // Creates a region and touches its pages on all threads.

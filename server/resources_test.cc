@@ -1,12 +1,13 @@
+#include "server/resources.h"
+
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <filesystem>
 #include <fstream>
 #include <latch>
-
-#include "server/budget.h"
-#include "server/pool.h"
+#include <set>
+#include <thread>
 
 namespace offloadd {
 namespace {
@@ -53,6 +54,74 @@ TEST_F(Host, ReadsCgroupV1InAContainerWhoseMountIsItsOwnGroup) {
   Write("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
   EXPECT_EQ(MemoryHeadroom(root_).bytes, 3000);
   EXPECT_EQ(UsableCpus(root_), 1);
+}
+
+// A SIMULATION of two sockets with interleaved CPU numbers, and GPUs in the other order.
+class TwoSockets : public Host {
+ protected:
+  TwoSockets() {
+    Write("/sys/devices/system/node/online", "0-1,4\n");
+    Write("/sys/devices/system/node/node0/cpulist", "0,2,4-5\n");
+    Write("/sys/devices/system/node/node1/cpulist", "1,3,6-7\n");
+    Write("/sys/devices/system/node/node4/cpulist", "\n");  // Only memory.
+    Write("/sys/bus/pci/devices/0000:1a:00.0/numa_node", "1\n");
+    Write("/sys/bus/pci/devices/0000:b3:00.0/numa_node", "0\n");
+    Write("/sys/bus/pci/devices/0000:c0:00.0/numa_node", "-1\n");
+  }
+
+  // Each worker's affinity, as it was while it ran a task for a trainer on that GPU.
+  std::set<std::vector<int>> CpusFor(Resources& machine, const char* gpu) const {
+    wire::Open open;
+    if (const auto node = NodeOfPciDevice(root_, gpu)) open.set_numa_node(*node);
+    std::mutex mutex;
+    std::set<std::vector<int>> seen;
+    EXPECT_TRUE(machine.For(open)
+                    .pool
+                    .Run(200,
+                         [&](int64_t) {
+                           cpu_set_t set;
+                           sched_getaffinity(0, sizeof set, &set);
+                           std::vector<int> cpus;
+                           for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+                             if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
+                           }
+                           const std::lock_guard lock(mutex);
+                           seen.insert(cpus);
+                           return Status();
+                         })
+                    .ok());
+    return seen;
+  }
+};
+
+TEST_F(TwoSockets, HaveOnlyTheAllowedCpusAndTheirShareOfTheThreads) {
+  const std::vector<NumaNode> nodes = NumaNodes(root_, {1, 2, 3, 7});
+  ASSERT_EQ(nodes.size(), 2);
+  EXPECT_THAT(nodes[0].cpus, testing::ElementsAre(2));
+  EXPECT_THAT(nodes[1].cpus, testing::ElementsAre(1, 3, 7));
+  EXPECT_EQ(NumaNodes(root_, {0, 4}).size(), 1);
+  Resources machine(
+      0, [] { return Headroom(); }, 8, "", nodes);
+  wire::Open open;
+  for (const auto& [node, threads] : {std::pair(0, 2), {1, 6}, {4, 8}, {-7, 8}}) {
+    open.set_numa_node(node);
+    EXPECT_EQ(machine.For(open).pool.threads(), threads);
+  }
+}
+
+TEST_F(TwoSockets, RunEachShardOnItsGpusNode) {
+  const std::vector<int> cpus = AllowedCpus();
+  if (cpus.size() < 2) GTEST_SKIP() << "there is one CPU";
+  Write("/sys/devices/system/node/node0/cpulist", absl::StrCat(cpus[1], ",9000"));
+  Write("/sys/devices/system/node/node1/cpulist", absl::StrCat(cpus[0]));
+  Resources machine(
+      0, [] { return Headroom(); }, 2, "", NumaNodes(root_, cpus));
+  using Seen = std::set<std::vector<int>>;
+  for (int round = 0; round < 5; ++round) {
+    std::jthread other([&] { EXPECT_EQ(CpusFor(machine, "0000:B3:00.0"), Seen{{cpus[1]}}); });
+    EXPECT_EQ(CpusFor(machine, "0000:1A:00.0"), Seen{{cpus[0]}});
+    EXPECT_EQ(CpusFor(machine, "0000:C0:00.0"), Seen{cpus});
+  }
 }
 
 Status Succeed() { return {}; }

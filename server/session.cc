@@ -174,7 +174,8 @@ Status Session::Add(Shard& shard, const wire::Add& add, Outcome& outcome) {
   if (now.admissions == before) return {};
   Log(LabelOf(shard), " of ", caller_.label, " holds ", now.parameters, " parameters in ",
       FormatBytes(now.memory_bytes),
-      now.disk_bytes == 0 ? "" : " of RAM and " + FormatBytes(now.disk_bytes) + " on NVMe");
+      now.disk_bytes == 0 ? "" : " of RAM and " + FormatBytes(now.disk_bytes) + " on NVMe",
+      shard.node() ? absl::StrCat(", on NUMA node ", shard.node().value_or(0)) : "");
   return {};
 }
 

@@ -39,7 +39,8 @@ std::string LabelOf(const Shard& shard) {
 }
 
 StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t owner,
-                                               Resources& resources) {
+                                               Resources& machine) {
+  Resources& resources = machine.For(open);
   RETURN_IF_ERROR(CheckOpen(open, resources));
   RETURN_IF_ERROR(resources.vault.CheckRoom());
   auto shard = std::make_shared<Shard>(resources);
@@ -70,11 +71,13 @@ StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources
     return Error(absl::StatusCode::kUnimplemented, "it has layout ", record.layout_version,
                  ", of a later release");
   }
-  auto shard = std::make_shared<Shard>(resources);
-  shard->records_ = std::move(records);
-  if (!shard->open_.ParseFromArray(&record + 1, static_cast<int>(record.open_bytes))) {
+  wire::Open open;
+  if (!open.ParseFromArray(&record + 1, static_cast<int>(record.open_bytes))) {
     return absl::DataLossError("its records are damaged");
   }
+  auto shard = std::make_shared<Shard>(resources.For(open));
+  shard->records_ = std::move(records);
+  shard->open_ = std::move(open);
   shard->grant_ = resources.budget.Assume(shard->records_.size() + kSessionBytes);
   RETURN_IF_ERROR(shard->OpenRecords());
   if (record.settled != record.sequence) shard->StartUpdate();

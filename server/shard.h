@@ -40,7 +40,7 @@ struct Snapshot {
 class Shard {
  public:
   static StatusOr<std::shared_ptr<Shard>> Create(const wire::Open& open, int64_t owner,
-                                                 Resources& resources);
+                                                 Resources& machine);
 
   // Restarts an update that was cut short. After any failure but kDataLoss, another daemon may
   // succeed.
@@ -52,6 +52,7 @@ class Shard {
   // Any thread may call these.
   const wire::Open& identity() const { return open_; }
   bool interrupted() const { return interrupted_; }  // It was recovered with an update half done.
+  std::optional<int> node() const { return resources_.node; }
   Tenancy& tenancy() { return tenancy_; }
   Leases& leases() { return *leases_; }
   ShardSummary Summarize() const;  // Never waits for work.

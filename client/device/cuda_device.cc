@@ -8,6 +8,7 @@
 #include "client/device/device.h"
 #include "kernels/move_cuda.h"
 #include "proto/log.h"
+#include "proto/numa.h"
 #include "proto/text.h"
 
 namespace offloadd {
@@ -107,6 +108,12 @@ class CudaDevice final : public Device {
       return {};
     }
     return Invalid("is not in the memory of CUDA device ", index_);
+  }
+
+  std::optional<int> NearestNode() override {
+    char bus_id[32] = {};
+    if (!Check(cudaDeviceGetPCIBusId(bus_id, sizeof bus_id, index_), "").ok()) return std::nullopt;
+    return NodeOfPciDevice("", bus_id);
   }
 
   Status Copy(void* to, const void* from, int64_t bytes, Stream stream) override {

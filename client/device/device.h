@@ -3,6 +3,7 @@
 #define CLIENT_DEVICE_DEVICE_H_
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "kernels/move.h"
@@ -31,6 +32,9 @@ class Device {
 
   // Refuses a pointer that this device's kernels cannot use.
   virtual Status CheckPointer(const void* pointer) = 0;
+
+  // The NUMA node that is nearest, if one is known.
+  virtual std::optional<int> NearestNode() = 0;
 
   // Whether Run may read host memory, which saves a copy.
   virtual bool IsHost() const { return false; }

@@ -5,6 +5,8 @@
 
 #include "client/device/device.h"
 #include "proto/handles.h"
+#include "proto/host.h"
+#include "proto/numa.h"
 
 namespace offloadd {
 namespace {
@@ -22,6 +24,10 @@ class HostDevice final : public Device {
   StatusOr<Owned> NewEvent() override { return Owned(); }
   Owned Pin(void* /*host*/, int64_t /*bytes*/) override { return {}; }
   Status CheckPointer(const void* /*pointer*/) override { return {}; }
+  std::optional<int> NearestNode() override {
+    const std::vector<NumaNode> nodes = NumaNodes("", AllowedCpus());
+    return nodes.size() == 1 ? std::optional(nodes[0].id) : std::nullopt;
+  }
   bool IsHost() const override { return true; }
 
   Status Copy(void* to, const void* from, int64_t bytes, Stream /*stream*/) override {

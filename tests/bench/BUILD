@@ -23,14 +23,36 @@ cc_library(
     ],
 ) for name in (
     "nvme",
-    "overlap",
     "transport",
     "update",
 )]
 
 cc_binary(
-    name = "overlap_cuda",
-    srcs = ["overlap.cc"],
+    name = "fixed_cost",
+    srcs = [
+        "common.h",
+        "fixed_cost.cc",
+    ],
+    data = ["//server:offloadd"],
+    deps = [
+        "//client:offload",
+        "//kernels:dtype",
+        "//proto:base",
+    ],
+)
+
+cc_binary(
+    name = "stall",
+    srcs = ["stall.cc"],
+    deps = [
+        ":common",
+        "//tests/sim:paced_device",
+    ],
+)
+
+cc_binary(
+    name = "stall_cuda",
+    srcs = ["stall.cc"],
     local_defines = ["WITH_CUDA"],
     target_compatible_with = REQUIRES_CUDA,
     deps = [

@@ -1,6 +1,6 @@
 // A step on NVMe beside fio's mixed direct reads and writes, in the same folder.
 //
-// usage: nvme [PARAMETERS / 2^20 [FOLDER]]
+// Also takes nvme=FOLDER (default: /var/tmp).
 #include <fstream>
 
 #include "absl/strings/str_split.h"
@@ -9,8 +9,6 @@
 
 namespace offloadd {
 namespace {
-
-constexpr int kRounds = 9;
 
 // What this process, and so its daemon, has moved to and from devices.
 double BytesMoved() {
@@ -41,49 +39,39 @@ StatusOr<double> RunFio(int64_t size, const char* settings) {
   return (std::stod(fields[6]) + std::stod(fields[47])) * 1024;
 }
 
-Status Measure(int64_t parameters, const char* folder) {
-  if (chdir(folder) != 0) return SystemError(errno, folder);
+Status MeasureNvme(Bench& bench) {
+  const std::string folder = bench.Text("nvme", "/var/tmp");
+  if (chdir(folder.c_str()) != 0) return SystemError(errno, folder);
   const TestDaemon daemon({.nvme_dir = "."});
   BareShard shard;
-  RETURN_IF_ERROR(shard.Open(daemon.address(), parameters, wire::STORAGE_NVME));
-  const std::vector<BFloat16> gradient = RandomValues(shard.plan.bucket_elements());
-  const char* const settings[] = {"--rw=rw --bs=1536k --iodepth=16",
-                                  "--rw=randrw --bs=1m --iodepth=64"};
-  Samples fio[2], ratio[2], update, bytes;
-  // The first rounds write each slot for the first time.
-  for (int round = -2; round < kRounds; ++round) {
-    double theirs[2];
-    for (const int i : {0, 1}) {
-      ASSIGN_OR_RETURN(theirs[i], RunFio(12 * parameters, settings[i]));
-    }
+  wire::Open open;
+  open.set_storage(wire::STORAGE_NVME);
+  RETURN_IF_ERROR(shard.Open(daemon.address(), bench.sizes(), open));
+  while (bench.NextRound(9)) {
+    ASSIGN_OR_RETURN(const double in_order,
+                     RunFio(12 * bench.parameters(), "--rw=rw --bs=1536k --iodepth=16"));
+    ASSIGN_OR_RETURN(const double at_random,
+                     RunFio(12 * bench.parameters(), "--rw=randrw --bs=1m --iodepth=64"));
     const double before = BytesMoved();
-    RETURN_IF_ERROR(DeliverAndPrepare(shard, gradient, round + 3));
+    shard.FillSlots();
+    RETURN_IF_ERROR(shard.Deliver());
     const double at_commit = BytesMoved();
-    ASSIGN_OR_RETURN(const double seconds, TimeUpdate(shard, round + 3));
-    if (round < 0) continue;
-    const double ours = (BytesMoved() - at_commit) / seconds;  // Without the read-ahead.
-    bytes.Add((BytesMoved() - before) / static_cast<double>(parameters));
-    update.Add(ours);
-    for (const int i : {0, 1}) {
-      fio[i].Add(theirs[i]);
-      ratio[i].Add(ours / theirs[i]);
-    }
+    const Clock::time_point start = Clock::now();
+    RETURN_IF_ERROR(shard.StartUpdate());
+    RETURN_IF_ERROR(shard.AwaitWeights());
+    const double ours = (BytesMoved() - at_commit) / SecondsSince(start);  // Less the read-ahead.
+    bench.Record("bytes a parameter", (BytesMoved() - before) / bench.parameters());
+    bench.Record("GB/s", ours / 1e9);
+    bench.Record("GB/s of sequential fio", in_order / 1e9);
+    bench.Record("GB/s of random fio", at_random / 1e9);
+    bench.Record("share of sequential fio", ours / in_order);
+    bench.Record("share of random fio", ours / at_random);
   }
   unlink("offloadd-fio");
-  absl::PrintF("%d bf16 parameters; medians (quartiles) of %d rounds\n", parameters, kRounds);
-  absl::PrintF("a step moves %s bytes a parameter, at %s GB/s\n", bytes.Summary(),
-               update.Summary(1e-9));
-  for (const int i : {0, 1}) {
-    absl::PrintF("fio %s: %s GB/s; share %s\n", settings[i], fio[i].Summary(1e-9),
-                 ratio[i].Summary());
-  }
   return {};
 }
 
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) {
-  return offloadd::Finish(
-      offloadd::Measure(offloadd::ParametersFrom(argc, argv), argc > 2 ? argv[2] : "/var/tmp"));
-}
+int main(int argc, char** argv) { return offloadd::RunBench(argc, argv, offloadd::MeasureNvme); }

@@ -10,8 +10,6 @@
 namespace offloadd {
 namespace {
 
-constexpr int kRounds = 15;
-
 class PlainTcp {
  public:
   Status Connect() {
@@ -58,11 +56,11 @@ StatusOr<double> TimeGrpc(BareShard& shard, bool up) {
   request.mutable_count();
   int count = 0;
   const Clock::time_point start = Clock::now();
-  for (const Bucket& bucket : shard.plan.buckets()) {
-    char* window = shard.transport->Window(bucket.slice, count++ % kBuffers);
-    RETURN_IF_ERROR(up ? shard.transport->Upload(bucket.slice, window)
-                       : shard.transport->Download(bucket.slice, window));
-    RETURN_IF_ERROR(shard.transport->Call(request, reply));
+  for (const Bucket& bucket : shard.plan().buckets()) {
+    char* window = shard.transport().Window(bucket.slice, count++ % kBuffers);
+    RETURN_IF_ERROR(up ? shard.transport().Upload(bucket.slice, window)
+                       : shard.transport().Download(bucket.slice, window));
+    RETURN_IF_ERROR(shard.transport().Call(request, reply));
   }
   return SecondsSince(start);
 }
@@ -94,34 +92,31 @@ class ForkedDaemon {
   char address_[64] = {};
 };
 
-Status Measure(int64_t parameters) {
+Status MeasureTransport(Bench& bench) {
   const ForkedDaemon daemon;
   BareShard shard;
   PlainTcp tcp;
-  RETURN_IF_ERROR(shard.Open(daemon.address(), parameters));
+  RETURN_IF_ERROR(shard.Open(daemon.address(), bench.sizes()));
   RETURN_IF_ERROR(tcp.Connect());
-  std::vector<BFloat16> whole = RandomValues(parameters);
+  const SlotRange last = shard.plan().buckets().back().slice;
+  std::vector<BFloat16> whole = RandomValues((last.offset + last.bytes) / 2);
   const PlainTcp::Place slots = [&](const Bucket& b, int) {
     return reinterpret_cast<char*>(whole.data()) + b.slice.offset;
   };
   const PlainTcp::Place ring = [&](const Bucket& b, int buffer) {
-    return shard.transport->Window(b.slice, buffer);
+    return shard.transport().Window(b.slice, buffer);
   };
-  const double gigabytes = 2e-9 * static_cast<double>(parameters);
-  absl::PrintF("%.2f GB each way; medians (quartiles) of %d rounds\n", gigabytes, kRounds);
-  for (const bool up : {false, true}) {
-    Samples plain, grpc, ratio;
-    for (int round = 0; round <= kRounds; ++round) {
+  const double gigabytes = 2e-9 * static_cast<double>(bench.parameters());
+  while (bench.NextRound(15)) {
+    for (const bool up : {false, true}) {
       const double theirs =
-          up ? tcp.Time(shard.plan, ring, slots) : tcp.Time(shard.plan, slots, ring);
+          up ? tcp.Time(shard.plan(), ring, slots) : tcp.Time(shard.plan(), slots, ring);
       ASSIGN_OR_RETURN(const double ours, TimeGrpc(shard, up));
-      if (round == 0) continue;
-      plain.Add(gigabytes / theirs);
-      grpc.Add(gigabytes / ours);
-      ratio.Add(theirs / ours);
+      const std::string what = up ? "gradients: " : "weights: ";
+      bench.Record(what + "GB/s of TCP", gigabytes / theirs);
+      bench.Record(what + "GB/s of gRPC", gigabytes / ours);
+      bench.Record(what + "share", theirs / ours);
     }
-    absl::PrintF("%-9s  TCP %s GB/s, gRPC %s GB/s, share %s\n", up ? "gradients" : "weights",
-                 plain.Summary(), grpc.Summary(), ratio.Summary());
   }
   return {};
 }
@@ -130,5 +125,5 @@ Status Measure(int64_t parameters) {
 }  // namespace offloadd
 
 int main(int argc, char** argv) {
-  return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv)));
+  return offloadd::RunBench(argc, argv, offloadd::MeasureTransport);
 }

@@ -1,5 +1,7 @@
-// The update, from sending the commit to hearing that the last weight is ready, beside the memory
-// limit: a loop that only reads and writes the same bytes, in the same kind of memory and threads.
+// A step's work in the daemon, beside the memory limit: a loop that only reads and writes the same
+// bytes, in the same kind of memory and threads.
+//
+// Also takes ranks=N, passes=N, simd=NAME, nvme=FOLDER, and limit=0 to leave the limit out.
 #include "kernels/update.h"
 
 #include <cmath>
@@ -12,17 +14,15 @@
 namespace offloadd {
 namespace {
 
-constexpr int kRounds = 21;
-
-using Line = uint32_t __attribute__((vector_size(64)));
+using CacheLine = uint32_t __attribute__((vector_size(64)));
 
 // Each step is 32 parameters: two cache lines of each fp32 array, and one of bf16.
 #ifdef __x86_64__
 __attribute__((target_clones("default", "avx2", "avx512f")))
 #endif
-void Touch(Line* master, Line* exp_avg, Line* exp_avg_sq, Line* slot, int64_t steps, bool prefetch) {
+void Touch(CacheLine* master, CacheLine* exp_avg, CacheLine* exp_avg_sq, CacheLine* slot, int64_t steps, bool prefetch) {
   for (int64_t i = 0; i < steps; ++i) {
-    for (Line* array : {master, exp_avg, exp_avg_sq}) {
+    for (CacheLine* array : {master, exp_avg, exp_avg_sq}) {
       if (prefetch) {
         __builtin_prefetch(array + 2 * i + 32);
         __builtin_prefetch(array + 2 * i + 33);
@@ -35,62 +35,112 @@ void Touch(Line* master, Line* exp_avg, Line* exp_avg_sq, Line* slot, int64_t st
   }
 }
 
-// The faster of the loop with and without software prefetching.
-StatusOr<double> TimeLimit(Pool& pool, const Region& state, const Region& slots,
-                           int64_t parameters) {
-  const int64_t stride = RamStride({3, parameters});
-  double best = INFINITY;
-  for (const bool prefetch : {false, true}) {
-    const Clock::time_point start = Clock::now();
-    RETURN_IF_ERROR(pool.Run(parameters / StoreShape::kBlockElements, [&](int64_t chunk) {
-      const int64_t at = chunk * StoreShape::kBlockElements;
-      Touch(state.At<Line>(4 * at), state.At<Line>(4 * (stride + at)),
-            state.At<Line>(4 * (2 * stride + at)), slots.At<Line>(2 * at),
-            StoreShape::kBlockElements / 32, prefetch);
-      return Status();
-    }));
-    best = std::min(best, SecondsSince(start));
+// Arrays like a shard's, with no daemon around them.
+class BareArrays {
+ public:
+  explicit BareArrays(int64_t parameters) : shape_{3, RoundUp(parameters, kTileElements)} {}
+
+  // Some memory systems move zeros faster than real data.
+  Status Fill() {
+    ASSIGN_OR_RETURN(state_, AllocateRegion("limit", RamBytes(shape_), pool_));
+    ASSIGN_OR_RETURN(slots_, AllocateRegion("limit", 2 * shape_.elements, pool_));
+    std::vector<BFloat16> values = RandomValues(1 << 20);
+    for (BFloat16& value : values) value.bits &= 0x7FFF;
+    for (const Region* region : {&state_, &slots_}) {
+      for (int64_t at = 0; at < region->size(); at += 2 << 20) {
+        memcpy(region->At<char>(at), values.data(),
+               std::min<int64_t>(2 << 20, region->size() - at));
+      }
+    }
+    return {};
   }
-  return best;
+
+  // The faster of the loop with and without software prefetching.
+  double TimeLimit() {
+    double best = INFINITY;
+    for (const bool prefetch : {false, true}) {
+      best =
+          std::min(best, Time([&](const UpdateArrays& a) {
+                     const auto lines = [](void* array) { return static_cast<CacheLine*>(array); };
+                     Touch(lines(a.master), lines(a.exp_avg), lines(a.exp_avg_sq), lines(a.slot),
+                           a.count / 32, prefetch);
+                   }));
+    }
+    return best;
+  }
+
+  double TimeKernel() {
+    return Time([](const UpdateArrays& arrays) {
+      UndoRecord undo = {};
+      ApplyUpdate({.weight_decay = 0.01, .gradient_scale = 0.5, .step = 10}, arrays, undo);
+    });
+  }
+
+ private:
+  double Time(absl::FunctionRef<void(const UpdateArrays&)> work) {
+    const int64_t stride = RamStride(shape_);
+    const Clock::time_point start = Clock::now();
+    pool_
+        .Run(shape_.blocks(),
+             [&](int64_t block) {
+               const int64_t at = block * StoreShape::kBlockElements;
+               float* master = state_.At<float>(4 * at);
+               work({master, master + stride, master + 2 * stride, nullptr, slots_.At<char>(2 * at),
+                     DType::kBFloat16, shape_.ElementsIn(block)});
+               return Status();
+             })
+        .IgnoreError();
+    return SecondsSince(start);
+  }
+
+  const StoreShape shape_;
+  Pool pool_{UsableCpus("")};
+  Region state_, slots_;
+};
+
+// Returns the time of the last pass's deliveries: the norm, and the sum if there is one.
+StatusOr<double> DeliverPasses(std::vector<BareShard>& shards, int passes) {
+  Clock::time_point start;
+  for (int pass = 0; pass < passes; ++pass) {
+    for (const BareShard& shard : shards) shard.FillSlots();
+    start = Clock::now();
+    for (BareShard& shard : shards) RETURN_IF_ERROR(shard.Deliver());
+  }
+  return SecondsSince(start);
 }
 
-Status Measure(int64_t parameters) {
-  const TestDaemon daemon;
-  Pool pool(UsableCpus(""));
-  BareShard shard;
-  RETURN_IF_ERROR(shard.Open(daemon.address(), parameters));
-  ASSIGN_OR_RETURN(const Region state, AllocateRegion("limit", RamBytes({3, parameters}), pool));
-  ASSIGN_OR_RETURN(const Region slots, AllocateRegion("limit", 2 * parameters, pool));
-  const std::vector<BFloat16> gradient = RandomValues(shard.plan.bucket_elements());
-  // Some memory systems move zeros faster than real data.
-  for (const Region* region : {&state, &slots}) {
-    for (int64_t at = 0; at < region->size(); at += 2 << 20)
-      memcpy(region->At<char>(at), gradient.data(),
-             std::min<int64_t>(2 << 20, region->size() - at));
+Status MeasureUpdate(Bench& bench) {
+  const TestDaemon daemon({.nvme_dir = bench.Text("nvme"), .simd = bench.Text("simd")});
+  std::vector<BareShard> shards(bench.Number("ranks", 1));
+  wire::Open open;
+  open.set_world_size(static_cast<int>(shards.size()));
+  open.set_accumulate(bench.Number("passes", 1) > 1);
+  open.set_storage(bench.Text("nvme").empty() ? wire::STORAGE_RAM : wire::STORAGE_NVME);
+  for (int rank = 0; rank < open.world_size(); ++rank) {
+    open.set_rank(rank);
+    RETURN_IF_ERROR(shards[rank].Open(daemon.address(), bench.sizes(), open));
   }
-  Samples limit, update, ratio;
-  for (int round = 0; round <= kRounds; ++round) {
-    RETURN_IF_ERROR(DeliverAndPrepare(shard, gradient, round + 1));
-    ASSIGN_OR_RETURN(const double theirs, TimeLimit(pool, state, slots, parameters));
-    ASSIGN_OR_RETURN(const double ours, TimeUpdate(shard, round + 1));
-    if (round == 0) continue;
-    limit.Add(theirs);
-    update.Add(ours);
-    ratio.Add(theirs / ours);
+  const bool with_limit = bench.Number("limit", 1) != 0;
+  BareArrays arrays(bench.parameters());
+  if (with_limit) RETURN_IF_ERROR(arrays.Fill());
+  while (bench.NextRound(21)) {
+    ASSIGN_OR_RETURN(const double norm, DeliverPasses(shards, bench.Number("passes", 1)));
+    const Clock::time_point start = Clock::now();
+    for (BareShard& shard : shards) RETURN_IF_ERROR(shard.StartUpdate());
+    for (const BareShard& shard : shards) RETURN_IF_ERROR(shard.AwaitWeights());
+    const double update = SecondsSince(start);
+    bench.Record("norm", norm);
+    bench.Record("update", update);
+    if (!with_limit) continue;
+    const double limit = arrays.TimeLimit();
+    bench.Record("limit", limit);
+    bench.Record("share of the limit", limit / update);
+    bench.Record("kernel", arrays.TimeKernel());
   }
-  const double gigabytes = 28e-9 * static_cast<double>(parameters);
-  absl::PrintF("%d bf16 parameters, %d threads, %s; medians (quartiles) of %d rounds\n", parameters,
-               pool.threads(), SimdTargetName(), kRounds);
-  absl::PrintF("memory limit  %s ms, %.1f GB/s\n", limit.Summary(1e3), gigabytes / limit.median());
-  absl::PrintF("update        %s ms, %.1f GB/s\n", update.Summary(1e3),
-               gigabytes / update.median());
-  absl::PrintF("share of the limit  %s\n", ratio.Summary());
   return {};
 }
 
 }  // namespace
 }  // namespace offloadd
 
-int main(int argc, char** argv) {
-  return offloadd::Finish(offloadd::Measure(offloadd::ParametersFrom(argc, argv)));
-}
+int main(int argc, char** argv) { return offloadd::RunBench(argc, argv, offloadd::MeasureUpdate); }

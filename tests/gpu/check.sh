@@ -12,6 +12,7 @@ nccl=$("$python" -c 'import torch; print(*{l.split()[-1].rpartition("/")[0] for 
 export PYTHONPATH=$PWD/site PYTHONUNBUFFERED=1 NCCL_SOCKET_IFNAME=lo
 export LD_LIBRARY_PATH=$PWD/site/offloadd/_native:$nccl${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
+large=tensors=32x16777216
 failed=0
 try() {
   echo "== $*"
@@ -22,11 +23,11 @@ pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider -k cuda)
 for part; do
   case $part in
     cpp) try bin/gpu_test; try bin/train_cuda 1; try bin/train_cuda 2 ;;
-    python) try "${pytest[@]}" tests --ignore=tests/test_{ranks,install,engine,sharded,trainer,five_failures,recipes,deepspeed}.py ;;
+    python) try "${pytest[@]}" tests --ignore=tests/test_{ranks,install,engine,sharded,trainer,five_failures,recipes,deepspeed,ctl,inspection,operating}.py ;;
     ranks) try "${pytest[@]}" tests/test_ranks.py ;;
     # These choose their own device, and need transformers, accelerate, peft and tensorboard.
     engine) try "${pytest[@]:0:7}" tests/test_{engine,sharded,trainer,five_failures}.py ;;
-    bench) try bin/update 512; try bin/overlap_cuda 512; try "$python" train_step.py ;;
+    bench) try bin/update $large; try bin/stall_cuda $large threads=$(($(nproc) - 2)); try "$python" train_step.py ;;
     *) echo "unknown part: $part" >&2; exit 2 ;;
   esac
 done

@@ -5,7 +5,7 @@ out=$1
 [[ -x bazel-bin/tests/gpu/gpu_test ]] || { echo "packing needs the CUDA toolkit and NCCL's header" >&2; exit 1; }
 rm -rf "$out"
 mkdir -p "$out"/{bin,site}
-install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{overlap_cuda,update},examples/train_cuda} "$out/bin"
+install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{stall_cuda,update},examples/train_cuda} "$out/bin"
 cp -r client/python/offloadd "$out/site"
 cp -r tests/python "$out/tests"
 cp tests/gpu/{check.sh,train_step.py} "$out"

@@ -57,6 +57,20 @@ systemd-analyze security --threshold=25 offloadd >/dev/null
 kill_it='systemctl kill -s KILL offloadd'
 train_through '' 'systemctl restart offloadd' "$kill_it" 'dpkg -i offloadd.deb' misconfigure
 
+# The guest has two NUMA nodes with a CPU each. A trainer that is bound to one gets that one.
+for node in 0 1; do
+  as_user truncate -s 0 steps
+  as_user taskset -c "$(cat /sys/devices/system/node/node$node/cpulist)" ./trainer 1000000 &
+  steps_go_on
+  offloadctl jobs --json | grep "\"numa_node\": $node"
+  pages=$(grep offloadd-state "/proc/$(main_pid)/numa_maps")
+  [[ $pages == *" N$node="* && $pages != *" N$((1 - node))="* ]]
+  touch stop
+  wait $!
+  rm stop
+done
+echo 'RESULT pages are on the node of their trainer'
+
 # All that the sandbox might get in the way of.
 sed -i -E 's/^#(nvme-dir|metrics|listen|tls-|token-file)/\1/' $conf
 install -o offloadd -m 600 cert.pem key.pem token /etc/offloadd

@@ -66,6 +66,9 @@ def test_a_users_job_keeps_its_bits_through_restarts_kills_and_upgrades(
     depends = output_of("apt-cache", "depends", "linux-image-cloud-amd64")
     kernel = next(download_deb(re.search(r"Depends: (\S+)", depends)[1]).glob("boot/vmlinuz*"))
     machine = "-accel tcg -cpu max -smp 2 -m 3G -nodefaults -nographic -serial stdio -no-reboot"
+    for node in (0, 1):
+        machine += f" -object memory-backend-ram,id=m{node},size=1536M"
+        machine += f" -numa node,cpus={1 - node},memdev=m{node}"
     boot = "console=ttyS0 quiet panic=-1 systemd.unit=test.service systemd.mask=getty.target"
     files = ("-kernel", kernel, "-initrd", make_initrd(tmp_path, sdk), "-append", boot)
     console = output_of("qemu-system-x86_64", *machine.split(), *files, input="", timeout=1200)

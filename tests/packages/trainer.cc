@@ -7,7 +7,7 @@
 #include <iostream>
 
 int main(int argc, char** argv) try {
-  constexpr int64_t kCount = 1 << 19;
+  constexpr int64_t kCount = 1 << 20;
   std::vector<float> weights(kCount, 1), values(kCount);
   offload::Job job({.storage = argc > 2 ? OFFLOAD_NVME : OFFLOAD_RAM},
                    {{.name = "w",

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import weakref
 
 import offloadd
@@ -293,3 +294,16 @@ def test_the_model_may_be_cast_once_its_gradients_are_cleared(device):
     wrapped(3.0).backward()
     optimizer.step()
     assert optimizer.last_step.grad_norm == 6
+
+
+def test_a_trace_shows_each_stage_of_a_step_in_order(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFLOADD_TRACE", str(tmp_path / "traces"))
+    model = torch.nn.Linear(1000, 1000)
+    optimizer = offloadd.AdamW(model.named_parameters())
+    offloadd.DataParallel(model, optimizer)(torch.ones(1000)).sum().backward()
+    optimizer.step()
+    optimizer.close()
+    (path,) = (tmp_path / "traces").iterdir()
+    starts = {e["name"]: e["ts"] for e in json.loads(path.read_text()) if e["ph"] == "X"}
+    order = [starts[name] for name in ("send", "deliver", "vote", "commit", "update", "unpack")]
+    assert order == sorted(order)

@@ -55,3 +55,12 @@ cc_test(
         "@sys//:gtest_main",
     ],
 )
+
+cc_library(
+    name = "paced_device",
+    srcs = ["paced_device.cc"],
+    hdrs = ["paced_device.h"],
+    visibility = ["//tests/bench:__pkg__"],
+    deps = ["//client:device"],
+    alwayslink = True,
+)

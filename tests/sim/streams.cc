@@ -143,6 +143,10 @@ cudaError_t cudaGetDevice(int* device) {
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetPCIBusId(char* id, int size, int device) {
+  return snprintf(id, size, "FFFF:%02X:00.0", device) < size ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 cudaError_t cudaSetDevice(int device) {
   current_device = device;
   return cudaSuccess;

@@ -1,0 +1,102 @@
+"""A worker: one rank that trains GPT-2 124M in bf16 through `initialize`, 16 tokens a pass.
+
+usage: engine.py LIBRARY PASSES full|lora PORT RANK/RANKS
+"""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from daemons import Daemon
+from workers import take_turns
+
+
+def own_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def config_of(passes):
+    # DeepSpeed's quickest settings here. Pinning needs a GPU.
+    zero = {
+        "stage": 2,
+        "offload_optimizer": {"device": "cpu", "pin_memory": False},
+        "contiguous_gradients": True,
+        "overlap_comm": False,
+        "reduce_bucket_size": float(os.environ.get("BUCKET", 5e7)),
+    }
+    zero["contiguous_gradients"] = os.environ.get("CONTIGUOUS", "1") == "1"
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": passes,
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
+        "zero_optimization": zero,
+    }
+
+
+def make_model(kind):
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    if kind == "lora":
+        lora = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True)
+        model = peft.get_peft_model(model, lora)
+    return model.bfloat16()
+
+
+def train(library, passes, kind, daemon):
+    model = make_model(kind)
+    tokens = torch.randint(50257, (1, 16))
+    model(tokens, labels=tokens).loss.backward()  # Brings in torch's own buffers.
+    model.zero_grad()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = own_bytes("VmHWM")
+    trained = [param for param in model.parameters() if param.requires_grad]
+    engine = library.initialize(model=model, model_parameters=trained, config=config_of(passes))[0]
+
+    def measure():
+        seconds = 0
+        for _ in range(passes):
+            loss = engine(torch.randint(50257, (1, 16)), labels=tokens).loss
+            start = time.perf_counter()
+            engine.backward(loss)
+            engine.step()
+            if daemon:
+                engine.optimizer.synchronize()
+            seconds += time.perf_counter() - start
+        # What the trainer shares with the daemon counts once.
+        added = own_bytes("VmHWM") - before
+        added += daemon.status_bytes("VmHWM") - own_bytes("RssShmem") if daemon else 0
+        return {"seconds": seconds, "bytes": added}
+
+    take_turns(measure)
+    engine.destroy()
+
+
+def main(name, passes, kind, port, seat):
+    rank, ranks = seat.split("/")
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    threads = max(len(os.sched_getaffinity(0)) // int(ranks), 1)
+    torch.set_num_threads(threads)
+    library = importlib.import_module(name)
+    with (
+        Daemon("--threads", str(threads))
+        if name == "offloadd"
+        else contextlib.nullcontext() as daemon
+    ):
+        os.environ["OFFLOADD_ADDRESS"] = daemon.address if daemon else ""
+        train(library, int(passes), kind, daemon)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

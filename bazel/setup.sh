@@ -33,14 +33,9 @@ source_lines() {
     awk '$1 == "Debian" || $1 == "Ubuntu" { print "deb-src", $2, $3, $4 }' | sort -u
 }
 
-need_pic_archive() {
-  local versions work
-  versions=$(dpkg-query -W libprotobuf-dev libabsl-dev libre2-dev | cat - bazel/picdeps.mk | cksum)
-  PIC_ARCHIVE=$CACHE/libpicdeps-${versions%% *}.a
-  [[ -f $PIC_ARCHIVE ]] && return
-  say "Compiling protobuf, Abseil and re2 for static linking (once; about 3 core-minutes)"
-  mkdir -p "$CACHE"
-  work=$(mktemp -d "$CACHE/picdeps.XXXXXX")
+# fetch_sources DIR PACKAGE...: unpacks the distribution's sources there.
+fetch_sources() {
+  local work=$1
   mkdir -p "$work"/{lists/partial,cache,parts}
   source_lines >"$work/sources.list"
   [[ -s $work/sources.list ]] || die "apt has no package lists: run apt-get update"
@@ -53,7 +48,18 @@ need_pic_archive() {
     -o Dir::Etc::SourceList="$work/sources.list" -o Dir::State::Lists="$work/lists"
     -o APT::Sandbox::User="$(id -un)")
   "${apt[@]}" update >&2
-  (cd "$work" && "${apt[@]}" source protobuf abseil re2 >/dev/null)
+  (cd "$work" && "${apt[@]}" source "${@:2}" >/dev/null)
+}
+
+need_pic_archive() {
+  local versions work
+  versions=$(dpkg-query -W libprotobuf-dev libabsl-dev libre2-dev | cat - bazel/picdeps.mk | cksum)
+  PIC_ARCHIVE=$CACHE/libpicdeps-${versions%% *}.a
+  [[ -f $PIC_ARCHIVE ]] && return
+  say "Compiling protobuf, Abseil and re2 for static linking (once; about 3 core-minutes)"
+  mkdir -p "$CACHE"
+  work=$(mktemp -d "$CACHE/picdeps.XXXXXX")
+  fetch_sources "$work" protobuf abseil re2
   make -s -C "$work" -j"$(nproc)" -f "$PWD/bazel/picdeps.mk" >&2
   mv "$work/libpicdeps.a" "$PIC_ARCHIVE"
   rm -rf "$work"

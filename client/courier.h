@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "proto/clock.h"
+#include "proto/linger.h"
 #include "proto/status.h"
 
 namespace offloadd {
@@ -34,10 +34,14 @@ class Courier {
 
   // Whether that errand is over, after waiting up to `patience`; or the failure of any errand.
   StatusOr<bool> IsOver(Ticket ticket, Seconds patience) {
-    std::unique_lock lock(mutex_);
-    wanted_ = ticket;
+    std::unique_lock lock(mutex_, std::defer_lock);
+    const auto block = [&] {
+      lock.lock();
+      wanted_ = ticket;
+      return finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
+    };
     const bool over =
-        finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
+        over_ >= ticket ? block() : caller_linger_.Wait([&] { return over_ >= ticket; }, block);
     RETURN_IF_ERROR(status_);
     return over;
   }
@@ -57,7 +61,15 @@ class Courier {
   void Serve() {
     std::unique_lock lock(mutex_);
     while (status_.ok()) {
-      posted_.wait(lock, [&] { return stopping_ || !errands_.empty(); });
+      if (errands_.empty()) {
+        lock.unlock();
+        own_linger_.Wait([&] { return last_ticket_ > over_; },
+                         [&] {
+                           lock.lock();
+                           posted_.wait(lock, [&] { return stopping_ || !errands_.empty(); });
+                           return true;
+                         });
+      }
       if (stopping_) return;
       const std::function<Status()> errand = std::move(errands_.front());
       errands_.pop_front();
@@ -78,7 +90,9 @@ class Courier {
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
   std::deque<std::function<Status()>> errands_;
-  Ticket last_ticket_ = 0, over_ = 0, wanted_ = 0;
+  std::atomic<Ticket> last_ticket_ = 0, over_ = 0;
+  Ticket wanted_ = 0;
+  Linger caller_linger_, own_linger_;
   Status status_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -57,7 +57,7 @@ Status Inbound::Fetch(size_t position) {
   char* window = rig_.transport().Window(bucket.slice, index);
   for (const Run& run : runs) {
     RETURN_IF_ERROR(rig_.transport().Download(run.slots, window + run.window_offset));
-    if (UnpacksFromWindow()) continue;
+    if (rig_.skips_buffers()) continue;
     RETURN_IF_ERROR(rig_.device().Copy(buffer.data + run.buffer_offset, window + run.window_offset,
                                        run.slots.bytes, rig_.copy_stream()));
   }
@@ -71,7 +71,7 @@ Status Inbound::Finish(size_t position) {
   const int number = static_cast<int>(position % kBuffers);
   Rig::Buffer& buffer = rig_.buffer(number);
   const char* from =
-      UnpacksFromWindow() ? rig_.transport().Window(bucket.slice, number) : buffer.data;
+      rig_.skips_buffers() ? rig_.transport().Window(bucket.slice, number) : buffer.data;
   const Stream stream = rig_.work_stream();
   RETURN_IF_ERROR(
       rig_.device().WaitOnStream(stream, buffer.handoff.get(), "weights to reach the device"));

@@ -27,7 +27,6 @@ class Inbound {
 
  private:
   bool IsUpdated(int64_t piece) const { return updated_[plan_.pieces()[piece].tensor] != 0; }
-  bool UnpacksFromWindow() const { return !rig_.lockstep() && rig_.device().IsHost(); }
   void PostFetch(size_t position);
   Status Fetch(size_t position);
   Status Finish(size_t position);

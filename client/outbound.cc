@@ -58,6 +58,7 @@ Status Outbound::SendPiece(int64_t index, const char* grad, DType dtype, Stream 
   if (filled_[index]) RETURN_IF_ERROR(Depart(piece.bucket));
   RETURN_IF_ERROR(MakeRoomFor(piece.bucket));
   RETURN_IF_ERROR(TakeBuffer(piece.bucket));
+  if (rig_.skips_buffers()) RETURN_IF_ERROR(rig_.AwaitTicket(state.ticket));  // As in Depart.
 
   // On the caller's stream, so that the caller may free the gradient at once.
   const Move pack = {grad, PlaceOf(piece), piece.count};
@@ -106,8 +107,11 @@ Status Outbound::TakeBuffer(int64_t bucket) {
 }
 
 char* Outbound::PlaceOf(const Piece& piece) {
-  return rig_.buffer(buckets_[piece.bucket].buffer).data +
-         piece.bucket_offset * SizeOf(plan_.buckets()[piece.bucket].dtype);
+  const Bucket& bucket = plan_.buckets()[piece.bucket];
+  const int buffer = buckets_[piece.bucket].buffer;
+  char* start = rig_.skips_buffers() ? rig_.transport().Window(bucket.slice, buffer)
+                                     : rig_.buffer(buffer).data;
+  return start + piece.bucket_offset * SizeOf(bucket.dtype);
 }
 
 void Outbound::MarkFilled(int64_t piece) {
@@ -151,6 +155,7 @@ Status Outbound::Depart(int64_t index) {
   char* window = rig_.transport().Window(bucket.slice, state.buffer);
   std::vector<Run> runs = plan_.Runs(bucket, [&](int64_t piece) -> bool { return filled_[piece]; });
   for (const Run& run : runs) {
+    if (rig_.skips_buffers()) break;
     RETURN_IF_ERROR(rig_.device().Copy(window + run.window_offset, buffer.data + run.buffer_offset,
                                        run.slots.bytes, rig_.copy_stream()));
   }

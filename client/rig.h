@@ -54,6 +54,9 @@ class Rig {
   // Whether buckets go through collectives, so that all ranks must handle them in one order.
   bool lockstep() const { return buckets().size() > 1; }
 
+  // Whether tensors go straight into and out of the transport's windows, which saves a copy.
+  bool skips_buffers() const { return !lockstep() && device_->IsHost(); }
+
   Stream work_stream() const { return work_stream_.get(); }  // Collectives and kernels.
   Stream copy_stream() const { return copy_stream_.get(); }
   Buffer& buffer(int index) { return buffers_[index]; }

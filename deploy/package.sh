@@ -36,6 +36,8 @@ stage_prefix() {
   install -m 644 -Dt "$to/share/doc/offloadd" README.md LICENSE $NATIVE/THIRD_PARTY_LICENSES
   install -m 644 -Dt "$to/share/doc/offloadd/docs" docs/*
   install -m 644 -Dt "$to/share/doc/offloadd/examples" deploy/examples/* examples/*.{py,cc,cu}
+  # These links lead into the source tree.
+  sed -i -E 's|\[([^]]*)\]\(\.\./[^)]*\)|\1|g' "$to"/share/doc/offloadd/docs/*.md
   for file in offloadctl.1 offloadd.8; do
     install -m 644 -D deploy/completion.bash "$to/share/bash-completion/completions/${file%.*}"
     mkdir -p "$to/share/man/man${file#*.}"

@@ -26,7 +26,8 @@ cc_library(
         "update.h",
     ],
     # Each target costs compile time, and servers without AVX2 are rare enough for scalar code.
-    defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\)"],
+    # On Arm, NEON is as wide as most SVE.
+    defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\|HWY_SVE\\|HWY_SVE2\\|HWY_SVE_256\\|HWY_SVE2_128\\)"],
     textual_hdrs = ["simd-inl.h"],
     visibility = [
         "//server:__pkg__",

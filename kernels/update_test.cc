@@ -94,6 +94,25 @@ TEST(Adam, TargetsWithFmaAndAnySplitGiveTheSameBits) {
   }
 }
 
+// The sum is of a run on x86-64, so on another architecture this compares the two.
+TEST(Adam, GivesTheSameBitsOnEveryArchitecture) {
+  ASSERT_TRUE(!HWY_ARCH_ARM || SimdTargetName() == std::string("NEON"));
+  if (HWY_ARCH_X86 && hwy::SupportedAndGeneratedTargets()[0] > HWY_AVX2) GTEST_SKIP() << "no FMA";
+  uint32_t sum = 0;
+  for (const DType dtype : kAllDTypes) {
+    State state(dtype, 1001, 0);
+    for (int i = 0; i < 1001; ++i) state.master.Set(i, static_cast<float>(i - 500) / 97);
+    for (int step = 1; step <= 3; ++step) {
+      for (int i = 0; i < 1001; ++i) state.slot.Set(i, static_cast<float>(i * step % 41 - 20) / 13);
+      state.Update({.weight_decay = 0.1, .gradient_scale = 0.3, .step = step});
+    }
+    for (const auto& array : state.bytes()) {
+      for (const char byte : array) sum = sum * 31 + static_cast<uint8_t>(byte);
+    }
+  }
+  EXPECT_EQ(sum, 3597864767U);
+}
+
 TEST(OneState, TakesTwoKnownStepsOnEveryTargetAndHasNoSecondState) {
   const struct {
     UpdateSettings settings;

@@ -35,6 +35,7 @@ cc_unit(
         "handles.h",
         "host.h",
         "limits.h",
+        "linger.h",
         "log.h",
         "numa.h",
         "status.h",

@@ -35,6 +35,8 @@ inline constexpr int64_t kSessionBytes = 2 * kMaxBatchBytes + kMaxPieceBytes;
 // Either end of a TCP connection gives up on a peer that has been silent for twice this long.
 inline constexpr int kKeepaliveMs = 30'000;
 
+inline constexpr char kOnlyInspectsMessage[] = "this token is only for inspection";
+
 // The daemon's exit status when another has its socket: the library has lost a race to start one.
 inline constexpr int kSocketTaken = 3;
 

@@ -105,7 +105,8 @@ Status SendDatagram(int socket, const std::string& path, std::string message, in
 Status MessageSocket::Poll(int16_t events, int timeout_ms) {
   pollfd fds[] = {{fd_.get(), events, 0}, {peer_process_.get(), POLLIN, 0}};
   const Clock::time_point start = Clock::now();
-  int ready = poll(fds, 2, timeout_ms);
+  int ready =
+      linger_.Wait([&] { return poll(fds, 2, 0) != 0; }, [&] { return poll(fds, 2, timeout_ms); });
   while (ready < 0 && errno == EINTR) {
     ready =
         poll(fds, 2,

@@ -8,6 +8,7 @@
 
 #include "proto/clock.h"
 #include "proto/handles.h"
+#include "proto/linger.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -62,6 +63,7 @@ class MessageSocket {
   UniqueFd fd_;
   UniqueFd peer_process_;
   std::string buffer_;
+  Linger linger_;
 };
 
 }  // namespace offloadd

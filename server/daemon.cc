@@ -5,6 +5,8 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <filesystem>
+
 #include "absl/strings/str_join.h"
 #include "kernels/update.h"
 #include "proto/limits.h"
@@ -54,6 +56,24 @@ class SocketClaim {
   bool restarts_ = false;
   UniqueFd lock_;
 };
+
+// Creates nothing that lasts.
+Status CheckFolders(const DaemonOptions& options) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  if (const fs::path folder = fs::absolute(options.socket, ignored).parent_path();
+      !is_directory(folder, ignored)) {
+    Log("warning: the socket's folder ", Quoted(folder.string()),
+        " must exist when the daemon starts");
+  }
+  if (options.nvme_dir.empty()) return {};
+  fs::path existing = fs::absolute(options.nvme_dir, ignored);
+  while (!exists(existing, ignored) && existing.has_relative_path())
+    existing = existing.parent_path();
+  const Status status = Disk(existing, nullptr).Check();
+  return status.ok() ? status
+                     : Invalid("--nvme-dir ", Quoted(options.nvme_dir), ": ", status.message());
+}
 
 class RunningDaemon final : public Daemon {
  public:
@@ -148,6 +168,8 @@ Status Daemon::Check(const DaemonOptions& options) {
     return Invalid("--simd: this CPU cannot run ", Quoted(options.simd), ", only ",
                    absl::StrJoin(SimdTargetNames(), ", "));
   }
+  if (options.metrics.starts_with('[')) return Invalid("--metrics takes no IPv6 address");
+  RETURN_IF_ERROR(CheckFolders(options));
   return GrpcServer::Check(options);
 }
 

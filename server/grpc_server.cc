@@ -8,6 +8,7 @@
 #include <grpcpp/support/method_handler.h>
 #include <grpcpp/support/sync_stream.h>
 #include <openssl/crypto.h>
+#include <openssl/pem.h>
 
 #include <map>
 #include <optional>
@@ -158,6 +159,19 @@ class Front {
   std::unique_ptr<grpc::Server> server_;
 };
 
+bool IsKeyOf(const std::string& key_pem, const std::string& certificate_pem) {
+  const auto source = [](const std::string& pem) {
+    return std::shared_ptr<BIO>(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())),
+                                BIO_free);
+  };
+  char no_password[] = "";  // Or OpenSSL would ask the terminal.
+  const std::shared_ptr<X509> certificate(
+      PEM_read_bio_X509(source(certificate_pem).get(), nullptr, nullptr, no_password), X509_free);
+  const std::shared_ptr<EVP_PKEY> key(
+      PEM_read_bio_PrivateKey(source(key_pem).get(), nullptr, nullptr, no_password), EVP_PKEY_free);
+  return certificate && key && X509_check_private_key(certificate.get(), key.get()) == 1;
+}
+
 StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const DaemonOptions& options) {
   ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Parse(options.listen));
   if (options.tls_cert_file.empty() != options.tls_key_file.empty()) {
@@ -171,6 +185,10 @@ StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const DaemonOp
   auto& pair = tls.pem_key_cert_pairs.emplace_back();
   ASSIGN_OR_RETURN(pair.private_key, ReadSmallFile(options.tls_key_file));
   ASSIGN_OR_RETURN(pair.cert_chain, ReadSmallFile(options.tls_cert_file));
+  if (!IsKeyOf(pair.private_key, pair.cert_chain)) {
+    return Invalid(Quoted(options.tls_cert_file), " and ", Quoted(options.tls_key_file),
+                   " are not a PEM certificate and its unencrypted key");
+  }
   return grpc::SslServerCredentials(tls);
 }
 
@@ -190,9 +208,8 @@ class RunningServer final : public GrpcServer {
       grpc::ServerBuilder builder;
       builder.AddListeningPort(options.listen, credentials, &port_);
       if (!tcp_.emplace(registry_, tokens).Start(builder)) {
-        return Error(
-            absl::StatusCode::kUnavailable, "cannot listen on ", Quoted(options.listen),
-            ": the address is in use, or the TLS files are not a PEM certificate and its key");
+        return Error(absl::StatusCode::kUnavailable, "cannot listen on ", Quoted(options.listen),
+                     ": the port is in use, or the address is not this machine's");
       }
     }
     ASSIGN_OR_RETURN(UniqueFd listener, ListenOn(options.socket, options.socket_mode));

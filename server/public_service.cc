@@ -29,6 +29,16 @@ class StreamLimit {
   std::atomic<int> open_ = 0;
 };
 
+struct Cancellation {
+  // gRPC lets only one thread ask at a time.
+  bool operator()() const {
+    const std::lock_guard lock(mutex);
+    return context.IsCancelled();
+  }
+  const grpc::ServerContext& context;
+  mutable std::mutex mutex;
+};
+
 Status SendSlice(StateSlice slice, grpc::ServerContext& context,
                  grpc::ServerWriter<v1::ReadStateResponse>& writer) {
   std::atomic<int64_t> sent = 0;
@@ -68,7 +78,7 @@ class PublicService final : public v1::Offloadd::Service {
   grpc::Status InspectJob(grpc::ServerContext* context, const v1::InspectJobRequest* request,
                           v1::InspectJobResponse* response) override {
     return As(*context, [&](const Caller& caller) {
-      return offloadd::InspectJob(registry_, caller, *request, *response);
+      return offloadd::InspectJob(registry_, caller, *request, Cancellation{*context}, *response);
     });
   }
 
@@ -76,7 +86,8 @@ class PublicService final : public v1::Offloadd::Service {
                          grpc::ServerWriter<v1::ReadStateResponse>* writer) override {
     return As(*context, [&](const Caller& caller) {
       return streams_.Run([&]() -> Status {
-        ASSIGN_OR_RETURN(StateSlice slice, offloadd::ReadState(registry_, caller, *request));
+        ASSIGN_OR_RETURN(StateSlice slice,
+                         offloadd::ReadState(registry_, caller, *request, Cancellation{*context}));
         return SendSlice(std::move(slice), *context, *writer);
       });
     });
@@ -102,8 +113,7 @@ class PublicService final : public v1::Offloadd::Service {
   grpc::Status DropJob(grpc::ServerContext* context, const v1::DropJobRequest* request,
                        v1::DropJobResponse* response) override {
     return As(*context, [&](const Caller& caller) -> Status {
-      if (!caller.MayTrain())
-        return absl::PermissionDeniedError("this token is only for inspection");
+      if (!caller.MayTrain()) return absl::PermissionDeniedError(kOnlyInspectsMessage);
       ASSIGN_OR_RETURN(const int64_t shards,
                        registry_.Drop(request->id(), caller, request->force()));
       response->set_shards(shards);

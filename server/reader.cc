@@ -62,11 +62,12 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
   return leases_->Advance(*lease_, more ? end : INT64_MAX).status();
 }
 
-Status Reader::Visit(std::span<const int64_t> chunks,
+Status Reader::Visit(std::span<const int64_t> chunks, Cancelled cancelled,
                      absl::FunctionRef<void(const Chunk&, const Page&)> visit) {
   ASSIGN_OR_RETURN(const auto held, layout());
   const size_t blocks_at_once = 16 * static_cast<size_t>(resources_.pool.threads());
   for (size_t next = 0; next < chunks.size();) {
+    if (cancelled()) return absl::CancelledError("the caller has gone");
     RETURN_IF_ERROR(leases_->Advance(*lease_, held->chunks[chunks[next]].block).status());
     Sweep sweep;
     std::vector<size_t> starts;

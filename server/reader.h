@@ -15,6 +15,9 @@ struct TensorFigures {
   int64_t non_finite_gradients = 0;
 };
 
+// Thread-safe. Whether the caller has given up.
+using Cancelled = absl::FunctionRef<bool()>;
+
 // The reading side of a lease. One thread at a time.
 class Reader {
  public:
@@ -42,7 +45,7 @@ class Reader {
 
   // In place of Fetch, and once: shows the state of these chunks, which ascend. `visit` runs on
   // several threads. Changes are let onto all other blocks as early as their order allows.
-  Status Visit(std::span<const int64_t> chunks,
+  Status Visit(std::span<const int64_t> chunks, Cancelled cancelled,
                absl::FunctionRef<void(const Chunk& chunk, const Page& state)> visit);
 
  private:

@@ -186,7 +186,7 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcom
                  open.version(), " and this daemon (", kVersion, ") only up to ", kProtocolVersion,
                  ": upgrade it");
   }
-  if (!caller_.MayTrain()) return absl::PermissionDeniedError("this token is only for inspection");
+  if (!caller_.MayTrain()) return absl::PermissionDeniedError(kOnlyInspectsMessage);
   reply.set_restarts(registry_.resources().vault.supervised());
   if (open.mode() == wire::MODE_BORROW) return Borrow(open, reply, outcome);
   std::shared_ptr<Shard> shard;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <thread>
 
 #include "kernels/census.h"
@@ -54,6 +55,15 @@ StatusOr<JobSnapshot> SnapJob(Registry::Shards shards) {
   return job;
 }
 
+// At once, since each shard's next update waits for its own read.
+Status OnAllShards(const JobSnapshot& job, absl::FunctionRef<Status(size_t shard)> read) {
+  std::vector<std::future<Status>> others;
+  for (size_t s = 1; s < job.parts.size(); ++s) others.push_back(std::async(read, s));
+  Status status = read(0);
+  for (auto& other : others) status.Update(other.get());
+  return status;
+}
+
 Status NoSuchTensor(const std::string& name) {
   return Error(absl::StatusCode::kNotFound, "the job has no tensor ", Quoted(name.substr(0, 200)),
                ": inspect it with none named, to list them");
@@ -61,7 +71,8 @@ Status NoSuchTensor(const std::string& name) {
 
 // For each shard, a flag for each tensor.
 StatusOr<std::vector<std::vector<bool>>> Choose(const JobSnapshot& job,
-                                                const v1::InspectJobRequest& request) {
+                                                const v1::InspectJobRequest& request,
+                                                v1::InspectJobResponse& response) {
   const bool all = request.tensor().empty() && request.patterns().empty();
   std::vector<std::vector<bool>> chosen;
   for (const auto& layout : job.layouts) chosen.emplace_back(layout->tensors.size(), all);
@@ -80,7 +91,11 @@ StatusOr<std::vector<std::vector<bool>>> Choose(const JobSnapshot& job,
   if (!request.tensor().empty() && !mark(request.tensor(), false))
     return NoSuchTensor(request.tensor());
   for (const std::string& pattern : request.patterns()) {
-    if (!mark(pattern, false) && !mark(pattern, true)) return NoSuchTensor(pattern);
+    if (!mark(pattern, false) && !mark(pattern, true)) response.add_unmatched_patterns(pattern);
+  }
+  if (!all && request.tensor().empty() &&
+      response.unmatched_patterns_size() == request.patterns_size()) {
+    return NoSuchTensor(request.patterns(0));
   }
   return chosen;
 }
@@ -93,14 +108,15 @@ struct StateTally {
 using TensorTally = std::array<StateTally, 3>;
 
 // `tallies` has an entry for each tensor that is wanted.
-Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally>& tallies) {
+Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally>& tallies,
+             Cancelled cancelled) {
   std::vector<int64_t> chunks;
   for (const Segment& segment : layout.segments) {
     if (!tallies.contains(segment.tensor)) continue;
     for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) chunks.push_back(c);
   }
   std::mutex adding;
-  return reader.Visit(chunks, [&](const Chunk& chunk, const Page& page) {
+  return reader.Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
     for (int state = 0; state < reader.states(); ++state) {
       StateTally& tally = tallies.at(layout.segments[chunk.segment].tensor)[state];
       const float* values = page.plane(state) + chunk.at;
@@ -187,7 +203,8 @@ StatusOr<std::vector<int>> StatesNamed(const v1::ReadStateRequest& request, int 
     }
   }
   if (request.states().empty() || std::ssize(found) == request.states_size()) return found;
-  return Invalid("name each state once: master, exp_avg", states > 2 ? " or exp_avg_sq" : "");
+  return Invalid("a state is unknown, or named twice. This job has master, exp_avg",
+                 states > 2 ? " and exp_avg_sq" : "");
 }
 
 // The chunks of a shard that overlap the slice, and the slice's end.
@@ -215,15 +232,15 @@ StatusOr<int64_t> FindChunks(const Layout& layout, const v1::ReadStateRequest& r
 
 Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int64_t> chunks,
                  std::pair<int64_t, int64_t> range, const std::vector<int>& states,
-                 StateSlice& slice) {
+                 Cancelled cancelled, std::deque<v1::ReadStateResponse>& pieces) {
   // Allocated here, since a worker has no way to refuse.
   std::map<const Chunk*, size_t> first_piece;
   for (const int64_t c : chunks) {
     const Chunk& chunk = layout.chunks[c];
     const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
-    first_piece[&chunk] = slice.pieces.size();
+    first_piece[&chunk] = pieces.size();
     for (const int state : states) {
-      v1::ReadStateResponse& piece = slice.pieces.emplace_back();
+      v1::ReadStateResponse& piece = pieces.emplace_back();
       piece.set_step(part.summary.steps);
       piece.set_sequence(part.summary.sequence);
       piece.set_state(kStateNames[state]);
@@ -232,10 +249,10 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
           static_cast<int>(std::min(first + chunk.count, range.second) - piece.offset()), 0);
     }
   }
-  return part.reader->Visit(chunks, [&](const Chunk& chunk, const Page& page) {
+  return part.reader->Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
     const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
     for (size_t i = 0; i < states.size(); ++i) {
-      v1::ReadStateResponse& piece = slice.pieces[first_piece.at(&chunk) + i];
+      v1::ReadStateResponse& piece = pieces[first_piece.at(&chunk) + i];
       std::copy_n(page.plane(states[i]) + chunk.at + piece.offset() - first, piece.values_size(),
                   piece.mutable_values()->begin());
     }
@@ -245,7 +262,8 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
 }  // namespace
 
 Status InspectJob(const Registry& registry, const Caller& caller,
-                  const v1::InspectJobRequest& request, v1::InspectJobResponse& response) {
+                  const v1::InspectJobRequest& request, Cancelled cancelled,
+                  v1::InspectJobResponse& response) {
   if (request.patterns_size() > kMostPatterns ||
       std::ranges::any_of(request.patterns(),
                           [](auto& p) { return std::ssize(p) > kMaxNameBytes; })) {
@@ -256,7 +274,7 @@ Status InspectJob(const Registry& registry, const Caller& caller,
   ASSIGN_OR_RETURN(const JobSnapshot job, SnapJob(std::move(shards)));
   // The two older forms of the request also answer for a job that is not whole.
   if (!request.patterns().empty() || request.histograms()) RETURN_IF_ERROR(job.whole);
-  ASSIGN_OR_RETURN(const auto chosen, Choose(job, request));
+  ASSIGN_OR_RETURN(const auto chosen, Choose(job, request, response));
   const bool reads =
       !request.tensor().empty() || !request.patterns().empty() || request.histograms();
   std::vector<std::map<int64_t, TensorTally>> tallies(job.parts.size());
@@ -271,8 +289,10 @@ Status InspectJob(const Registry& registry, const Caller& caller,
             request.histograms() ? std::make_unique<ExponentCounts>() : nullptr;
       }
     }
-    RETURN_IF_ERROR(Tally(*job.parts[s].reader, *job.layouts[s], tallies[s]));
   }
+  RETURN_IF_ERROR(OnAllShards(job, [&](size_t s) {
+    return Tally(*job.parts[s].reader, *job.layouts[s], tallies[s], cancelled);
+  }));
   for (size_t s = 0; s < job.parts.size(); ++s) {
     MergeInspection(AnswerOf(*job.shards[s], job.parts[s], *job.layouts[s], chosen[s], tallies[s]),
                     response);
@@ -281,7 +301,7 @@ Status InspectJob(const Registry& registry, const Caller& caller,
 }
 
 StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
-                               const v1::ReadStateRequest& request) {
+                               const v1::ReadStateRequest& request, Cancelled cancelled) {
   ASSIGN_OR_RETURN(Registry::Shards shards, ShardsOf(registry, caller, request.id()));
   if (!std::ranges::all_of(shards,
                            [&](auto& s) { return caller.MayReadValues(s->tenancy().owner()); })) {
@@ -309,15 +329,15 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
   if (values > kMostSliceValues)
     return Invalid("a read takes up to ", kMostSliceValues, " values: ask for a part");
   StateSlice slice;
-  ASSIGN_OR_RETURN(slice.grant,
-                   registry.resources().budget.Admit(4 * values, "a copy of the slice", [&] {
-                     Status status;
-                     for (size_t s = 0; s < chunks.size() && status.ok(); ++s) {
-                       status = CopySlice(job.parts[s], *job.layouts[s], chunks[s],
-                                          {request.offset(), end}, states, slice);
-                     }
-                     return status;
-                   }));
+  std::vector<decltype(slice.pieces)> copies(chunks.size());
+  const auto copy = [&](size_t s) {
+    return CopySlice(job.parts[s], *job.layouts[s], chunks[s], {request.offset(), end}, states,
+                     cancelled, copies[s]);
+  };
+  Budget& budget = registry.resources().budget;
+  ASSIGN_OR_RETURN(slice.grant, budget.Admit(4 * values, "a copy of the slice",
+                                             [&] { return OnAllShards(job, copy); }));
+  for (auto& pieces : copies) std::ranges::move(pieces, std::back_inserter(slice.pieces));
   std::ranges::sort(slice.pieces, {}, [](const v1::ReadStateResponse& piece) {
     return std::pair(std::ranges::find(kStateNames, piece.state()), piece.offset());
   });

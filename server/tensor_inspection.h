@@ -7,7 +7,8 @@
 namespace offloadd {
 
 Status InspectJob(const Registry& registry, const Caller& caller,
-                  const v1::InspectJobRequest& request, v1::InspectJobResponse& response);
+                  const v1::InspectJobRequest& request, Cancelled cancelled,
+                  v1::InspectJobResponse& response);
 
 // A copy of a slice, in pieces that are ready to send.
 struct StateSlice {
@@ -15,7 +16,7 @@ struct StateSlice {
   std::deque<v1::ReadStateResponse> pieces;
 };
 StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
-                               const v1::ReadStateRequest& request);
+                               const v1::ReadStateRequest& request, Cancelled cancelled);
 
 }  // namespace offloadd
 

@@ -69,7 +69,7 @@ constexpr Form kForms[] = {
 };
 
 constexpr char kCommonHelp[] = R"(
-JOB is a name, an id or the start of one. inspect needs none if there is one job.
+JOB is a name, an id or the start of an id. inspect needs none if there is one job.
 
 Options:
   --address ADDRESS       unix:PATH or HOST:PORT (default: OFFLOADD_ADDRESS, then the system's

@@ -10,6 +10,8 @@
 namespace offloadd {
 namespace {
 
+constexpr int64_t kMostPrinted = 1 << 22;
+
 StatusOr<Address> FindDaemon(const std::string& text) {
   ASSIGN_OR_RETURN(Address address, Address::Resolve(text));
   if (!address.on_demand) return address;
@@ -61,7 +63,16 @@ Status DaemonClient::ReadState(const v1::ReadStateRequest& request,
   const auto context = Context(kReadPatience);
   Stub stub(channel_.channel);
   const auto stream = stub.ReadState(context.get(), request);
-  for (v1::ReadStateResponse piece; stream->Read(&piece);) pieces.push_back(std::move(piece));
+  int64_t values = 0;
+  for (v1::ReadStateResponse piece; values <= kMostPrinted && stream->Read(&piece);) {
+    values += piece.values_size();
+    pieces.push_back(std::move(piece));
+  }
+  if (values > kMostPrinted) {
+    context->TryCancel();
+    (void)stream->Finish();
+    return Invalid("a slice prints up to ", kMostPrinted, " values: give BEGIN:END, or use export");
+  }
   return Explain(stream->Finish());
 }
 

@@ -92,7 +92,11 @@ void CheckDaemon(const v1::GetStatusResponse& status, Findings& findings) {
 }
 
 Finding FindingOf(const std::string& check, const StatusOr<Trial>& trial) {
-  if (!trial.ok()) return {check, "cannot run a job", std::string(trial.status().message()), true};
+  if (!trial.ok()) {
+    const std::string why(trial.status().message());
+    const bool may_not = why.ends_with(kOnlyInspectsMessage);
+    return {check, may_not ? "not run" : "cannot run a job", why, !may_not};
+  }
   const bool wrong = !(trial->error < 1e-5);
   return {check,
           absl::StrFormat("within %.1g of AdamW in fp64; updates move %.1f GB/s", trial->error,

@@ -67,10 +67,16 @@ v1::ListJobsResponse Fleet::ListJobs(int recent_steps, Seconds patience, Status&
   auto lists = AskAll(
       daemons_, [&](const DaemonClient& d) { return d.Ask(&Stub::ListJobs, request, patience); });
   std::map<std::string, v1::Job> jobs;
+  std::set<std::tuple<std::string, int, int>> seats;
   for (size_t d = 0; d < lists.size(); ++d) {
     failure.Update(lists[d].status());
     if (!lists[d].ok()) continue;
     for (v1::Job& job : *lists[d]->mutable_jobs()) {
+      const auto is_new = [&](const v1::Shard& shard) {
+        return seats.emplace(job.id(), shard.model_parallel_rank(), shard.rank()).second;
+      };
+      // Else it is one daemon under two addresses.
+      if (std::ranges::count_if(job.shards(), is_new) == 0) continue;
       MarkAddress(daemons_[d], job);
       MergeJob(job, jobs[job.id()]);
     }
@@ -129,14 +135,23 @@ StatusOr<v1::InspectJobResponse> Fleet::Inspect(const v1::Job& job,
     });
     v1::InspectJobResponse whole;
     std::set<int64_t> sequences;
+    std::set<std::string> matched;
     for (size_t d = 0; d < parts.size(); ++d) {
       if (absl::IsNotFound(parts[d].status())) continue;  // It may hold another pipeline stage.
       RETURN_IF_ERROR(parts[d].status());
       MarkAddress(holding[d], *parts[d]->mutable_job());
       MergeInspection(*parts[d], whole);
       sequences.insert(parts[d]->sequence());
+      for (const std::string& pattern : request.patterns()) {
+        if (std::ranges::count(parts[d]->unmatched_patterns(), pattern) == 0)
+          matched.insert(pattern);
+      }
     }
     if (sequences.empty()) return parts[0].status();
+    for (const std::string& pattern : request.patterns()) {
+      if (!matched.contains(pattern))
+        return absl::NotFoundError("the job has no tensor " + Quoted(pattern));
+    }
     if (sequences.size() == 1) return whole;
   }
   return NeverAtOneStep();

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/ctl/export.h"
+#include "proto/log.h"
 #include "proto/text.h"
 
 namespace offloadd {
@@ -48,6 +49,7 @@ std::string JobsText(const Fleet& fleet, const std::vector<v1::Job>& jobs) {
 
 std::string SettingsText(const v1::InspectJobResponse& answer) {
   const v1::Job& job = answer.job();
+  if (job.optimizer().empty()) return "";
   std::string text = StrCat("step ", answer.step(), " of ", Printable(job.optimizer()),
                             ", storage ", Printable(job.storage()));
   if (job.groups().empty()) return text + "\n";
@@ -56,7 +58,8 @@ std::string SettingsText(const v1::InspectJobResponse& answer) {
   if (const std::string skip = LastSkipText(job); !skip.empty()) text += skip + "\n";
   Table table = {{"GROUP", "LR", "BETAS", "EPS", "WEIGHT DECAY"}};
   for (const v1::GroupSettings& g : job.groups()) {
-    table.push_back({StrCat(table.size() - 1), Rounded(g.lr()), StrCat(g.beta1(), ", ", g.beta2()),
+    table.push_back({StrCat(table.size() - 1), Rounded(g.lr()),
+                     g.beta2() == 0 ? StrCat(g.beta1()) : StrCat(g.beta1(), ", ", g.beta2()),
                      Rounded(g.eps()),
                      StrCat(g.weight_decay(),
                             g.weight_decay() != 0 && !g.decoupled_weight_decay() ? " (L2)" : "")});
@@ -79,7 +82,10 @@ std::string TensorsText(const v1::InspectJobResponse& answer) {
   const bool norms = !answer.tensors().empty() && answer.tensors(0).has_norms();
   Table table = {
       {"TENSOR", "SHAPE", "DTYPE", "GROUP", "STEPS", "ELEMENTS HERE", "|GRADIENT|", "|UPDATE|"}};
-  if (norms) table[0].insert(table[0].end(), {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"});
+  const std::string& optimizer = answer.job().optimizer();
+  const int states = !norms ? 0 : optimizer.empty() || optimizer == "Adam" ? 3 : 2;
+  const char* const titles[] = {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"};
+  table[0].insert(table[0].end(), titles, titles + states);
   table[0].emplace_back("NOT FINITE");
   Table spreads = {{"TENSOR", "STATE", "ZEROS", "FROM", "SPREAD BY POWERS OF 2", "TO"}};
   for (const v1::TensorInfo& t : answer.tensors()) {
@@ -88,9 +94,8 @@ std::string TensorsText(const v1::InspectJobResponse& answer) {
                      StrCat(t.group()), StrCat(t.steps()), StrCat(t.elements_here()),
                      t.has_gradient_norm() ? Rounded(t.gradient_norm()) : "-",
                      t.has_update_norm() ? Rounded(t.update_norm()) : "-"});
-    for (const double norm : {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()}) {
-      if (norms) table.back().push_back(Rounded(norm));
-    }
+    const double values[] = {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()};
+    std::transform(values, values + states, std::back_inserter(table.back()), Rounded);
     table.back().push_back(NonFiniteText(t));
     for (const v1::Histogram& h : t.histograms()) {
       const auto edge = [&](int bin) {
@@ -201,12 +206,13 @@ StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
     if (!command.words[i].empty()) request.add_patterns(command.words[i]);
   }
   if (command.Has("slice")) return ReportSlice(fleet, job, command);
-  // Older daemons know only this form.
-  if (request.patterns_size() == 1 &&
-      request.patterns(0).find_first_of("*?[") == std::string::npos) {
-    request.set_tensor(request.patterns(0));
-    request.clear_patterns();
+  if (command.Has("stage")) Log("warning: --stage applies only to --slice");
+  // Daemons before 0.3 name no optimizer, and know only one tensor's whole name.
+  if (job.optimizer().empty() && (request.patterns_size() > 1 || command.Has("histogram"))) {
+    return absl::UnimplementedError("the daemon is too old for this: upgrade it");
   }
+  if (job.optimizer().empty() && !request.patterns().empty())
+    request.set_tensor(request.patterns(0));
   request.set_histograms(command.Has("histogram"));
   ASSIGN_OR_RETURN(const auto answer, fleet.Inspect(job, request));
   return Output{StrCat(JobsText(fleet, {answer.job()}), "\n", SettingsText(answer), "\n",

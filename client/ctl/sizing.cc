@@ -49,11 +49,12 @@ StatusOr<Setup> SetupOf(const Command& command) {
   return setup;
 }
 
-StatusOr<Amounts> WhatThereIs(const Command& command, std::string& bound) {
+StatusOr<Amounts> WhatThereIs(const Command& command, const std::string& where,
+                              std::string& bound) {
   const Headroom host = MemoryHeadroom("");
   Amounts there = {host.bytes - host.bytes / 256 - kDaemonOwnBytes, -1, -1};
   bound = host.bound;
-  ASSIGN_OR_RETURN(const Address address, Address::Resolve(command.addresses.back()));
+  ASSIGN_OR_RETURN(const Address address, Address::Resolve(where));
   // The library would start one of its own, with the job's NVMe folder.
   const auto daemon =
       address.on_demand ? absl::NotFoundError("") : DaemonClient::Find(address.ToString());
@@ -132,7 +133,13 @@ std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& t
 StatusOr<Output> ReportPlan(const Command& command) {
   ASSIGN_OR_RETURN(const Setup setup, SetupOf(command));
   std::string bound;
-  ASSIGN_OR_RETURN(const Amounts there, WhatThereIs(command, bound));
+  Amounts there = {INT64_MAX, INT64_MAX, INT64_MAX};
+  for (const std::string& address : command.addresses) {  // The least of any node.
+    std::string its_bound;
+    ASSIGN_OR_RETURN(const Amounts its, WhatThereIs(command, address, its_bound));
+    if (its.ram < there.ram) bound = its_bound;
+    there = {std::min(there.ram, its.ram), std::min(there.nvme, its.nvme), its.gpu};
+  }
   const Amounts needs = NeedsOf(setup, there.ram);
   const std::string advice = AdviceFor(setup, needs, there);
   const int64_t peak = needs.ram + kIdleDaemonBytes;

@@ -71,7 +71,7 @@ winsize TerminalSize() {
 }
 
 Frame TakeFrame(const Fleet& fleet, const std::string& word, Status& failure) {
-  Frame frame = {.statuses = fleet.Statuses(kFramePatience)};
+  Frame frame = {.statuses = fleet.Statuses(kFramePatience), .word = word};
   for (const DaemonClient& daemon : fleet.daemons())
     frame.addresses.push_back(daemon.address().ToString());
   const v1::ListJobsResponse all = fleet.ListJobs(kRecentSteps, kFramePatience, failure);

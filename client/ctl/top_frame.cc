@@ -110,7 +110,7 @@ std::string ShardsText(const v1::ListJobsResponse& list, int width) {
 
 std::string DaemonText(const std::string& address, const StatusOr<v1::GetStatusResponse>& status,
                        int width) {
-  std::string about = "does not answer";
+  std::string about(status.status().message());
   if (status.ok()) {
     about = absl::StrCat(FormatBytes(status->memory_used_bytes()), " used, ",
                          FormatBytes(status->memory_available_bytes()), " free");
@@ -129,7 +129,8 @@ std::vector<std::string> Draw(const Frame& frame, int width) {
   std::string text;
   for (size_t d = 0; d < frame.addresses.size(); ++d)
     text += DaemonText(frame.addresses[d], frame.statuses[d], width);
-  text += "\n" + (frame.jobs.jobs().empty() ? "no jobs\n" : ShardsText(frame.jobs, width));
+  const std::string none = frame.word.empty() ? "no jobs" : "no job matches " + Quoted(frame.word);
+  text += "\n" + (frame.jobs.jobs().empty() ? none : ShardsText(frame.jobs, width));
   for (const v1::Job& job : frame.jobs.jobs()) {
     const std::string skip = LastSkipText(job);
     if (skip.empty()) continue;

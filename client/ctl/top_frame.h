@@ -9,6 +9,7 @@ namespace offloadd {
 struct Frame {
   std::vector<std::string> addresses;
   std::vector<StatusOr<v1::GetStatusResponse>> statuses;
+  std::string word;  // That the jobs were chosen by.
   v1::ListJobsResponse jobs;
 };
 

@@ -1,6 +1,8 @@
 """A worker: one rank that trains GPT-2 124M in bf16 through `initialize`, 16 tokens a pass.
 
-usage: engine.py LIBRARY PASSES full|lora PORT RANK/RANKS
+usage: engine.py LIBRARY PASSES full|lora BUCKET PORT RANK/RANKS
+
+A BUCKET of 0 turns contiguous_gradients off.
 """
 
 import contextlib
@@ -23,16 +25,13 @@ def own_bytes(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def config_of(passes):
-    # DeepSpeed's quickest settings here. Pinning needs a GPU.
+def config_of(passes, bucket):
     zero = {
         "stage": 2,
-        "offload_optimizer": {"device": "cpu", "pin_memory": False},
-        "contiguous_gradients": True,
-        "overlap_comm": False,
-        "reduce_bucket_size": float(os.environ.get("BUCKET", 5e7)),
+        "offload_optimizer": {"device": "cpu", "pin_memory": False},  # Pinning needs a GPU.
+        "contiguous_gradients": bucket > 0,
+        "reduce_bucket_size": bucket or 5e7,
     }
-    zero["contiguous_gradients"] = os.environ.get("CONTIGUOUS", "1") == "1"
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": passes,
@@ -52,7 +51,7 @@ def make_model(kind):
     return model.bfloat16()
 
 
-def train(library, passes, kind, daemon):
+def train(library, config, kind, daemon):
     model = make_model(kind)
     tokens = torch.randint(50257, (1, 16))
     model(tokens, labels=tokens).loss.backward()  # Brings in torch's own buffers.
@@ -61,11 +60,11 @@ def train(library, passes, kind, daemon):
     Path("/proc/self/clear_refs").write_text("5")
     before = own_bytes("VmHWM")
     trained = [param for param in model.parameters() if param.requires_grad]
-    engine = library.initialize(model=model, model_parameters=trained, config=config_of(passes))[0]
+    engine = library.initialize(model=model, model_parameters=trained, config=config)[0]
 
     def measure():
         seconds = 0
-        for _ in range(passes):
+        for _ in range(engine.gradient_accumulation_steps()):
             loss = engine(torch.randint(50257, (1, 16)), labels=tokens).loss
             start = time.perf_counter()
             engine.backward(loss)
@@ -82,7 +81,7 @@ def train(library, passes, kind, daemon):
     engine.destroy()
 
 
-def main(name, passes, kind, port, seat):
+def main(name, passes, kind, bucket, port, seat):
     rank, ranks = seat.split("/")
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, GLOO_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
@@ -95,7 +94,7 @@ def main(name, passes, kind, port, seat):
         else contextlib.nullcontext() as daemon
     ):
         os.environ["OFFLOADD_ADDRESS"] = daemon.address if daemon else ""
-        train(library, int(passes), kind, daemon)
+        train(library, config_of(int(passes), float(bucket)), kind, daemon)
 
 
 if __name__ == "__main__":

@@ -20,17 +20,17 @@ using CacheLine = uint32_t __attribute__((vector_size(64)));
 #ifdef __x86_64__
 __attribute__((target_clones("default", "avx2", "avx512f")))
 #endif
-void Touch(CacheLine* master, CacheLine* exp_avg, CacheLine* exp_avg_sq, CacheLine* slot, int64_t steps, bool prefetch) {
+void Touch(CacheLine* master, CacheLine* exp_avg, CacheLine* exp_avg_sq, CacheLine* slot, int64_t steps, int ahead) {
   for (int64_t i = 0; i < steps; ++i) {
     for (CacheLine* array : {master, exp_avg, exp_avg_sq}) {
-      if (prefetch) {
-        __builtin_prefetch(array + 2 * i + 32);
-        __builtin_prefetch(array + 2 * i + 33);
+      if (ahead > 0) {
+        __builtin_prefetch(array + 2 * (i + ahead));
+        __builtin_prefetch(array + 2 * (i + ahead) + 1);
       }
       array[2 * i] ^= 1;
       array[2 * i + 1] ^= 1;
     }
-    if (prefetch) __builtin_prefetch(slot + i + 16);
+    if (ahead > 0) __builtin_prefetch(slot + i + ahead);
     slot[i] ^= 1;
   }
 }
@@ -55,15 +55,15 @@ class BareArrays {
     return {};
   }
 
-  // The faster of the loop with and without software prefetching.
+  // The fastest of the loop with no software prefetching, and with two distances.
   double TimeLimit() {
     double best = INFINITY;
-    for (const bool prefetch : {false, true}) {
+    for (const int ahead : {0, 16, 64}) {
       best =
           std::min(best, Time([&](const UpdateArrays& a) {
                      const auto lines = [](void* array) { return static_cast<CacheLine*>(array); };
                      Touch(lines(a.master), lines(a.exp_avg), lines(a.exp_avg_sq), lines(a.slot),
-                           a.count / 32, prefetch);
+                           a.count / 32, ahead);
                    }));
     }
     return best;

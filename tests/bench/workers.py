@@ -49,6 +49,7 @@ def interleave(rounds, **workers):
             running[name] = [stack.enter_context(subprocess.Popen(c, **pipes)) for c in commands]
             for process in running[name]:
                 stack.callback(process.stdin.close)
+            for process in running[name]:
                 _answer(process)
         for _ in range(rounds):
             for name, processes in running.items():

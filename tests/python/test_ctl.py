@@ -152,10 +152,12 @@ def train_on_own_daemon(rank, addresses):
 
 
 def test_several_daemons_answer_as_one():
-    with Daemon() as first, Daemon() as second:
+    with Daemon("--listen", "127.0.0.1:0") as first, Daemon() as second:
         moment = succeed(2, train_on_own_daemon, [first.address, second.address])[0]
         both = ("--address", second.address)
         assert [d["pid"] for d in first.ask(*both, "status")["daemons"]] == [first.pid, second.pid]
+        both += ("--address", first.tcp)  # The first again.
+        assert "no tensor 'x*'" in first.ctl(*both, "inspect", "my-run", "*", "x*").stderr
         (job,) = first.ask(*both, "jobs")["jobs"]
         assert [shard["address"] for shard in job["shards"]] == [first.address, second.address]
         (tensor,) = first.ask(*both, "inspect", "my-run", "*", "--histogram")["tensors"]

@@ -33,6 +33,8 @@ def test_a_config_file_as_people_save_it(tmp_path, text):
         (b"\n\nthraeds = 3", "conf:3: there is no setting 'thraeds'"),
         (b"threads = many", "conf:1: threads: 'many' is not"),
         (b"threads = 1\nthreads = 2", "conf:2: threads is set twice"),
+        (b"nvme-dir = /proc/none", "cannot create a file"),
+        (b"listen = 127.0.0.1:1\ntls-cert = conf\ntls-key = conf", "not a PEM certificate"),
         (b"[daemon]", "expected NAME = VALUE"),
         (b'nvme-dir = "a', "quote is not closed"),
         ("threads = 1".encode("utf-16"), "not UTF-8"),

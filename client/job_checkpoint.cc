@@ -94,19 +94,14 @@ Status Job::Verify(Loading& loading, wire::Restore& restore) {
   const std::set<int64_t> edited(stage.settings.edited_tensors().begin(),
                                  stage.settings.edited_tensors().end());
   restore.mutable_settings()->clear_edited_tensors();
-  std::vector<char> scratch(WriteBatch::kMostElements * 4);
   for (int64_t tensor = 0; tensor < plan_.tensor_count(); ++tensor) {
     const int64_t saved = loading.saved_index[tensor];
     if (edited.contains(saved)) restore.mutable_settings()->add_edited_tensors(tensor);
     restore.add_tensor_steps(stage.tensor_steps[saved]);
     const int64_t first = plan_.tensor(tensor).first_element();
     RETURN_IF_ERROR(
-        state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) -> Status {
-          for (int state = 0; state < states(); ++state) {
-            RETURN_IF_ERROR(
-                loading.reader.Read(saved, state, first + element, count, scratch.data()));
-          }
-          return {};
+        state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) {
+          return loading.reader.Verify(saved, states(), first + element, count);
         }));
   }
   return {};

@@ -108,16 +108,9 @@ StatusOr<Job::Found> Job::FindCheckpoint() {
 // Live state is given up only for a checkpoint that will load. The ranks take its tensors in turn.
 Status Job::VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const {
   ASSIGN_OR_RETURN(Loading loading, OpenCheckpoint(found.folder.c_str(), tensors));
-  constexpr int64_t kStride = WriteBatch::kMostElements;
-  std::vector<char> scratch(kStride * 4);
   for (size_t t = rig_->data().rank(); t < tensors.size(); t += rig_->data().size()) {
     ASSIGN_OR_RETURN(const int64_t count, CheckTensor(tensors[t].description));
-    for (int state = 0; state < states(); ++state) {
-      for (int64_t at = 0; at < count; at += kStride) {
-        RETURN_IF_ERROR(loading.reader.Read(loading.saved_index[t], state, at,
-                                            std::min(kStride, count - at), scratch.data()));
-      }
-    }
+    RETURN_IF_ERROR(loading.reader.Verify(loading.saved_index[t], states(), 0, count));
   }
   return {};
 }

@@ -24,6 +24,7 @@ inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get
 inline constexpr int64_t kMaxBatchBytes = 3 << 20;
 inline constexpr int64_t kMaxBatchWrites = 4096;
 inline constexpr int64_t kMaxFetchElements = 1 << 19;
+inline constexpr int64_t kFetchWindowBytes = 3 * kMaxFetchElements * 4;  // Three fp32 states.
 
 inline constexpr int64_t kDefaultBucketElements = 1 << 23;
 

@@ -76,12 +76,16 @@ cc_unit(
         "grpc_server.h",
         "inspection.cc",
         "inspection.h",
+        "job_snapshot.cc",
+        "job_snapshot.h",
         "metrics.cc",
         "metrics.h",
         "public_service.cc",
         "public_service.h",
         "socket_server.cc",
         "socket_server.h",
+        "state_slice.cc",
+        "state_slice.h",
         "tensor_inspection.cc",
         "tensor_inspection.h",
     ],
@@ -113,6 +117,12 @@ cc_unit(
     deps = [":daemon"],
 )
 
+cc_library(
+    name = "test_requests",
+    hdrs = ["test_requests.h"],
+    deps = ["//proto:session"],
+)
+
 cc_unit(
     name = "server_test",
     srcs = [
@@ -122,6 +132,7 @@ cc_unit(
     kind = "cc_test",
     deps = [
         ":session",
+        ":test_requests",
         "@sys//:gtest_main",
     ],
 )

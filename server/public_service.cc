@@ -5,6 +5,8 @@
 #include "absl/cleanup/cleanup.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/offloadd.grpc.pb.h"
+#include "server/inspection.h"
+#include "server/state_slice.h"
 #include "server/tensor_inspection.h"
 
 namespace offloadd {

@@ -13,7 +13,7 @@ Status DescribeExtent(const Layout& layout, int64_t extent,
 }
 
 StatusOr<int> Reader::OpenWindow() {
-  ASSIGN_OR_RETURN(window_, Region::Create("offloadd-window", kWindowBytes));
+  ASSIGN_OR_RETURN(window_, Region::Create("offloadd-window", kFetchWindowBytes));
   return window_.fd();
 }
 

@@ -21,8 +21,6 @@ using Cancelled = absl::FunctionRef<bool()>;
 // The reading side of a lease. One thread at a time.
 class Reader {
  public:
-  static constexpr int64_t kWindowBytes = 3 * kMaxFetchElements * 4;
-
   // `tensors` are those of the leased step.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
          std::vector<TensorFigures> tensors, int states, Resources& resources)

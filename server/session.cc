@@ -211,7 +211,7 @@ Status Session::Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outc
   ASSIGN_OR_RETURN(const auto shard, registry_.FindToRead(open, caller_));
   const bool trainer = open.epoch() != 0;  // Its window was admitted with the shard.
   Budget& budget = registry_.resources().budget;
-  ASSIGN_OR_RETURN(Budget::Grant grant, budget.Admit(trainer ? 0 : Reader::kWindowBytes, "a read",
+  ASSIGN_OR_RETURN(Budget::Grant grant, budget.Admit(trainer ? 0 : kFetchWindowBytes, "a read",
                                                      [] { return Status(); }));
   ASSIGN_OR_RETURN(auto reader, shard->Lend(trainer, *reply.mutable_standing()));
   if (caller_.takes_descriptors) {

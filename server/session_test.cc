@@ -2,9 +2,10 @@
 #include "server/session.h"
 
 #include <gmock/gmock.h>
-#include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+
+#include "server/test_requests.h"
 
 namespace offloadd {
 namespace {
@@ -22,12 +23,6 @@ constexpr char kPutTwo[] = R"(put { data: "\0\0\0\100" })";  // 2.0f
 constexpr char kPrepare[] = "prepare { sequence: 1 loss_scale: 1 groups { lr: 0.5 beta1: 0.5 } }";
 constexpr char kCommit[] = R"(commit { epoch: 1 sequence: 1 scale: 1 updated: "\1\0" })";
 constexpr char kReadMoment[] = "read { state: STATE_EXP_AVG count: 1 }";
-
-wire::Request Parse(const std::string& text) {
-  wire::Request request;
-  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &request)) << text;
-  return request;
-}
 
 class SessionTest : public testing::Test {
  protected:
@@ -113,7 +108,7 @@ TEST_F(SessionTest, AnUpdateTrailsAReaderAndOneThatStallsIsFailed) {
   registry_.Tick();  // It holds nothing up yet.
   ASSERT_EQ(say(trainer, R"(commit { epoch: 1 sequence: 1 scale: 1 updated: "\1" })"), "");
   ASSERT_EQ(say(reader, "fetch { states: 3 }"), "");
-  EXPECT_EQ(reply_.data(), std::string(3 * kMaxFetchElements * 4, 0));
+  EXPECT_EQ(reply_.data(), std::string(kFetchWindowBytes, 0));
   registry_.Tick();
   EXPECT_EQ(say(trainer, "await { end: 1 }"), "");
   EXPECT_THAT(say(reader, "fetch { states: 3 position: 524288 }"), HasSubstr("held up training"));

@@ -4,70 +4,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <future>
-#include <thread>
 
 #include "kernels/census.h"
 #include "kernels/gradient.h"
 #include "proto/merge.h"
+#include "server/inspection.h"
+#include "server/job_snapshot.h"
 
 namespace offloadd {
 namespace {
 
 constexpr int kMostPatterns = 16;
 constexpr int64_t kMostHistogramTensors = 4096;
-constexpr int64_t kMostSliceValues = 1 << 28;
-constexpr const char* kStateNames[] = {"master", "exp_avg", "exp_avg_sq"};
-
-// All of a job's shards here, at one step.
-struct JobSnapshot {
-  Registry::Shards shards;
-  std::unique_lock<std::timed_mutex> turn;
-  std::vector<Snapshot> parts;
-  std::vector<std::shared_ptr<const Layout>> layouts;
-  Status whole;
-};
-
-// Ranks commit a moment apart. All leases are given up between tries, so that training goes on.
-StatusOr<JobSnapshot> SnapJob(Registry::Shards shards) {
-  constexpr Seconds kTurnPatience(20), kRanksPatience(2);
-  JobSnapshot job = {std::move(shards)};
-  job.turn = std::unique_lock(job.shards[0]->inspection_turn(),
-                              std::chrono::system_clock::now() + kTurnPatience);
-  if (!job.turn) return absl::ResourceExhaustedError("others are inspecting the job: try again");
-  for (Seconds waited(0), pause(0.002);; waited += pause) {
-    job.whole = Status();
-    for (const auto& shard : job.shards) {
-      ASSIGN_OR_RETURN(Snapshot part, shard->Snap());
-      if (!part.damage.empty()) job.whole = absl::AbortedError(part.damage + ": try again");
-      job.parts.push_back(std::move(part));
-      if (job.parts.back().summary.sequence != job.parts[0].summary.sequence) {
-        job.whole = absl::AbortedError("the job's ranks are at different steps: resume it");
-      }
-    }
-    if (job.whole.ok() || waited > kRanksPatience) break;
-    job.parts.clear();
-    std::this_thread::sleep_for(pause);
-  }
-  for (const Snapshot& part : job.parts) {
-    ASSIGN_OR_RETURN(job.layouts.emplace_back(), part.reader->layout());
-  }
-  return job;
-}
-
-// At once, since each shard's next update waits for its own read.
-Status OnAllShards(const JobSnapshot& job, absl::FunctionRef<Status(size_t shard)> read) {
-  std::vector<std::future<Status>> others;
-  for (size_t s = 1; s < job.parts.size(); ++s) others.push_back(std::async(read, s));
-  Status status = read(0);
-  for (auto& other : others) status.Update(other.get());
-  return status;
-}
-
-Status NoSuchTensor(const std::string& name) {
-  return Error(absl::StatusCode::kNotFound, "the job has no tensor ", Quoted(name.substr(0, 200)),
-               ": inspect it with none named, to list them");
-}
 
 // For each shard, a flag for each tensor.
 StatusOr<std::vector<std::vector<bool>>> Choose(const JobSnapshot& job,
@@ -195,70 +143,6 @@ v1::InspectJobResponse AnswerOf(Shard& shard, const Snapshot& part, const Layout
   return answer;
 }
 
-StatusOr<std::vector<int>> StatesNamed(const v1::ReadStateRequest& request, int states) {
-  std::vector<int> found;
-  for (int state = 0; state < states; ++state) {
-    if (request.states().empty() || std::ranges::count(request.states(), kStateNames[state]) > 0) {
-      found.push_back(state);
-    }
-  }
-  if (request.states().empty() || std::ssize(found) == request.states_size()) return found;
-  return Invalid("a state is unknown, or named twice. This job has master, exp_avg",
-                 states > 2 ? " and exp_avg_sq" : "");
-}
-
-// The chunks of a shard that overlap the slice, and the slice's end.
-StatusOr<int64_t> FindChunks(const Layout& layout, const v1::ReadStateRequest& request,
-                             std::vector<int64_t>& chunks) {
-  const auto tensor = std::ranges::find(
-      layout.tensors, request.tensor(),
-      [](const Tensor& t) -> auto& { return t.description->name(); });
-  if (tensor == layout.tensors.end()) return NoSuchTensor(request.tensor());
-  ASSIGN_OR_RETURN(const int64_t size, CheckTensor(*tensor->description));
-  if (request.offset() < 0 || request.offset() > size || request.count() < 0 ||
-      request.count() > size - request.offset()) {
-    return Invalid("the slice lies outside the ", size, " elements of ", Quoted(request.tensor()));
-  }
-  const int64_t end = request.count() == 0 ? size : request.offset() + request.count();
-  for (const Segment& segment : layout.segments) {
-    if (segment.tensor != tensor - layout.tensors.begin()) continue;
-    for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
-      const int64_t first = segment.offset + layout.chunks[c].offset;
-      if (first < end && first + layout.chunks[c].count > request.offset()) chunks.push_back(c);
-    }
-  }
-  return end;
-}
-
-Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int64_t> chunks,
-                 std::pair<int64_t, int64_t> range, const std::vector<int>& states,
-                 Cancelled cancelled, std::deque<v1::ReadStateResponse>& pieces) {
-  // Allocated here, since a worker has no way to refuse.
-  std::map<const Chunk*, size_t> first_piece;
-  for (const int64_t c : chunks) {
-    const Chunk& chunk = layout.chunks[c];
-    const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
-    first_piece[&chunk] = pieces.size();
-    for (const int state : states) {
-      v1::ReadStateResponse& piece = pieces.emplace_back();
-      piece.set_step(part.summary.steps);
-      piece.set_sequence(part.summary.sequence);
-      piece.set_state(kStateNames[state]);
-      piece.set_offset(std::max(first, range.first));
-      piece.mutable_values()->Resize(
-          static_cast<int>(std::min(first + chunk.count, range.second) - piece.offset()), 0);
-    }
-  }
-  return part.reader->Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
-    const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
-    for (size_t i = 0; i < states.size(); ++i) {
-      v1::ReadStateResponse& piece = pieces[first_piece.at(&chunk) + i];
-      std::copy_n(page.plane(states[i]) + chunk.at + piece.offset() - first, piece.values_size(),
-                  piece.mutable_values()->begin());
-    }
-  });
-}
-
 }  // namespace
 
 Status InspectJob(const Registry& registry, const Caller& caller,
@@ -298,50 +182,6 @@ Status InspectJob(const Registry& registry, const Caller& caller,
                     response);
   }
   return {};
-}
-
-StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
-                               const v1::ReadStateRequest& request, Cancelled cancelled) {
-  ASSIGN_OR_RETURN(Registry::Shards shards, ShardsOf(registry, caller, request.id()));
-  if (!std::ranges::all_of(shards,
-                           [&](auto& s) { return caller.MayReadValues(s->tenancy().owner()); })) {
-    return absl::PermissionDeniedError("reading another user's values needs a token");
-  }
-  std::erase_if(shards, [&](const auto& shard) {
-    return shard->identity().model_parallel_rank() != request.model_parallel_rank();
-  });
-  if (shards.empty()) {
-    return Error(absl::StatusCode::kNotFound, "model-parallel rank ", request.model_parallel_rank(),
-                 " of the job is not on this daemon");
-  }
-  ASSIGN_OR_RETURN(const auto states,
-                   StatesNamed(request, StatesOf(shards[0]->identity().algorithm())));
-  ASSIGN_OR_RETURN(const JobSnapshot job, SnapJob(std::move(shards)));
-  RETURN_IF_ERROR(job.whole);
-  std::vector<std::vector<int64_t>> chunks(job.parts.size());
-  int64_t end = 0;
-  for (size_t s = 0; s < chunks.size(); ++s) {
-    if (job.parts[s].reader->states() <= states.back())
-      return Invalid("the ranks' optimizers differ");
-    ASSIGN_OR_RETURN(end, FindChunks(*job.layouts[s], request, chunks[s]));
-  }
-  const int64_t values = (end - request.offset()) * std::ssize(states);
-  if (values > kMostSliceValues)
-    return Invalid("a read takes up to ", kMostSliceValues, " values: ask for a part");
-  StateSlice slice;
-  std::vector<decltype(slice.pieces)> copies(chunks.size());
-  const auto copy = [&](size_t s) {
-    return CopySlice(job.parts[s], *job.layouts[s], chunks[s], {request.offset(), end}, states,
-                     cancelled, copies[s]);
-  };
-  Budget& budget = registry.resources().budget;
-  ASSIGN_OR_RETURN(slice.grant, budget.Admit(4 * values, "a copy of the slice",
-                                             [&] { return OnAllShards(job, copy); }));
-  for (auto& pieces : copies) std::ranges::move(pieces, std::back_inserter(slice.pieces));
-  std::ranges::sort(slice.pieces, {}, [](const v1::ReadStateResponse& piece) {
-    return std::pair(std::ranges::find(kStateNames, piece.state()), piece.offset());
-  });
-  return slice;
 }
 
 }  // namespace offloadd

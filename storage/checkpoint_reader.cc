@@ -135,6 +135,18 @@ Status CheckpointReader::Read(int64_t tensor, int state, int64_t offset, int64_t
   return {};
 }
 
+Status CheckpointReader::Verify(int64_t tensor, int states, int64_t offset, int64_t count) {
+  constexpr int64_t kStride = 1 << 18;
+  const auto scratch = std::make_unique_for_overwrite<char[]>(4 * std::min(kStride, count));
+  for (int state = 0; state < states; ++state) {
+    for (int64_t at = 0; at < count; at += kStride) {
+      RETURN_IF_ERROR(
+          Read(tensor, state, offset + at, std::min(kStride, count - at), scratch.get()));
+    }
+  }
+  return {};
+}
+
 StatusOr<std::string> CheckpointReader::ReadExtra(int64_t rank) {
   std::string extra(stage().ranks[rank][kExtraFile].bytes, 0);
   if (extra.empty()) return extra;

@@ -27,6 +27,8 @@ class CheckpointReader {
 
   // `tensor` indexes the stage's list, and the range lies within it. `state` counts from 0.
   Status Read(int64_t tensor, int state, int64_t offset, int64_t count, char* to);
+  // Reads that range of the first `states` states, and keeps nothing.
+  Status Verify(int64_t tensor, int states, int64_t offset, int64_t count);
   StatusOr<std::string> ReadExtra(int64_t rank);
 
  private:

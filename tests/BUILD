@@ -61,6 +61,7 @@ cc_test(
     deps = [
         ":mutate",
         "//server:session",
+        "//server:test_requests",
         "@sys//:gtest_main",
     ],
 )

@@ -1,6 +1,5 @@
 // Requests that no library would send: against a model, and at random.
 #include <gmock/gmock.h>
-#include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
 #include <optional>
@@ -8,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "server/session.h"
+#include "server/test_requests.h"
 #include "tests/mutate.h"
 
 namespace offloadd {
@@ -16,12 +16,6 @@ namespace {
 using absl::StrFormat;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
-
-wire::Request Parse(const std::string& text) {
-  wire::Request request;
-  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &request)) << text;
-  return request;
-}
 
 class Requests : public testing::Test {
  protected:

@@ -1,5 +1,6 @@
 #include "client/ctl/report.h"
 
+#include <iostream>
 #include <set>
 
 #include "absl/strings/numbers.h"
@@ -7,7 +8,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "client/ctl/export.h"
-#include "proto/log.h"
 #include "proto/text.h"
 
 namespace offloadd {
@@ -206,7 +206,7 @@ StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
     if (!command.words[i].empty()) request.add_patterns(command.words[i]);
   }
   if (command.Has("slice")) return ReportSlice(fleet, job, command);
-  if (command.Has("stage")) Log("warning: --stage applies only to --slice");
+  if (command.Has("stage")) std::cerr << "offloadctl: --stage applies only to --slice\n";
   // Daemons before 0.3 name no optimizer, and know only one tensor's whole name.
   if (job.optimizer().empty() && (request.patterns_size() > 1 || command.Has("histogram"))) {
     return absl::UnimplementedError("the daemon is too old for this: upgrade it");

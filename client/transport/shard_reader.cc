@@ -21,7 +21,7 @@ Status ShardReader::Call(const wire::Request& request) {
     return absl::CancelledError("the daemon was restarted, and has gone on to a later step");
   }
   if (const UniqueFd fd = line_->TakeGreetingFd(); fd.valid()) {
-    ASSIGN_OR_RETURN(window_, Mapping::Create(fd.get(), 3 * kMaxFetchElements * 4));
+    ASSIGN_OR_RETURN(window_, Mapping::Create(fd.get(), kFetchWindowBytes));
   }
   return {};
 }

@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import importlib
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -17,12 +16,8 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from daemons import Daemon
+from daemons import Daemon, status_bytes
 from workers import take_turns
-
-
-def own_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def config_of(passes, bucket):
@@ -58,7 +53,7 @@ def train(library, config, kind, daemon):
     model.zero_grad()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = own_bytes("VmHWM")
+    before = status_bytes("VmHWM")
     trained = [param for param in model.parameters() if param.requires_grad]
     engine = library.initialize(model=model, model_parameters=trained, config=config)[0]
 
@@ -73,8 +68,8 @@ def train(library, config, kind, daemon):
                 engine.optimizer.synchronize()
             seconds += time.perf_counter() - start
         # What the trainer shares with the daemon counts once.
-        added = own_bytes("VmHWM") - before
-        added += daemon.status_bytes("VmHWM") - own_bytes("RssShmem") if daemon else 0
+        added = status_bytes("VmHWM") - before
+        added += daemon.status_bytes("VmHWM") - status_bytes("RssShmem") if daemon else 0
         return {"seconds": seconds, "bytes": added}
 
     take_turns(measure)

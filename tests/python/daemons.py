@@ -49,6 +49,12 @@ def wait_until(condition, seconds=30):
     return result
 
 
+def status_bytes(field, pid="self"):
+    return (
+        int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+    )
+
+
 def run(program, *arguments, **options):
     return subprocess.run(
         [NATIVE / program, *arguments], capture_output=True, text=True, timeout=60, **options
@@ -83,8 +89,7 @@ class Daemon:
         return json.loads(self.ctl(*arguments, "--json").stdout)
 
     def status_bytes(self, field):
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+        return status_bytes(field, self.pid)
 
     def descriptors(self):
         found = {}

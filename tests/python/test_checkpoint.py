@@ -10,7 +10,7 @@ from pathlib import Path
 import offloadd
 import pytest
 import torch
-from daemons import Daemon, wait_until
+from daemons import Daemon, status_bytes, wait_until
 from reference import (
     STATES,
     Gpt,
@@ -293,10 +293,6 @@ def test_a_killed_save_leaves_the_earlier_one_and_the_next_clears_up(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def own_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def test_a_hundred_saves_leak_nothing(tmp_path):
     def footprint():
         pids = (os.getpid(), daemon.pid)
@@ -313,10 +309,10 @@ def test_a_hundred_saves_leak_nothing(tmp_path):
             optimizer.save(tmp_path, wait=False).result()
             if save == 9:
                 optimizer.load(tmp_path)
-                before, memory = footprint(), (own_bytes("VmRSS"), daemon.status_bytes("VmRSS"))
+                before, memory = footprint(), (status_bytes("VmRSS"), daemon.status_bytes("VmRSS"))
         wait_until(lambda: all(a <= b for a, b in zip(footprint(), before, strict=True)))
         assert (
-            own_bytes("VmRSS") - memory[0] < 64 << 20
+            status_bytes("VmRSS") - memory[0] < 64 << 20
         )  # A save takes 9 MiB, which arenas may keep.
         assert daemon.status_bytes("VmRSS") - memory[1] < 2 << 20
         optimizer.close()
@@ -329,8 +325,8 @@ def test_save_and_load_take_a_small_fixed_buffer(tmp_path):
         params[0].grad = params[0].detach().clone()
         optimizer.step()
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = own_bytes("VmHWM") + daemon.status_bytes("VmHWM")
+        before = status_bytes("VmHWM") + daemon.status_bytes("VmHWM")
         optimizer.save(tmp_path)
         optimizer.load(tmp_path)
-        assert own_bytes("VmHWM") + daemon.status_bytes("VmHWM") - before < 48 << 20
+        assert status_bytes("VmHWM") + daemon.status_bytes("VmHWM") - before < 48 << 20
         optimizer.close()

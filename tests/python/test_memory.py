@@ -1,20 +1,15 @@
 """Counts of bytes, which do not depend on the machine."""
 
-import re
 from pathlib import Path
 
 import offloadd
 import pytest
 import torch
-from daemons import Daemon
+from daemons import Daemon, status_bytes
 
 LAYERS, WIDTH = 32, 2000
 PARAMETERS = LAYERS * WIDTH * WIDTH  # 128M
 BUCKET = 2 * 2**23  # The default, in bytes of bf16.
-
-
-def own_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def make_model(device):
@@ -29,7 +24,7 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
     model.zero_grad()
     with Daemon() as daemon:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = own_bytes("VmHWM")
+        before = status_bytes("VmHWM")
         optimizer = offloadd.AdamW(model.parameters(), address=daemon.address)
         wrapped = offloadd.DataParallel(model, optimizer)
         peaks = []
@@ -47,7 +42,7 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
         planned = daemon.ask("plan", "128M", *["--accumulate"] * (passes - 1))["ram_bytes"]
         record_property("plan_over_peak", planned / peaks[-1])
         assert planned == pytest.approx(peaks[-1], rel=0.05)
-        private = own_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
+        private = status_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
         record_property("trainer_bytes", private)
         assert private < 4 * BUCKET + (96 << 20) < 2 * PARAMETERS
         optimizer.close()

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import re
 from pathlib import Path
 
 import offloadd
@@ -11,6 +10,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from daemons import status_bytes
 from forked import succeed
 from offloadd._engine.launch import own_device
 from reference import STATES, Gpt, Reference, relative_error, same_bits
@@ -156,15 +156,11 @@ LLAMA = transformers.LlamaConfig(
 )
 
 
-def own_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def watch_peak():
     """Returns the resident bytes now, and makes the peak start from them."""
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # Freed tensors go back to the kernel at once.
     Path("/proc/self/clear_refs").write_text("5")
-    return own_bytes("VmHWM")
+    return status_bytes("VmHWM")
 
 
 def load_from_meta(_rank, folder):
@@ -179,7 +175,7 @@ def load_from_meta(_rank, folder):
     load(tiny, folder)  # Brings in the code.
     before = watch_peak()
     engine = load(LLAMA, folder)
-    peak = own_bytes("VmHWM") - before
+    peak = status_bytes("VmHWM") - before
     deeper = copy.deepcopy(LLAMA)
     deeper.num_hidden_layers += 1
     with pytest.raises(offloadd.ConfigError, match=r"lacks 'model\.layers\.8"):

@@ -23,7 +23,7 @@ pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider -k cuda)
 for part; do
   case $part in
     cpp) try bin/gpu_test; try bin/train_cuda 1; try bin/train_cuda 2 ;;
-    python) try "${pytest[@]}" tests --ignore=tests/test_{ranks,install,engine,sharded,trainer,five_failures,recipes,deepspeed,ctl,inspection,operating}.py ;;
+    python) try "${pytest[@]}" tests --ignore=tests/test_{ranks,install,engine,sharded,trainer,five_failures,recipes,deepspeed,ctl,inspection,operating,manual}.py ;;
     ranks) try "${pytest[@]}" tests/test_ranks.py ;;
     # These choose their own device, and need transformers, accelerate, peft and tensorboard.
     engine) try "${pytest[@]:0:7}" tests/test_{engine,sharded,trainer,five_failures}.py ;;

@@ -44,6 +44,14 @@ def test_pkg_config(sdk, project):
     assert_learns(output_of(project / "trainer", env=CLEAN))
 
 
+def test_the_manuals_loop_compiles(sdk, project):
+    (project / "loop.cc").write_text(f"""#include "offload_cpp.h"
+        void Forward(int), Backward(int, void*);
+        void Train(std::vector<offload_tensor> tensors, offload_collective ranks, int n,
+                   void* grad, void* stream) {{ {block("cpp")} }}""")
+    output_of("g++", "-std=c++20", "-fsyntax-only", f"-I{sdk}/include", project / "loop.cc")
+
+
 def test_bazel(sdk, project):
     workspace, build = re.findall(r"```starlark\n(.*?)```", MANUAL, re.S)
     # The stand-ins only let Bazel itself work without a network.

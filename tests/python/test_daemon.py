@@ -13,6 +13,7 @@ import offloadd
 import pytest
 import torch
 from daemons import NATIVE, Daemon, make_certificate, run, wait_until
+from forked import CONTEXT, Ranks
 from reference import Reference, parameters, randomize_grads
 
 TRAINER = """
@@ -44,16 +45,29 @@ def has_ended(pid):
         return True
 
 
+def train_in_a_bare_image(rank, env, trained):
+    os.environ.update(env, PATH="", HOME="/nonexistent")
+    weight = torch.nn.Parameter(torch.ones(100))
+    torch.distributed.barrier()
+    optimizer = offloadd.AdamW([weight], lr=0.5, weight_decay=0)
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    trained.wait(60)
+    trained.wait(60)
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return weight.max().item()
+
+
 def test_trainers_share_one_on_demand_daemon_that_leaves_nothing_behind():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        env = {**os.environ, "TMPDIR": folder, "OFFLOADD_ADDRESS": "", "OMP_NUM_THREADS": "1"}
-        trainers = [start_trainer("100", env=env) for _ in range(3)]
-        assert [t.stdout.readline() for t in trainers] == ["trained\n"] * 3
+        env, trained = {"TMPDIR": folder, "OFFLOADD_ADDRESS": ""}, CONTEXT.Barrier(9)
+        trainers = Ranks(8, train_in_a_bare_image, env, trained)
+        trained.wait(120)
         status = run("offloadctl", "status", env=env).stdout
-        assert re.search(r"jobs +3", status)
-        trainers[0].kill()
-        for trainer in trainers:
-            trainer.communicate()
+        trained.wait(60)
+        assert trainers.results() == [None, *[pytest.approx(0.5)] * 7]
+        assert re.search(r"jobs +8", status)
         wait_until(lambda: has_ended(re.search(r"pid (\d+)", status)[1]))
         assert list(Path(folder).glob("offloadd-*/*")) == []
         assert "no daemon is running" in run("offloadctl", "jobs", env=env).stderr

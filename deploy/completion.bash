@@ -7,6 +7,7 @@ _offloadd_complete() {
   done
   case $before in
     --dtype) choices='float32 bfloat16 float16' ;;
+    --numa) choices='on off' ;;
     --storage) choices='ram nvme auto' ;;
     --optimizer) choices='adam sgd adagrad lion' ;;
     *)

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "proto/endpoint.h"
@@ -36,6 +37,7 @@ Options:
   --keep-jobs TIME     keep a named job this long without a trainer, such as 90s or 2d (default: 1h)
   --memory-limit SIZE  refuse jobs past SIZE, such as 64GiB (default: what host and cgroup allow)
   --threads N          threads for updates (default: one for each CPU allowed)
+  --numa on|off        keep each shard's memory and threads on its GPU's NUMA node (default: on)
   --simd NAME          the instruction set, such as avx2 (default: the best that the CPU has)
   --help, --version    print this, or the version
 )";
@@ -73,6 +75,13 @@ Status SetThreads(const std::string& text, DaemonOptions& options) {
   return Invalid(Quoted(text), " is not from 1 to ", Pool::kMaxThreads);
 }
 
+Status SetNuma(const std::string& text, DaemonOptions& options) {
+  options.numa = absl::EqualsIgnoreCase(text, "on");
+  if (options.numa || absl::EqualsIgnoreCase(text, "off") || absl::SimpleAtob(text, &options.numa))
+    return {};
+  return Invalid(Quoted(text), " is neither on nor off");
+}
+
 template <std::string DaemonOptions::*kField>
 Status SetText(const std::string& text, DaemonOptions& options) {
   options.*kField = text;
@@ -104,6 +113,7 @@ constexpr Setting kSettings[] = {
     {"keep-jobs", SetKeepJobs},
     {"memory-limit", SetMemoryLimit},
     {"threads", SetThreads},
+    {"numa", SetNuma},
     {"simd", SetText<&DaemonOptions::simd>},
 };
 

@@ -81,7 +81,8 @@ class RunningDaemon final : public Daemon {
       : resources_(
             options.memory_limit, [] { return MemoryHeadroom(""); },
             options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads),
-            options.nvme_dir, NumaNodes("", AllowedCpus())),
+            options.nvme_dir,
+            options.numa ? NumaNodes("", AllowedCpus()) : std::vector<NumaNode>()),
         registry_(resources_, options.keep_jobs) {}
 
   ~RunningDaemon() override {

@@ -21,6 +21,7 @@ struct DaemonOptions {
   std::string simd;  // Empty: the best that the CPU has.
   mode_t socket_mode = 0600;
   Seconds keep_jobs{3600};
+  bool numa = true;          // Keep each shard on the node of its GPU.
   bool supervised = false;   // Look for systemd in the environment.
   int64_t memory_limit = 0;  // Zero: what the host and the cgroup allow.
   int threads = 0;           // Zero: one for each usable CPU.

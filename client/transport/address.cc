@@ -45,6 +45,9 @@ std::vector<std::string> OnDemandFlags(std::string nvme_dir) {
   if (const std::string time = Variable("OFFLOADD_KEEP_JOBS"); !time.empty()) {
     flags.push_back("--keep-jobs=" + time);
   }
+  if (const std::string numa = Variable("OFFLOADD_NUMA"); !numa.empty()) {
+    flags.push_back("--numa=" + numa);
+  }
   return flags;
 }
 

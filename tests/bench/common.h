@@ -58,7 +58,6 @@ class Bench {
     }
     return false;
   }
-  int round() const { return round_; }  // From 1.
 
   void Record(const std::string& name, double value) {
     if (round_ <= kWarmUp) return;

@@ -16,14 +16,22 @@ Status MeasureFixedCost(Bench& bench) {
                                            .dimensions = 1,
                                            .dtype = OFFLOAD_BFLOAT16,
                                            .weights = weights.data()}});
-  while (bench.NextRound(21)) {
-    const Clock::time_point start = Clock::now();
+  // While the trainer works, the other threads go to sleep.
+  const auto mean_step = [&](Seconds work) {
+    double seconds = 0;
     for (int step = 0; step < kSteps; ++step) {
+      for (const Clock::time_point began = Clock::now(); Clock::now() - began < work;) continue;
+      const Clock::time_point start = Clock::now();
       job.Send(0, gradient.data(), OFFLOAD_BFLOAT16);
       job.Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.max_grad_norm = 1});
       job.Synchronize();
+      seconds += SecondsSince(start);
     }
-    bench.Record("step", SecondsSince(start) / kSteps);
+    return seconds / kSteps;
+  };
+  while (bench.NextRound(21)) {
+    bench.Record("step", mean_step(Seconds(0)));
+    bench.Record("step after 1 ms of work", mean_step(Seconds(1e-3)));
   }
   return {};
 }

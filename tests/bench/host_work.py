@@ -25,6 +25,7 @@ def main(count):
     def measure():
         found = {}
         for name, (optimizer, _, scale) in peers.items():
+            torch.ones(1 << 18).sum()  # Wakes the threads, as the norm does offloadd's.
             start = time.perf_counter()
             master.grad.mul_(scale)
             unscaled = time.perf_counter()

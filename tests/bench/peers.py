@@ -169,13 +169,12 @@ def stall(_writes):
 
 
 def small(_writes):
-    fixed = interleave(21, ours=native("fixed_cost"))["ours"]["step"]
-    rows = [
-        [
-            "A whole step of 1,024 parameters through the C API, in microseconds",
-            figure(1e6 * fixed, ".0f"),
-        ]
-    ]
+    fixed = interleave(21, ours=native("fixed_cost"))["ours"]
+    steps = {
+        "A whole step of 1,024 parameters through the C API, back to back": fixed["step"],
+        "The same, with 1 ms of the trainer's work between": fixed["step after 1 ms of work"],
+    }
+    rows = [[what, figure(1e6 * seconds, ".0f") + " µs"] for what, seconds in steps.items()]
     for each in (13422, 1024):
         lists = {"many": f"10000x{each}", "one": f"1x{10000 * each}"}
         found = interleave(
@@ -184,7 +183,7 @@ def small(_writes):
         many, one = (found[key]["norm"] + found[key]["update"] for key in lists)
         rows.append(
             [
-                f"The daemon's time for 10,000 tensors of {each:,}, over that for one of the same total",
+                f"The daemon's time for 10,000 tensors of {each:,}, over one of the same total",
                 figure(many / one, ".2f"),
             ]
         )

@@ -70,6 +70,14 @@ for node in 0 1; do
   rm stop
 done
 echo 'RESULT pages are on the node of their trainer'
+sed -i -E 's/^#(numa = off)/\1/' $conf
+systemctl restart offloadd
+as_user taskset -c 0 ./trainer 1000000 &
+steps_go_on
+offloadctl jobs --json | grep '"numa_node": [0-9]' && exit 1
+touch stop
+wait $!
+rm stop
 
 # All that the sandbox might get in the way of.
 sed -i -E 's/^#(nvme-dir|metrics|listen|tls-|token-file)/\1/' $conf

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from forked import succeed
+from offloadd._engine.launch import own_device
 from reference import Gpt, Reference, same_bits, snapshot
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -263,6 +264,22 @@ def test_an_engines_checkpoint_of_version_1_loads():
     assert (client["note"], engine.global_steps, engine.global_samples) == ("kept", 3, 12)
     assert engine.lr_scheduler.last_batch_iteration == 2
     assert torch.allclose(engine.module.weight.cpu(), torch.tensor(1 - 0.5 / 3))
+
+
+def test_an_engine_resumes_a_live_step_of_version_1():
+    model = line(2).to(own_device())
+    earlier = offloadd.SGD(model.named_parameters(), lr=1, job="step-v1")
+    model.weight.sum().backward()
+    earlier.step(extra=(Path(__file__).parent / "data" / "engine_step_v1.pt").read_bytes())
+    earlier.synchronize()
+    del earlier, model
+    gc.collect()
+    section = {"job": "step-v1", "resume": True}
+    engine = start(line(2), scheduler=WARMUP, optimizer={"type": "SGD"}, offloadd=section)
+    # The sample was kept with a run's third step.
+    assert (engine.global_steps, engine.global_samples) == (3, 12)
+    assert engine.lr_scheduler.last_batch_iteration == 2
+    engine.destroy()
 
 
 @pytest.mark.parametrize("live", [True, False])

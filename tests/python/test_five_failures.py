@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from daemons import run, wait_until
+from daemons import run, status_bytes, wait_until
 from forked import succeed
 from offloadd import hf
 from reference import STATES, Reference, relative_error, same_bits
-from test_sharded import own_bytes, states_of, watch_peak
+from test_sharded import states_of, watch_peak
 from torch import nn
 from trainers import arguments, counting, gpt2, logged
 
@@ -298,7 +298,7 @@ def train_in_little_memory(_rank, folder):
     if torch.cuda.is_available():
         beside = torch.cuda.max_memory_allocated() - weights
     else:  # The daemon's slots are mapped here, but are not on the device.
-        beside = own_bytes("VmHWM") - before - own_bytes("RssShmem")
+        beside = status_bytes("VmHWM") - before - status_bytes("RssShmem")
     return ran_with(model), weights, beside, trainer.optimizer._link.job.settings.bucket_size
 
 

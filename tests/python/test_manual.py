@@ -1,4 +1,4 @@
-"""Runs the code in the manual's pages. The README's is in test_install, DeepSpeed's in test_recipes."""
+"""Runs the manual's code. The README's is in test_install, and DeepSpeed's in test_recipes."""
 
 import io
 import os
@@ -40,7 +40,8 @@ def train_with_data_parallel(rank):
     model, batch = Model(torch.float32), torch.ones(8) * (rank + 1)
     before = model(batch).loss.item()
     optimizer = run_block(code, model=model, loader=[[batch, batch]] * 5)["optimizer"]
-    assert optimizer.last_step.number == 5 and model(batch).loss < before
+    assert optimizer.last_step.number == 5
+    assert model(batch).loss < before
     return [p.detach().clone() for p in model.parameters()]
 
 

@@ -44,7 +44,7 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
         assert planned == pytest.approx(peaks[-1], rel=0.05)
         private = status_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
         record_property("trainer_bytes", private)
-        assert private < 4 * BUCKET + (96 << 20) < 2 * PARAMETERS
+        assert private < 96 << 20 < 2 * PARAMETERS
         optimizer.close()
 
 

@@ -32,6 +32,7 @@ def test_a_config_file_as_people_save_it(tmp_path, text):
     [
         (b"\n\nthraeds = 3", "conf:3: there is no setting 'thraeds'"),
         (b"threads = many", "conf:1: threads: 'many' is not"),
+        (b"numa = maybe", "conf:1: numa: 'maybe' is neither on nor off"),
         (b"threads = 1\nthreads = 2", "conf:2: threads is set twice"),
         (b"nvme-dir = /proc/none", "cannot create a file"),
         (b"listen = 127.0.0.1:1\ntls-cert = conf\ntls-key = conf", "not a PEM certificate"),
@@ -75,3 +76,11 @@ def test_sigterm_finishes_the_step_in_flight(tmp_path):
         daemon.process.terminate()
         assert daemon.process.wait(60) == 0
         assert (model.weight == -1).all()
+
+
+@pytest.mark.parametrize("flag", ["numa", "keep-jobs"])
+def test_the_librarys_own_daemon_takes_flags_from_the_environment(flag, monkeypatch):
+    monkeypatch.setenv("OFFLOADD_ADDRESS", "")
+    monkeypatch.setenv("OFFLOADD_" + flag.upper().replace("-", "_"), "maybe")
+    with pytest.raises(offloadd.Error, match=f"--{flag}: 'maybe' is"):
+        offloadd.AdamW(torch.nn.Linear(1, 1).parameters()).step()

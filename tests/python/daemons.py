@@ -1,6 +1,7 @@
 """Runs the real daemon and offloadctl."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -53,6 +54,13 @@ def status_bytes(field, pid="self"):
     return (
         int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
     )
+
+
+def watch_peak():
+    """Returns the resident bytes now, and makes the peak start from them."""
+    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # Freed tensors go back to the kernel at once.
+    Path("/proc/self/clear_refs").write_text("5")
+    return status_bytes("VmHWM")
 
 
 def run(program, *arguments, **options):

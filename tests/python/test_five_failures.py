@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from daemons import run, status_bytes, wait_until
+from daemons import run, status_bytes, wait_until, watch_peak
 from forked import succeed
 from offloadd import hf
 from reference import STATES, Reference, relative_error, same_bits
-from test_sharded import states_of, watch_peak
+from test_sharded import states_of
 from torch import nn
 from trainers import arguments, counting, gpt2, logged
 

@@ -1,11 +1,10 @@
 """Counts of bytes, which do not depend on the machine."""
 
-from pathlib import Path
-
 import offloadd
 import pytest
 import torch
-from daemons import Daemon, status_bytes
+from daemons import Daemon, status_bytes, watch_peak
+from forked import succeed
 
 LAYERS, WIDTH = 32, 2000
 PARAMETERS = LAYERS * WIDTH * WIDTH  # 128M
@@ -17,14 +16,13 @@ def make_model(device):
     return torch.nn.Sequential(*layers), torch.ones(1, WIDTH, device=device, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize(("passes", "bound"), [(1, 14.5), (2, 18.5)])
-def test_host_bytes_for_each_parameter(passes, bound, record_property):
+def measure_host(_rank, passes):
+    watch_peak()  # Or the heap would keep the warm-up's gradients, and hide as many later ones.
     model, x = make_model("cpu")
     model(x).sum().backward()  # Brings in torch's own buffers.
     model.zero_grad()
     with Daemon() as daemon:
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = status_bytes("VmHWM")
+        before = watch_peak()
         optimizer = offloadd.AdamW(model.parameters(), address=daemon.address)
         wrapped = offloadd.DataParallel(model, optimizer)
         peaks = []
@@ -34,18 +32,25 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
             optimizer.step()
             optimizer.synchronize()
             peaks.append(daemon.status_bytes("VmHWM"))
-        # The daemon has touched every page of its shared memory, so its peak counts them all.
-        record_property("bytes_per_parameter", peaks[-1] / PARAMETERS)
-        assert bound - 0.5 < peaks[-1] / PARAMETERS <= bound
-        assert peaks[-1] - peaks[0] < 1 << 20
-        assert daemon.ask("status")["memory_used_bytes"] == pytest.approx(peaks[-1], rel=0.02)
-        planned = daemon.ask("plan", "128M", *["--accumulate"] * (passes - 1))["ram_bytes"]
-        record_property("plan_over_peak", planned / peaks[-1])
-        assert planned == pytest.approx(peaks[-1], rel=0.05)
         private = status_bytes("VmHWM") - before - 2 * PARAMETERS  # Less the shared slots.
-        record_property("trainer_bytes", private)
-        assert private < 96 << 20 < 2 * PARAMETERS
+        counted = daemon.ask("status")["memory_used_bytes"]
+        planned = daemon.ask("plan", "128M", *["--accumulate"] * (passes - 1))["ram_bytes"]
         optimizer.close()
+    return peaks, private, counted, planned
+
+
+@pytest.mark.parametrize(("passes", "bound"), [(1, 14.5), (2, 18.5)])
+def test_host_bytes_for_each_parameter(passes, bound, record_property):
+    ((peaks, private, counted, planned),) = succeed(1, measure_host, passes)
+    # The daemon has touched every page of its shared memory, so its peak counts them all.
+    record_property("bytes_per_parameter", peaks[-1] / PARAMETERS)
+    record_property("plan_over_peak", planned / peaks[-1])
+    record_property("trainer_bytes", private)
+    assert bound - 0.5 < peaks[-1] / PARAMETERS <= bound
+    assert peaks[-1] - peaks[0] < 1 << 20
+    assert counted == pytest.approx(peaks[-1], rel=0.02)
+    assert planned == pytest.approx(peaks[-1], rel=0.05)
+    assert private < 96 << 20 < 2 * PARAMETERS
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

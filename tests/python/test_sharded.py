@@ -1,8 +1,6 @@
 """FSDP2's shards, and stage 3."""
 
 import copy
-import ctypes
-from pathlib import Path
 
 import offloadd
 import pytest
@@ -10,7 +8,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
-from daemons import status_bytes
+from daemons import status_bytes, watch_peak
 from forked import succeed
 from offloadd._engine.launch import own_device
 from reference import STATES, Gpt, Reference, relative_error, same_bits
@@ -154,13 +152,6 @@ def test_stage_3_trains_as_stage_2_does_with_a_callers_optimizer(tmp_path):
 LLAMA = transformers.LlamaConfig(
     vocab_size=501, hidden_size=512, intermediate_size=1024, num_hidden_layers=8
 )
-
-
-def watch_peak():
-    """Returns the resident bytes now, and makes the peak start from them."""
-    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # Freed tensors go back to the kernel at once.
-    Path("/proc/self/clear_refs").write_text("5")
-    return status_bytes("VmHWM")
 
 
 def load_from_meta(_rank, folder):

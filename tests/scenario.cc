@@ -36,7 +36,7 @@ void Cuda(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
-struct Tensor {
+struct Trained {
   std::string name;
   int64_t count;
   DType dtype, grad_dtype;
@@ -60,7 +60,7 @@ class Script {
     const bool mixed = random() % 2 == 0;
     for (size_t t = 0; t < tensors.size(); ++t) {
       const int64_t sizes[] = {0, 1, 7, 33, 250, 700, 1500};
-      Tensor& tensor = tensors[t];
+      Trained& tensor = tensors[t];
       tensor.name = "t" + std::to_string(t);
       tensor.count = t == 0 ? 3000 : sizes[random() % 7];
       tensor.dtype = mixed ? static_cast<DType>(1 + random() % 3) : DType::kBFloat16;
@@ -112,7 +112,7 @@ class Script {
     if (Edits(step)) std::ranges::fill(tensors[0].master, 0);
     for (size_t t = 0; t < tensors.size() && std::isfinite(norm); ++t) {
       if (sums[t].empty()) continue;
-      Tensor& x = tensors[t];
+      Trained& x = tensors[t];
       UpdateSettings settings = kAdam;
       settings.step = ++x.steps;
       settings.gradient_scale = 1.0 / world_size_ * std::min(1.0, kMaxNorm / (norm + 1e-6));
@@ -126,7 +126,7 @@ class Script {
   }
 
   int64_t bucket_elements;
-  std::vector<Tensor> tensors;
+  std::vector<Trained> tensors;
 
  private:
   // Even eight ranks' repeated gradients sum to less than 256, which bf16 holds exactly.
@@ -171,7 +171,7 @@ class Trainer {
       if (script_.Passes(step, where_.rank) == 0) job.Wait(0, streams_[0]);
       Look(0);  // Backward reads weights after its last gradient has gone.
       if (Script::Edits(step)) {
-        const Tensor& first = script_.tensors[0];
+        const Trained& first = script_.tensors[0];
         Cuda(cudaMemsetAsync(first.weights, 0, first.count * SizeOf(first.dtype), streams_[0]));
       }
       const offload_step_result result =
@@ -212,7 +212,7 @@ class Trainer {
   offload::Job Open() {
     std::vector<offload_tensor> described;
     char* next = device_ + 2 * kGradientBytes;
-    for (Tensor& t : script_.tensors) {
+    for (Trained& t : script_.tensors) {
       t.weights =
           std::exchange(next, next + (t.count + t.count % 2) * 4);  // Not always 16-aligned.
       Upload(t.weights, BytesOf(t.master, t.dtype), streams_[0]);
@@ -238,7 +238,7 @@ class Trainer {
 
   // Queues a copy of the weights as a kernel would see them now, to be compared at the end.
   void Look(size_t t) {
-    const Tensor& tensor = script_.tensors[t];
+    const Trained& tensor = script_.tensors[t];
     std::string expected = BytesOf(tensor.master, tensor.dtype);
     char* seen = Pinned(expected.size());
     Cuda(cudaMemcpyAsync(seen, tensor.weights, expected.size(), cudaMemcpyDefault, streams_[0]));
@@ -273,7 +273,7 @@ class Trainer {
       Require(std::string_view(seen, expected.size()) == expected, "a pass saw the wrong weights");
     }
     for (size_t t = 0; t < script_.tensors.size(); ++t) {
-      const Tensor& tensor = script_.tensors[t];
+      const Trained& tensor = script_.tensors[t];
       offload_state state = OFFLOAD_MASTER;
       for (const Floats* expected : {&tensor.master, &tensor.exp_avg, &tensor.exp_avg_sq}) {
         Floats values(tensor.count);

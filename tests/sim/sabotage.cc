@@ -42,6 +42,7 @@ class Sabotaged final : public Device {
   StatusOr<Owned> NewStream() override { return intact_->NewStream(); }
   StatusOr<Owned> NewEvent() override { return intact_->NewEvent(); }
   Status CheckPointer(const void* pointer) override { return intact_->CheckPointer(pointer); }
+  std::optional<int> NearestNode() override { return intact_->NearestNode(); }
   Status Copy(void* to, const void* from, int64_t bytes, Stream stream) override {
     return intact_->Copy(to, from, bytes, stream);
   }

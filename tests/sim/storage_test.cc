@@ -226,7 +226,7 @@ void SaveOnRanks(const std::string& folder, int step, const std::function<void()
   for (CheckpointWriter& writer : writers) {
     ranks.emplace_back([&, rank = std::ssize(ranks)] {
       Status status = writer.Join(name);
-      status.Update(writer.StartFiles({{"w", rank, rank + 1}}));
+      status.Update(writer.StartFiles({{"w", rank, rank + 1}}, 3));
       for (int s = 0; s < 3; ++s)
         status.Update(writer.Append(s, {reinterpret_cast<char*>(&step), 4}));
       status.Update(writer.FinishFiles(part, "extra"));

@@ -128,6 +128,14 @@ need_venv() {
   env -u PYTHONPATH "$PYTHON" -m venv "$1"
 }
 
+# uv installs torch in a fraction of pip's time. It reads none of pip's settings, so this fails
+# where they name an index.
+uv_install() {
+  [[ $("$VENV/bin/pip" config list) != *index* ]] || return 1
+  [[ -x $VENV/bin/uv ]] || "$VENV/bin/pip" install -q uv || return 1
+  "$VENV/bin/uv" pip install -q --no-cache --python "$VENV/bin/python" "$@"
+}
+
 # need_python PACKAGE...: a virtual environment that sees the torch of $PYTHON, if it has one.
 need_python() {
   local torch_home stamp
@@ -141,6 +149,7 @@ print(p.dirname(p.dirname(s.origin)) if s else "")' 2>/dev/null) || true
   stamp=$VENV/installed-$(cksum <<<"$*" | cut -d' ' -f1)
   [[ -f $stamp ]] && return
   say "Installing $* into $VENV"
-  "$VENV/bin/pip" install -q --no-compile "$@" >&2
+  # uv would not see a borrowed torch, and would install another.
+  { [[ -z $torch_home ]] && uv_install "$@" || "$VENV/bin/pip" install -q --no-compile "$@"; } >&2
   touch "$stamp"
 }

@@ -37,8 +37,8 @@ struct Trainer {
 
   void Step(int passes = 1) {
     std::vector<float> gradient(weights.size());
-    for (size_t i = 0; i < gradient.size(); ++i)
-      gradient[i] = static_cast<float>(i % 7 + job.LastStep().number);
+    const int64_t step = job.LastStep().number;
+    for (size_t i = 0; i < gradient.size(); ++i) gradient[i] = static_cast<float>(i % 7 + step);
     for (int pass = 0; pass < passes; ++pass) job.Send(0, gradient.data(), OFFLOAD_FLOAT32);
     job.Step({kGroup}, {.extra = "extra", .extra_bytes = 5});
     job.Synchronize();

@@ -4,6 +4,7 @@
 #include <malloc.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 
 #include <filesystem>
 
@@ -23,12 +24,6 @@ namespace {
 class SocketClaim {
  public:
   Status Take(const std::string& socket, bool restarts) {
-    for (const std::string& path : {socket, DescriptorSocketPath(socket)}) {
-      struct stat existing = {};
-      if (lstat(path.c_str(), &existing) == 0 && !S_ISSOCK(existing.st_mode)) {
-        return Invalid(Quoted(path), " exists and is not a socket");
-      }
-    }
     const std::string path = LockFilePath(socket);
     UniqueFd fd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
     if (!fd.valid()) return SystemError(errno, "cannot create ", Quoted(path));
@@ -57,6 +52,18 @@ class SocketClaim {
   UniqueFd lock_;
 };
 
+Status CheckSocket(const std::string& socket) {
+  const size_t most = sizeof(sockaddr_un::sun_path) - 1 - DescriptorSocketPath("").size();
+  if (socket.size() > most)
+    return Invalid("the socket path ", Quoted(socket), " is longer than ", most, " bytes");
+  for (const std::string& path : {socket, DescriptorSocketPath(socket)}) {
+    struct stat existing = {};
+    if (lstat(path.c_str(), &existing) == 0 && !S_ISSOCK(existing.st_mode))
+      return Invalid(Quoted(path), " exists and is not a socket");
+  }
+  return {};
+}
+
 // Creates nothing that lasts.
 Status CheckFolders(const DaemonOptions& options) {
   namespace fs = std::filesystem;
@@ -68,6 +75,8 @@ Status CheckFolders(const DaemonOptions& options) {
   }
   if (options.nvme_dir.empty()) return {};
   fs::path existing = fs::absolute(options.nvme_dir, ignored);
+  if (!exists(existing, ignored))
+    Log("warning: the NVMe folder ", Quoted(options.nvme_dir), " is new: is its disk mounted?");
   while (!exists(existing, ignored) && existing.has_relative_path())
     existing = existing.parent_path();
   const Status status = Disk(existing, nullptr).Check();
@@ -170,6 +179,15 @@ Status Daemon::Check(const DaemonOptions& options) {
                    absl::StrJoin(SimdTargetNames(), ", "));
   }
   if (options.metrics.starts_with('[')) return Invalid("--metrics takes no IPv6 address");
+  if (!options.metrics.empty() && options.metrics == options.listen &&
+      !options.listen.ends_with(":0")) {
+    return Invalid("--metrics and --listen need different ports");
+  }
+  if (options.memory_limit > 0 && options.memory_limit <= kDaemonOwnBytes) {
+    return Invalid("--memory-limit ", FormatBytes(options.memory_limit),
+                   " leaves nothing for jobs: give a size with its unit, such as 64GiB");
+  }
+  RETURN_IF_ERROR(CheckSocket(options.socket));
   RETURN_IF_ERROR(CheckFolders(options));
   return GrpcServer::Check(options);
 }

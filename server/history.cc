@@ -36,6 +36,12 @@ v1::StepEvent History::last_skipped() {
   return last_skipped_;
 }
 
+void History::ForgetLastSkipped() {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  last_skipped_.Clear();
+}
+
 History::Totals History::totals() {
   const std::lock_guard lock(mutex_);
   CatchUp();

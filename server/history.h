@@ -25,6 +25,7 @@ class History {
   std::vector<v1::StepEvent> After(int64_t sequence, int most = kMostSteps);
 
   v1::StepEvent last_skipped();  // Its sequence is zero if there was none.
+  void ForgetLastSkipped();
   Totals totals();
 
  private:

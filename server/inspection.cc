@@ -53,7 +53,7 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   out.set_memory_bytes(summary.memory_bytes);
   out.set_steps(summary.steps);
   out.set_skipped_steps(summary.skipped_steps);
-  out.set_grad_norm(summary.grad_norm);
+  if (summary.grad_norm) out.set_grad_norm(*summary.grad_norm);
   out.set_update_seconds(summary.update_seconds);
   out.set_client(shard.tenancy().client());
   out.set_nvme_bytes(summary.disk_bytes);

@@ -50,11 +50,10 @@ int Run(const CommandLine& command) {
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
   (void)signal(SIGPIPE, SIG_IGN);
-  sigset_t stop;
-  sigemptyset(&stop);
-  sigaddset(&stop, SIGTERM);
-  sigaddset(&stop, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 
   auto daemon = Daemon::Start(command.options);
   char status = 0;
@@ -70,7 +69,8 @@ int Run(const CommandLine& command) {
   if (!daemon.ok()) return status;
 
   const timespec tick = {command.on_demand ? 0 : 60, 100'000'000};
-  while (sigtimedwait(&stop, nullptr, &tick) < 0) {
+  for (int got = 0; (got = sigtimedwait(&signals, nullptr, &tick)) != SIGTERM && got != SIGINT;) {
+    if (got == SIGHUP) Log("warning: SIGHUP does nothing: restart the daemon to change settings");
     if (command.on_demand && (*daemon)->RetireIfIdle(Seconds(10), Seconds(0.5))) break;
   }
   Log("stopping, once the steps in flight are over");

@@ -56,8 +56,8 @@ void AddShardMetrics(Shard& shard, Families& out) {
   add("updates_total", "Updates that this daemon has run.", totals.updates);
   add("update_seconds_total", "Their time.", totals.update_seconds);
   add("update_bytes_total", "What they have read and written.", totals.update_bytes);
-  if (summary.settings->groups().empty()) return;
-  add("grad_norm", "The last step's global gradient norm, before clipping.", summary.grad_norm);
+  if (!summary.grad_norm || summary.settings->groups().empty()) return;
+  add("grad_norm", "The last step's global gradient norm, before clipping.", *summary.grad_norm);
   add("loss_scale", "The last step's loss scale.", summary.settings->loss_scale());
   add("learning_rate", "The first group's rate in the last step.",
       summary.settings->groups(0).lr());

@@ -220,11 +220,11 @@ void Shard::UpdateSummary() {
                           .memory_bytes = Budget::BytesOf(grant_),
                           .steps = record().steps[now()],
                           .skipped_steps = record().skipped_steps[now()],
-                          .grad_norm = commit_.grad_norm(),
                           .has_state = record().sequence > 0 || record().restored != 0,
                           .admissions = std::ssize(layout().extents) + record().accumulating,
                           .sequence = record().sequence,
                           .settings = settings_};
+  if (commit_.sequence() > 0) summary.grad_norm = commit_.grad_norm();
   for (const auto& extent : layout().extents) {
     summary.memory_bytes += extent->memory_bytes();
     summary.disk_bytes += extent->disk_bytes();

@@ -19,7 +19,7 @@ struct ShardSummary {
   int64_t disk_bytes = 0;
   int64_t steps = 0;
   int64_t skipped_steps = 0;
-  double grad_norm = 0;
+  std::optional<double> grad_norm;  // None until a step follows the start or a load.
   double update_seconds = 0;
   bool has_state = false;
   int64_t admissions = 0;  // Of extents and of the sums.

@@ -165,6 +165,7 @@ Status Shard::Restore(const wire::Restore& restore) {
   commit_.Clear();
   NoteSettings(restore.settings());
   gradient_squares_.clear();
+  history_->ForgetLastSkipped();
   RETURN_IF_ERROR(prepares_[now()].Store(restore.settings(), resources_));
   RETURN_IF_ERROR(commits_[now()].Store(commit_, resources_));
   for (int t = 0; t < restore.tensor_steps_size(); ++t) {

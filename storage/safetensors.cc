@@ -4,6 +4,7 @@
 
 #include "proto/handles.h"
 #include "proto/text.h"
+#include "storage/files.h"
 #include "storage/json.h"
 
 namespace offloadd {
@@ -68,6 +69,19 @@ StatusOr<std::string> LayOutSafetensors(std::vector<SafetensorsEntry>& entries) 
     entry.end += std::ssize(header);
   }
   return header;
+}
+
+StatusOr<std::string> ReadSafetensorsJson(const std::string& path) {
+  ASSIGN_OR_RETURN(const File file, File::Open(path));
+  int64_t length = 0;
+  RETURN_IF_ERROR(
+      file.Read(reinterpret_cast<char*>(&length), std::min<int64_t>(8, file.size()), 0));
+  if (length < 2 || length > std::min(kMaxSafetensorsHeader, file.size() - 8)) {
+    return Invalid(Quoted(path), " is not a safetensors file. If it is a Git LFS pointer, pull it");
+  }
+  std::string text(length, 0);
+  RETURN_IF_ERROR(file.Read(text.data(), length, 8));
+  return text;
 }
 
 StatusOr<std::vector<SafetensorsEntry>> ParseSafetensors(std::string_view json,

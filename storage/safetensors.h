@@ -23,6 +23,9 @@ inline constexpr int64_t kMaxSafetensorsHeader = 100'000'000;
 // first, padded to a multiple of 4096 bytes. Names are distinct, and UTF-8.
 StatusOr<std::string> LayOutSafetensors(std::vector<SafetensorsEntry>& entries);
 
+// The JSON of anyone's file, unchecked.
+StatusOr<std::string> ReadSafetensorsJson(const std::string& path);
+
 // Checks that the entries fill a file of `file_bytes` exactly, and returns them in its order.
 // Takes any bytes. The message of a failure says only what is wrong.
 StatusOr<std::vector<SafetensorsEntry>> ParseSafetensors(std::string_view json, int64_t file_bytes);

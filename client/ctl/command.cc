@@ -43,6 +43,7 @@ constexpr Form kForms[] = {
                           TARGET/model.safetensors, or to TARGET if it ends in .safetensors
       --dtype DTYPE       float32, bfloat16 or float16 (default: the model's)
       --stage N           only those of one model-parallel rank
+      --force             replace a file that has other tensors, and do not keep it as FILE.old
 )"},
     {"drop", 1, 1, R"(  drop JOB                free a job's state
       --force             even if it has a trainer
@@ -69,7 +70,8 @@ constexpr Form kForms[] = {
 };
 
 constexpr char kCommonHelp[] = R"(
-JOB is a name, an id or the start of an id. inspect needs none if there is one job.
+JOB is a name, an id or the start of an id (4 characters or more for drop and export). inspect
+needs none if there is one job.
 
 Options:
   --address ADDRESS       unix:PATH or HOST:PORT (default: OFFLOADD_ADDRESS, then the system's
@@ -107,6 +109,8 @@ Status CheckAgainst(const Form& form, const Command& command) {
       (form.least > 0 && std::ranges::count(command.words, "") > 0)) {
     return Invalid(form.name, " needs more arguments", see);
   }
+  if (command.name == "plan" && command.Has("stage"))
+    return Invalid("plan takes no --stage: give --sharded for stage 3, and nothing for 1 or 2");
   for (const auto& [flag, value] : command.flags) {
     // Earlier releases let any command have the last three.
     const bool common = flag == "json" || flag == "address" || flag == "force" || flag == "dtype" ||

@@ -84,7 +84,7 @@ using LiveShards = std::map<std::pair<int, int>, LiveShard>;  // By stage and ra
 StatusOr<LiveShards> FindShards(const ExportOptions& options) {
   LiveShards shards;
   ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Find(options.addresses));
-  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(options.source));
+  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(options.source, kSafeIdStart));
   for (const v1::Shard& shard : job.shards()) {
     if (options.stage.value_or(shard.model_parallel_rank()) != shard.model_parallel_rank())
       continue;
@@ -172,7 +172,7 @@ StatusOr<Exported> Export(const ExportOptions& options) {
   const bool live = shards.ok();
   ASSIGN_OR_RETURN(const int64_t step, live ? FromJob(options, *std::move(shards), file)
                                             : FromCheckpoint(options, file));
-  RETURN_IF_ERROR(file.Finish());
+  RETURN_IF_ERROR(file.Finish(options.force));
   return Exported{file.path(), live, step, file.tensors(), file.bytes()};
 }
 

@@ -17,6 +17,7 @@ struct ExportOptions {
   std::vector<std::string> addresses;  // Of all the daemons that hold the job.
   std::optional<DType> dtype;
   std::optional<int> stage;
+  bool force = false;  // See WeightsFile::Finish.
 };
 
 struct Exported {

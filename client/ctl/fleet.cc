@@ -41,8 +41,15 @@ Status NeverAtOneStep() {
 
 }  // namespace
 
-bool IsNamedBy(const v1::Job& job, const std::string& word) {
-  return job.name() == word || job.id().starts_with(word);
+std::vector<v1::Job> JobsNamedBy(const v1::ListJobsResponse& list, const std::string& word,
+                                 size_t shortest_start) {
+  std::vector<v1::Job> named, started;
+  for (const v1::Job& job : list.jobs()) {
+    if (job.id() == word) return {job};
+    if (!word.empty() && job.name() == word) named.push_back(job);
+    if (word.size() >= shortest_start && job.id().starts_with(word)) started.push_back(job);
+  }
+  return named.empty() ? started : named;
 }
 
 StatusOr<Fleet> Fleet::Find(const std::vector<std::string>& addresses) {
@@ -86,19 +93,11 @@ v1::ListJobsResponse Fleet::ListJobs(int recent_steps, Seconds patience, Status&
   return all;
 }
 
-StatusOr<v1::Job> Fleet::FindJob(const std::string& word) const {
+StatusOr<v1::Job> Fleet::FindJob(const std::string& word, size_t shortest_start) const {
   Status failure;
   const v1::ListJobsResponse list = ListJobs(0, Seconds(30), failure);
   RETURN_IF_ERROR(failure);
-  std::vector<v1::Job> jobs;
-  for (const v1::Job& job : list.jobs()) {
-    if (job.id() == word) return job;
-    if (!word.empty() && job.name() == word) jobs.push_back(job);
-  }
-  if (jobs.empty()) {
-    std::ranges::copy_if(list.jobs(), std::back_inserter(jobs),
-                         [&](const v1::Job& job) { return job.id().starts_with(word); });
-  }
+  const std::vector<v1::Job> jobs = JobsNamedBy(list, word, shortest_start);
   if (jobs.size() == 1) return jobs[0];
   if (jobs.empty()) {
     return Error(absl::StatusCode::kNotFound, "no job matches ", Quoted(word),

@@ -17,8 +17,8 @@ class Fleet {
   std::vector<StatusOr<v1::GetStatusResponse>> Statuses(Seconds patience) const;
   v1::ListJobsResponse ListJobs(int recent_steps, Seconds patience, Status& failure) const;
 
-  // The one job that has `word` for its name or its id, or else at the start of its id.
-  StatusOr<v1::Job> FindJob(const std::string& word) const;
+  // Fails unless JobsNamedBy gives exactly one.
+  StatusOr<v1::Job> FindJob(const std::string& word, size_t shortest_start = 0) const;
 
   // These go to the daemons that hold a shard of `job`, and repeat until all are at one step.
   StatusOr<v1::InspectJobResponse> Inspect(const v1::Job& job, v1::InspectJobRequest request) const;
@@ -33,7 +33,13 @@ class Fleet {
   std::vector<DaemonClient> daemons_;
 };
 
-bool IsNamedBy(const v1::Job& job, const std::string& word);
+// The name "1" of a job that has gone is the start of one id in 16. Commands that free or write
+// ask for more.
+inline constexpr size_t kSafeIdStart = 4;
+
+// Those that have `word` for their id or name, or else at the start of their id.
+std::vector<v1::Job> JobsNamedBy(const v1::ListJobsResponse& list, const std::string& word,
+                                 size_t shortest_start = 0);
 
 }  // namespace offloadd
 

@@ -26,15 +26,7 @@ bool IsBuffer(const std::string& name, const nlohmann::json& entry) {
 }
 
 Status CountFile(const std::string& path, ModelSize& size) {
-  ASSIGN_OR_RETURN(const File file, File::Open(path));
-  int64_t length = 0;
-  RETURN_IF_ERROR(
-      file.Read(reinterpret_cast<char*>(&length), std::min<int64_t>(8, file.size()), 0));
-  if (length < 2 || length > std::min(kMaxSafetensorsHeader, file.size() - 8)) {
-    return Invalid(Quoted(path), " is not a safetensors file. If it is a Git LFS pointer, pull it");
-  }
-  std::string text(length, 0);
-  RETURN_IF_ERROR(file.Read(text.data(), length, 8));
+  ASSIGN_OR_RETURN(const std::string text, ReadSafetensorsJson(path));
   const auto header = nlohmann::json::parse(text);
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__" || IsBuffer(name, entry)) continue;

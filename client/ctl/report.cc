@@ -1,7 +1,7 @@
 #include "client/ctl/report.h"
 
 #include <iostream>
-#include <set>
+#include <map>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -16,6 +16,16 @@ namespace {
 using absl::StrCat;
 
 std::string ModelRank(int rank) { return rank == 0 ? "" : StrCat(" (model ", rank, ")"); }
+
+void WarnIfPartial(const v1::Job& job) {
+  std::map<int, int> ranks;  // By stage.
+  for (const v1::Shard& shard : job.shards()) ++ranks[shard.model_parallel_rank()];
+  for (const auto& [stage, count] : ranks) {
+    if (count >= job.world_size()) continue;
+    std::cerr << "offloadctl: warning: this covers " << count << " of " << job.world_size()
+              << " ranks" << ModelRank(stage) << ": give --address for each of the job's daemons\n";
+  }
+}
 
 Table StatusTable(const v1::GetStatusResponse& s) {
   return {
@@ -36,12 +46,13 @@ std::string JobsText(const Fleet& fleet, const std::vector<v1::Job>& jobs) {
                   "STEPS", "SKIPPED", "GRAD NORM", "UPDATE", several ? "DAEMON" : ""}};
   for (const v1::Job& job : jobs) {
     for (const v1::Shard& s : job.shards()) {
-      table.push_back(
-          {job.id(), job.name().empty() ? "-" : job.name(), job.program(),
-           s.client().empty() ? "none" : s.client(), RankText(job, s), StrCat(s.parameters()),
-           FormatBytes(s.memory_bytes()), s.nvme_bytes() == 0 ? "-" : FormatBytes(s.nvme_bytes()),
-           StrCat(s.steps()), StrCat(s.skipped_steps()), Rounded(s.grad_norm()),
-           absl::StrFormat("%.1f ms", s.update_seconds() * 1e3), several ? s.address() : ""});
+      table.push_back({job.id(), job.name().empty() ? "-" : job.name(), job.program(),
+                       s.client().empty() ? "none" : s.client(), RankText(job, s),
+                       StrCat(s.parameters()), FormatBytes(s.memory_bytes()),
+                       s.nvme_bytes() == 0 ? "-" : FormatBytes(s.nvme_bytes()), StrCat(s.steps()),
+                       StrCat(s.skipped_steps()), s.has_grad_norm() ? Rounded(s.grad_norm()) : "-",
+                       absl::StrFormat("%.1f ms", s.update_seconds() * 1e3),
+                       several ? s.address() : ""});
     }
   }
   return jobs.empty() ? "no jobs\n" : Aligned(table);
@@ -205,6 +216,7 @@ StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
     if (!IsUtf8(command.words[i])) return Invalid("a tensor's name is UTF-8");
     if (!command.words[i].empty()) request.add_patterns(command.words[i]);
   }
+  WarnIfPartial(job);
   if (command.Has("slice")) return ReportSlice(fleet, job, command);
   if (command.Has("stage")) std::cerr << "offloadctl: --stage applies only to --slice\n";
   // Daemons before 0.3 name no optimizer, and know only one tensor's whole name.
@@ -221,15 +233,21 @@ StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
 }
 
 StatusOr<Output> ReportDrop(const Fleet& fleet, const Command& command) {
-  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words[0]));
+  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words[0], kSafeIdStart));
+  for (const v1::Shard& shard : job.shards()) {
+    if (command.Has("stage") && command.Text("stage") != StrCat(shard.model_parallel_rank()))
+      return Invalid("drop frees all of a job's stages: leave out --stage");
+  }
   ASSIGN_OR_RETURN(const auto dropped, fleet.Drop(job, command.Has("force")));
-  return Output{
-      StrCat("freed ", dropped.shards(), dropped.shards() == 1 ? " shard\n" : " shards\n"),
-      ToJson(dropped)};
+  WarnIfPartial(job);
+  return Output{StrCat("freed ", dropped.shards(), dropped.shards() == 1 ? " shard" : " shards",
+                       " of ", job.id(), job.name().empty() ? "" : " " + Quoted(job.name()), "\n"),
+                ToJson(dropped)};
 }
 
 StatusOr<Output> ReportExport(const Command& command) {
   ExportOptions options = {command.words[0], command.words[1], command.addresses};
+  options.force = command.Has("force");
   ASSIGN_OR_RETURN(options.dtype, command.Dtype());
   if (command.Has("stage")) {
     ASSIGN_OR_RETURN(options.stage, command.Number("stage", 0, 0));

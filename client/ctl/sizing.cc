@@ -1,5 +1,8 @@
 #include "client/ctl/sizing.h"
 
+#include <filesystem>
+#include <iostream>
+
 #include "client/ctl/daemon.h"
 #include "client/ctl/model_size.h"
 #include "proto/host.h"
@@ -74,6 +77,12 @@ StatusOr<Amounts> WhatThereIs(const Command& command, const std::string& where,
                                                                     : Variable("OFFLOADD_NVME_DIR");
   if (!folder.empty() && (there.nvme = FreeBytesIn(folder)) == 0) {
     return Invalid("the NVMe folder ", Quoted(folder), " does not exist, or is full");
+  }
+  std::error_code ignored;
+  if (status.ok() && !folder.empty() &&
+      !std::filesystem::equivalent(folder, status->nvme_dir(), ignored)) {
+    std::cerr << "offloadctl: warning: the daemon would first need --nvme-dir " << Quoted(folder)
+              << "\n";
   }
   if (command.Has("gpu-memory")) {
     ASSIGN_OR_RETURN(there.gpu, command.Bytes("gpu-memory"));

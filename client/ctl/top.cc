@@ -75,9 +75,7 @@ Frame TakeFrame(const Fleet& fleet, const std::string& word, Status& failure) {
   for (const DaemonClient& daemon : fleet.daemons())
     frame.addresses.push_back(daemon.address().ToString());
   const v1::ListJobsResponse all = fleet.ListJobs(kRecentSteps, kFramePatience, failure);
-  for (const v1::Job& job : all.jobs()) {
-    if (IsNamedBy(job, word)) *frame.jobs.add_jobs() = job;
-  }
+  for (v1::Job& job : JobsNamedBy(all, word)) *frame.jobs.add_jobs() = std::move(job);
   return frame;
 }
 

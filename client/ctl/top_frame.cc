@@ -57,7 +57,7 @@ std::vector<std::string> CellsOf(const v1::Job& job, const v1::Shard& shard, int
           absl::StrCat(shard.steps()),
           RateOf(shard),
           absl::StrCat(shard.skipped_steps()),
-          Rounded(shard.grad_norm()),
+          shard.has_grad_norm() ? Rounded(shard.grad_norm()) : "-",
           "",
           known ? absl::StrFormat("%.1f ms", last.update_seconds() * 1e3) : "-",
           "",

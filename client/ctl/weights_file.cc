@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -24,6 +25,31 @@ std::vector<std::string> ModelNames(const std::vector<wire::Tensor>& tensors) {
     for (std::string& name : names) name.erase(0, kWrapper.size());
   }
   return names;
+}
+
+// Whether the file there may hold something that `entries` would not replace.
+bool HoldsMore(const std::string& path, const std::vector<SafetensorsEntry>& entries) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored) || std::filesystem::is_empty(path, ignored))
+    return false;
+  auto header = nlohmann::json::parse(ReadSafetensorsJson(path).value_or(""), nullptr, false);
+  if (!header.is_object()) return true;
+  header.erase("__metadata__");
+  for (const SafetensorsEntry& entry : entries) header.erase(entry.name);
+  return !header.empty();
+}
+
+Status SetAside(const std::string& path) {
+  std::string aside = path + ".old";
+  std::error_code ignored;
+  for (int n = 2; std::filesystem::exists(aside, ignored); ++n)
+    aside = absl::StrCat(path, ".old", n);
+  RETURN_IF_ERROR(Rename(path, aside));
+  absl::FPrintF(stderr,
+                "offloadctl: warning: the file there had tensors that this export lacks, so it is "
+                "now %s. --force would have replaced it\n",
+                Quoted(aside));
+  return {};
 }
 
 }  // namespace
@@ -75,10 +101,11 @@ Status WeightsFile::Write(int64_t tensor, int64_t offset, const char* floats, in
   return cache_.Wrote(*file_, at, count * size);
 }
 
-Status WeightsFile::Finish() {
+Status WeightsFile::Finish(bool force) {
   if (written_ != total_) return absl::DataLossError("the shards do not make up whole tensors");
   RETURN_IF_ERROR(file_->Sync());
   ShowProgress(true);
+  if (!force && HoldsMore(path_, entries_)) RETURN_IF_ERROR(SetAside(path_));
   RETURN_IF_ERROR(Rename(file_->path(), path_));
   file_.reset();
   return SyncFolder(std::filesystem::path(path_).parent_path() / ".");

@@ -23,7 +23,9 @@ class WeightsFile {
                 std::optional<DType> dtype);
 
   Status Write(int64_t tensor, int64_t offset, const char* floats, int64_t count);
-  Status Finish();
+
+  // Without `force`, a file at the path that has other tensors is renamed, and not replaced.
+  Status Finish(bool force);
 
   const std::string& path() const { return path_; }
   int64_t tensors() const { return std::ssize(entries_); }

@@ -158,6 +158,8 @@ def test_several_daemons_answer_as_one():
         assert [d["pid"] for d in first.ask(*both, "status")["daemons"]] == [first.pid, second.pid]
         both += ("--address", first.tcp)  # The first again.
         assert "no tensor 'x*'" in first.ctl(*both, "inspect", "my-run", "*", "x*").stderr
+        assert "covers 1 of 2 ranks" in first.ctl("inspect", "my-run", "*").stderr
+        assert first.ctl(*both, "inspect", "my-run", "*").stderr == ""
         (job,) = first.ask(*both, "jobs")["jobs"]
         assert [shard["address"] for shard in job["shards"]] == [first.address, second.address]
         (tensor,) = first.ask(*both, "inspect", "my-run", "*", "--histogram")["tensors"]
@@ -182,6 +184,27 @@ def test_several_daemons_answer_as_one():
             True,
         )
         assert first.ask(*both, "drop", "my-run", "--force") == {"shards": 2}
+
+
+def test_drop_frees_only_what_was_meant():
+    with Daemon() as daemon:
+        optimizer = offloadd.AdamW(
+            torch.nn.Linear(1, 1).parameters(), job="precious", address=daemon.address
+        )
+        optimizer.step()
+        job = daemon.ask("jobs")["jobs"][0]["id"]
+        assert "no job matches" in daemon.ctl("drop", job[0], "--force").stderr
+        assert "leave out --stage" in daemon.ctl("drop", job, "--force", "--stage", "1").stderr
+        assert (
+            daemon.ctl("drop", job[:4], "--force").stdout == f"freed 1 shard of {job} 'precious'\n"
+        )
+
+
+def test_plan_says_what_a_flag_does_not_do(tmp_path):
+    with Daemon() as daemon:
+        assert "--sharded" in daemon.ctl("plan", "7B", "--stage", "3").stderr
+        said = daemon.ctl("plan", "1M", "--storage", "nvme", "--nvme-dir", tmp_path).stderr
+        assert "would first need --nvme-dir" in said
 
 
 def test_every_command_has_help():

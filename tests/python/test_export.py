@@ -6,6 +6,7 @@ import threading
 
 import offloadd
 import pytest
+import safetensors.torch
 import torch
 from daemons import Daemon, run
 from offloadd._commands import NATIVE
@@ -74,6 +75,24 @@ def test_a_job_that_is_training_is_exported_at_one_step(tmp_path):
             trainer.join()
         assert step > 1
         optimizer.close()
+
+
+def test_a_file_with_other_tensors_is_kept(tmp_path):
+    offloadd.AdamW([("head", nn.Parameter(torch.ones(3)))]).save(tmp_path / "saved")
+    target = tmp_path / "out/model.safetensors"
+    target.parent.mkdir()
+
+    def export_over(names, *flags):
+        safetensors.torch.save_file({name: torch.zeros(3) for name in names}, target)
+        said = run("offloadctl", "export", tmp_path / "saved", target.parent, *flags).stderr
+        assert read_safetensors(target)["head"].tolist() == [1, 1, 1]
+        return said
+
+    assert export_over(["head"]) == export_over(["head", "base"], "--force") == ""
+    assert list(target.parent.iterdir()) == [target]
+    for kept, base in ((f"{target}.old", "first"), (f"{target}.old2", "second")):
+        assert kept in export_over(["head", base])
+        assert set(safetensors.torch.load_file(kept)) == {"head", base}
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_failure_leaves_no_file(tmp_path):

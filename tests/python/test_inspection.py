@@ -247,6 +247,23 @@ def test_health_needs_no_token_and_reflection_does(served, folder):
     assert '"SERVING"' in output_of(*local, "grpc.health.v1.Health/Check")
 
 
+def test_a_load_leaves_no_figure_of_the_steps_that_it_undid(start, served, tmp_path):
+    params, optimizer = start(job="undone")
+    step(params, optimizer)
+    optimizer.save(tmp_path)
+    param = next(iter(params.values()))
+    param.grad = torch.full_like(param, torch.nan)
+    optimizer.step()
+    assert "was skipped" in served.ctl("inspect", "undone").stdout
+    optimizer.load(tmp_path)
+    (shard,) = served.ask("inspect", "undone")["job"]["shards"]
+    assert (shard["grad_norm"], shard["last_skipped"]) == (None, None)
+    assert "offloadd_grad_norm" not in fetch(served.metrics + "/metrics")
+    step(params, optimizer)
+    (shard,) = served.ask("inspect", "undone")["job"]["shards"]
+    assert shard["grad_norm"] == pytest.approx(optimizer.last_step.grad_norm)
+
+
 def test_metrics_follow_a_job_and_are_those_of_the_manual_and_the_dashboard(start, served):
     params, optimizer = start(job='a"\\\n} 1')
     step(params, optimizer)

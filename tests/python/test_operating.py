@@ -2,12 +2,13 @@
 
 import os
 import re
+import signal
 import subprocess
 
 import offloadd
 import pytest
 import torch
-from daemons import ROOT, Daemon, make_certificate, run
+from daemons import ROOT, Daemon, make_certificate, run, wait_until
 from offloadd._commands import NATIVE
 
 
@@ -36,6 +37,8 @@ def test_a_config_file_as_people_save_it(tmp_path, text):
         (b"threads = 1\nthreads = 2", "conf:2: threads is set twice"),
         (b"nvme-dir = /proc/none", "cannot create a file"),
         (b"listen = 127.0.0.1:1\ntls-cert = conf\ntls-key = conf", "not a PEM certificate"),
+        (b"listen = 127.0.0.1:1\nmetrics = 127.0.0.1:1", "different ports"),
+        (b"memory-limit = 64", "leaves nothing for jobs"),
         (b"[daemon]", "expected NAME = VALUE"),
         (b'nvme-dir = "a', "quote is not closed"),
         ("threads = 1".encode("utf-16"), "not UTF-8"),
@@ -47,6 +50,23 @@ def test_a_bad_config_file_is_named_by_its_line(tmp_path, text, message):
     result = run("offloadd", "--socket", tmp_path / "s", "--config", tmp_path / "conf", "--check")
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_check_looks_at_the_socket_and_the_nvme_folder(tmp_path):
+    for flags, status, said in (
+        (["--socket", tmp_path], 2, "is not a socket"),
+        (["--socket", "s" * 105], 2, "longer than 104"),
+        (["--socket", "s", "--nvme-dir", "typo"], 0, "is its disk mounted?"),
+    ):
+        result = run("offloadd", *flags, "--check", cwd=tmp_path)
+        assert (result.returncode, said in result.stderr) == (status, True)
+
+
+def test_sighup_does_not_end_the_daemon():
+    with Daemon() as daemon:
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "SIGHUP does nothing" in daemon.log)
+        assert daemon.ask("status")["pid"] == daemon.pid
 
 
 def test_the_shipped_config_is_valid_with_every_line_switched_on(tmp_path):

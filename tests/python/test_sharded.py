@@ -1,6 +1,8 @@
 """FSDP2's shards, and stage 3."""
 
 import copy
+import logging
+from unittest import mock
 
 import offloadd
 import pytest
@@ -147,6 +149,29 @@ def test_stage_3_trains_as_stage_2_does_with_a_callers_optimizer(tmp_path):
     two, three = (succeed(2, train_at, stage, tmp_path)[0] for stage in (2, 3))
     assert max(map(relative_error, three, two)) < 1e-5
     torch.testing.assert_close(torch.load(tmp_path / "3.bin"), torch.load(tmp_path / "2.bin"))
+
+
+def do_what_stage_3_cannot(_rank):
+    model = Scaled()
+    settings = {"optimizer": {"type": "SGD"}, "zero_optimization": {"stage": 3}}
+    engine = offloadd.initialize(model=model, config={"train_batch_size": 2, **settings})[0]
+    x = torch.ones(1, 6, device=engine.device, requires_grad=True)
+    with mock.patch.object(logging.getLogger("offloadd"), "warning") as warning:
+        for gathered in (False, False, True, True):
+            if gathered:
+                engine(x)
+            with torch.no_grad():
+                model.gain.clamp_(0, 1)
+            engine.backward(engine(x))
+            engine.step()
+            assert warning.called == gathered
+    with pytest.raises(offloadd.ConfigError, match="create_graph=True"):
+        torch.autograd.grad(engine(x), x, create_graph=True)
+    return [call.args[1] for call in warning.call_args_list]
+
+
+def test_stage_3_names_a_lost_change_and_refuses_a_gradient_penalty():
+    assert succeed(2, do_what_stage_3_cannot) == [["gain"], ["gain"]]
 
 
 LLAMA = transformers.LlamaConfig(

@@ -80,7 +80,9 @@ def test_auto_fills_a_schedule_and_the_log_says_what_wins(tmp_path, caplog):
     assert "not lr_scheduler_type='cosine'" in caplog.text
 
 
-def test_clashes_are_refused_together(tmp_path):
+def test_clashes_are_refused_together_and_a_replaced_default_is_named(tmp_path, caplog):
+    make(tmp_path, deepspeed={"gradient_clipping": 2}, max_grad_norm=1.0)
+    assert "gradient_clipping is 2.0, but max_grad_norm is 1.0" in caplog.text
     config = {"gradient_clipping": 2, "optimizer": {"type": "Adam", "params": {"lr": 0.5}}}
     with pytest.raises(offloadd.ConfigError, match=r"max_grad_norm is 3; .*learning_rate is 0\.01"):
         make(tmp_path, deepspeed=config, max_grad_norm=3)
@@ -94,6 +96,35 @@ def test_it_goes_on_from_the_stock_trainers_checkpoint(tmp_path):
     stock = make(tmp_path, transformers, **settings)
     stock.train()
     ours = make(tmp_path, **settings)
+    ours.train(str(tmp_path / "checkpoint-3"))
+    torch.testing.assert_close(weights_of(ours), weights_of(stock))
+    with pytest.raises(offloadd.ConfigError, match='remove the "optimizer" section'):
+        make(tmp_path, deepspeed={"optimizer": AUTO_ADAM}).train(str(tmp_path / "checkpoint-3"))
+
+
+def adapted(kind):
+    lora = {"task_type": "CAUSAL_LM", "fan_in_fan_out": True, "use_dora": kind == "dora"}
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(gpt2(), prompt if kind == "prompt" else peft.LoraConfig(**lora))
+    if kind == "two":
+        model.add_adapter("ref", peft.LoraConfig(**lora, init_lora_weights=False))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["dora", "prompt", "two"])
+def test_adapters_go_on_from_their_own_files(tmp_path, kind):
+    cpu = not torch.cuda.is_available()
+    settings = {"save_strategy": "steps", "save_steps": 3, "use_cpu": cpu, "adam_epsilon": 1e-4}
+    stock = make(tmp_path, transformers, adapted(kind), **settings)
+    stock.train()
+    if kind == "two":  # As DeepSpeed writes it: without the empty group of biases.
+        saved = torch.load(path := tmp_path / "checkpoint-3/scheduler.pt")
+        torch.save({k: v[:1] if isinstance(v, list) else v for k, v in saved.items()}, path)
+    model = adapted(kind)
+    for name, param in model.named_parameters():
+        if ".ref." in name:
+            param.data.zero_()
+    ours = make(tmp_path, hf, model, **settings)
     ours.train(str(tmp_path / "checkpoint-3"))
     torch.testing.assert_close(weights_of(ours), weights_of(stock))
 
@@ -223,9 +254,12 @@ def test_meta_models_load_under_the_names_of_their_files(tmp_path, kind, sizes):
     config = getattr(transformers, kind.replace("lora", "Llama") + "Config")
     config = config(**SMALL, **sizes, num_attention_heads=2)
     saved = transformers.AutoModelForCausalLM.from_config(config).eval()
+    saved.generation_config.update(eos_token_id=[2, 5], max_new_tokens=7)
     saved.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
+    generation = model.generation_config
+    generation.max_new_tokens = 9
     if kind == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     settings = {"zero_optimization": {"stage": 3}, "offloadd": {"weights": str(tmp_path)}}
@@ -233,5 +267,6 @@ def test_meta_models_load_under_the_names_of_their_files(tmp_path, kind, sizes):
     rows = torch.stack([row["labels"] for row in counting(4)])
     before = trainer.evaluate()["eval_loss"]
     assert before == pytest.approx(saved(rows, labels=rows).loss.item(), rel=1e-5)
+    assert (generation.eos_token_id, generation.max_new_tokens) == ([2, 5], 9)
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before

@@ -203,6 +203,20 @@ def load(
     return str(tagged), saved.client_state
 
 
+def with_empty_groups(state: Any, scheduler: Any) -> Any:
+    """DeepSpeed drops an optimizer's empty groups, so its schedulers' lists lack them."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+    used = [number for number, group in enumerate(groups) if group["params"]]
+    if not 0 < len(used) < len(groups) or not isinstance(state, dict):
+        return state
+    own, state = scheduler.state_dict(), dict(state)
+    for key, saved in state.items():
+        lists = isinstance(saved, list) and isinstance(own.get(key), list)
+        if lists and (len(saved), len(own[key])) == (len(used), len(groups)):
+            state[key] = [saved[used.index(n) if n in used else 0] for n in range(len(groups))]
+    return state
+
+
 @contextlib.contextmanager
 def _scheduled(scheduler: Any, state: Any) -> Iterator[None]:
     """Loads the scheduler first, since it may refuse, and puts it back if the rest fails."""
@@ -215,7 +229,7 @@ def _scheduled(scheduler: Any, state: Any) -> Iterator[None]:
             f"the saved scheduler is not a {type(scheduler).__name__}: load with "
             "load_lr_scheduler_states=False"
         )
-    scheduler.load_state_dict(state)
+    scheduler.load_state_dict(with_empty_groups(state, scheduler))
     try:
         yield
     except Exception:

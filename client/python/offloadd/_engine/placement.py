@@ -166,7 +166,8 @@ class Placement:
             if buffer.numel() and (buffer.isnan() | (buffer == _blank(buffer))).all():
                 raise ConfigError(
                     f"the buffer {name!r} is on the meta device, and in no file. Build the model "
-                    "under accelerate.init_empty_weights(), which leaves buffers real"
+                    "under accelerate.init_empty_weights(), which leaves buffers real, and then "
+                    "call its tie_weights()"
                 )
 
     def _find_source(self, folder: Any) -> tuple[weights.Source | None, dict[str, str]]:
@@ -182,6 +183,8 @@ class Placement:
                 )
             return None, {}
         source = pretrained.source_for(self.model, folder, self.aliases())
+        if empty:
+            pretrained.take_generation_config(self.model, folder)
         pretrained.start_adapters(self.model, source)
         empty = [name for name, tensor in self.tensors().items() if tensor.is_meta]
         return source, self.match(source, repr(os.fspath(folder)), empty)
@@ -218,7 +221,9 @@ class Placement:
                 raise ConfigError(f"{name!r} has shape {shapes}")
             keys[name] = key
         if missing := [name for name in needed if name not in keys]:
-            raise ConfigError(f"{where} lacks {_mention(missing)}")
+            tied = getattr(self.model, "_tied_weights_keys", None) or ()
+            hint = ". If it is tied, call model.tie_weights()" if missing[0] in tied else ""
+            raise ConfigError(f"{where} lacks {_mention(missing)}{hint}")
         return keys
 
     def _copy(self, source: weights.Source, keys: dict[str, str]) -> None:

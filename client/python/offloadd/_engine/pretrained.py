@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,11 +35,33 @@ def _renamed(name: str, model: Any) -> Iterator[str]:
         yield from (key for key, value in saved.items() if value is probe)
 
 
+def _adapters(model: Any) -> list[str]:
+    return list(getattr(model, "peft_config", None) or ())
+
+
+def _in_adapter_files(name: str, model: Any) -> Iterator[str]:
+    """PEFT leaves out the adapter's name, and saves all adapters but one in subfolders."""
+    adapters = _adapters(model)
+    for adapter in adapters:
+        key = re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", name)
+        if key == name:
+            continue
+        key = key.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+        key = key.replace("prompt_encoder.embedding.weight", "prompt_embeddings")
+        yield f"{adapter}/{key}"
+        if adapter == "default" or ("default" not in adapters and adapter in _active(model)):
+            yield key
+
+
+def _active(model: Any) -> list[str]:
+    """A method in transformers, and a property in PEFT."""
+    return list(active() if callable(active := model.active_adapters) else active)
+
+
 def _spellings(name: str, model: nn.Module) -> Iterator[str]:
     plain = unwrapped(name).replace("_orig_mod.", "")
     yield from (name, plain)
-    for adapter in getattr(model, "peft_config", None) or ():
-        yield re.sub(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)", "", plain)
+    yield from _in_adapter_files(plain, model)
     base = re.sub(
         r"^base_model\.model\.|base_layer\.|original_module\.|modules_to_save\.\w+\.", "", plain
     )
@@ -55,7 +78,7 @@ def key_of(names: Iterable[str], model: nn.Module, source: weights.Source) -> st
 
 def source_for(model: Any, folder: Any, aliases: Mapping[str, list[str]]) -> weights.Source:
     """The folder's tensors, as transformers joins them if the model holds several as one."""
-    source = weights.Folder(folder)
+    source = weights.Folder(folder, _adapters(model))
     lacking = [name for name, names in aliases.items() if key_of(names, model, source) is None]
     if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
         return source
@@ -72,6 +95,17 @@ def source_for(model: Any, folder: Any, aliases: Mapping[str, list[str]]) -> wei
         loaded, report = kind.from_pretrained(folder, config=model.config, output_loading_info=True)
     state = loaded.state_dict()
     return weights.InMemory({k: v for k, v in state.items() if k not in report["missing_keys"]})
+
+
+def take_generation_config(model: Any, folder: Any) -> None:
+    """As from_pretrained would have, but for the settings that the script has changed."""
+    own = getattr(model, "generation_config", None)
+    if own is None or not Path(folder, "generation_config.json").exists():
+        return
+    fresh = vars(type(own).from_model_config(model.config))
+    for key, value in vars(type(own).from_pretrained(folder)).items():
+        if vars(own).get(key) == fresh.get(key):
+            setattr(own, key, value)
 
 
 def start_adapters(model: Any, source: weights.Source) -> None:

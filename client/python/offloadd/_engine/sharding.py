@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import logging
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+
+from .._errors import ConfigError
+from .._shards import is_sharded
+
+_uncompiled: Callable[..., Any] = torch.compiler.disable
 
 
 def _count_uses(module: nn.Module) -> collections.Counter[int]:
@@ -45,6 +52,43 @@ def _own_output(_module: nn.Module, _inputs: object, output: Any) -> Any:
         return tuple(_own_output(_module, _inputs, item) for item in output)
     is_view = isinstance(output, torch.Tensor) and output.requires_grad and output._is_view()
     return output.clone() if is_view else output
+
+
+def _refuse_graph(_gradient: torch.Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise ConfigError(
+            "at stage 3, a backward pass with create_graph=True, as in a gradient penalty, would "
+            "give wrong gradients: use stage 2"
+        )
+
+
+def _guard_output(_module: nn.Module, _inputs: object, output: Any) -> None:
+    """FSDP2 frees the weights after one backward pass, and a second would go on without them."""
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(_refuse_graph)  # type: ignore[no-untyped-call]
+
+
+def _watch_for_edits(unit: nn.Module, prefix: str) -> None:
+    """Warns once for each gathered weight that is changed, since it is only a copy."""
+    seen: dict[str, tuple[torch.Tensor, int]] | None = None
+
+    def check(*_: object) -> None:
+        nonlocal seen
+        if seen is None:
+            params = unit.named_parameters(prefix)
+            seen = {
+                n: (p, p._version) for n, p in params if not (is_sharded(p) or p.is_inference())
+            }
+        for name in [name for name, (param, version) in seen.items() if param._version != version]:
+            del seen[name]
+            logging.getLogger("offloadd").warning(
+                "offloadd: a change to %r is lost, since stage 3 had gathered a copy. Change "
+                "weights between step() and the next forward pass, or use stage 2",
+                name,
+            )
+
+    unit.register_forward_pre_hook(_uncompiled(check))
 
 
 class _Root:
@@ -92,7 +136,9 @@ class _Root:
 
 
 def _call(_model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _own_output(_model, args, function(*args, **kwargs))
+    output = _own_output(_model, args, function(*args, **kwargs))
+    _guard_output(_model, args, output)
+    return output
 
 
 def shard(
@@ -106,11 +152,14 @@ def shard(
     mesh = DeviceMesh.from_group(group, device.type)
     precision = fsdp.MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
     units = [*_blocks_of(model), model]
+    prefixes = {module: prefix for prefix, module in model.named_modules()}
     for unit in units:
         name = type(unit).__name__
         if unit is not model:
             unit.register_forward_hook(_own_output)
         sharded = fsdp.fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        unit.register_forward_hook(_uncompiled(_guard_output))
+        _watch_for_edits(unit, prefixes[unit])
         # Trainer tells a causal model, whose labels it must shift, by its class's name.
         type(unit).__name__ = name
         if group.size() > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):

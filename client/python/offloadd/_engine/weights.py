@@ -46,16 +46,21 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 class Folder:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._files: dict[str, Path] = {}
+    """The tensors of those `subfolders` that exist are named SUBFOLDER/NAME."""
+
+    def __init__(self, folder: str | os.PathLike[str], subfolders: Iterable[str] = ()) -> None:
+        self._files: dict[str, tuple[Path, str]] = {}
         shapes = {}
         path = Path(folder)
+        prefixes = ["", *(f"{name}/" for name in subfolders if Path(folder, name).is_dir())]
         try:
-            for path in _files_in(Path(folder)):
+            for prefix, path in [
+                (p, file) for p in prefixes for file in _files_in(Path(folder, p))
+            ]:
                 with self._open(path) as file:
                     for name in file.keys():  # noqa: SIM118
-                        self._files[name] = path
-                        shapes[name] = tuple(file.get_slice(name).get_shape())
+                        self._files[prefix + name] = (path, name)
+                        shapes[prefix + name] = tuple(file.get_slice(name).get_shape())
         except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
             raise StorageError(f"cannot read weights from {str(path)!r}: {error}") from error
         self.shapes: Mapping[str, tuple[int, ...]] = shapes
@@ -66,8 +71,9 @@ class Folder:
 
     def rows(self, name: str, begin: int, end: int) -> torch.Tensor:
         # Opened each time, so that the pages of earlier tensors do not stay mapped.
-        with self._open(self._files[name]) as file:
-            values = file.get_slice(name)[begin:end] if self.shapes[name] else file.get_tensor(name)
+        path, key = self._files[name]
+        with self._open(path) as file:
+            values = file.get_slice(key)[begin:end] if self.shapes[name] else file.get_tensor(key)
         return values  # type: ignore[no-any-return]
 
 

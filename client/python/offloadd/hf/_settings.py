@@ -44,7 +44,8 @@ def _settle_batch(config: Config, args: Any) -> None:
 def reconcile(config: Config, args: Any) -> None:
     """Fills "auto" and absent keys. A value in the config replaces an argument's default."""
     _settle_batch(config, args)
-    clashes = []
+    clashes: list[str] = []
+    replaced: list[str] = []
     for path, names in _PAIRS.items():
         if path not in config.keys:
             continue
@@ -56,10 +57,9 @@ def reconcile(config: Config, args: Any) -> None:
             if path in config.values or ".params." not in path or not _is_default(args, names):
                 config.values[path] = ours if len(names) > 1 else ours[0]
         elif not all(map(math.isclose, ours, theirs)):
-            if not _is_default(args, names):
-                clashes.append(
-                    f"{path} is {shown(given)}, but {', '.join(names)} is {shown(ours)[1:-1]}"
-                )
+            (replaced if _is_default(args, names) else clashes).append(
+                f"{path} is {shown(given)}, but {', '.join(names)} is {shown(ours)[1:-1]}"
+            )
             vars(args).update(zip(names, theirs, strict=True))
     if args.fp16 and args.bf16:
         clashes.append("both fp16 and bf16 are asked for")
@@ -67,6 +67,8 @@ def reconcile(config: Config, args: Any) -> None:
         raise ConfigError(
             f'the config and the arguments differ: {"; ".join(clashes)}. Write "auto" in the config'
         )
+    if replaced and args.process_index == 0:  # A default may have been given on purpose.
+        _log.warning("offloadd: the config wins over these defaults: %s", "; ".join(replaced))
     rules.batch_sizes(config, args.world_size)
 
 

@@ -22,6 +22,7 @@ from .._engine import checkpoint, launch, optimizers, pickles, pretrained
 from .._engine.engine import Engine
 from .._engine.initialize import scheduler_of
 from .._engine.placement import Placement
+from .._errors import ConfigError
 from . import _arguments, _settings
 from ._accelerator import Accelerator
 
@@ -280,15 +281,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         elif checkpoint.find(folder, None):
             self._engine.load_checkpoint(folder, load_module_strict=not self._is_peft())
         elif (stock := Path(folder, "optimizer.pt")).exists():
+            state = pickles.load(stock)[0]
+            if self._config.optimizer and len(state["param_groups"]) > len(
+                self.optimizer.param_groups
+            ):
+                raise ConfigError(
+                    f"{folder!r} was trained with Trainer's own optimizer, which groups the "
+                    'parameters in another way: remove the "optimizer" section from the config'
+                )
             self._load_weights(folder)
-            self.optimizer.load_state_dict(pickles.load(stock)[0])
+            self.optimizer.load_state_dict(state)
         else:
             self._load_weights(folder)
             _log.warning(
                 "offloadd: %r has no optimizer state, so the moments start at zero", folder
             )
         if (path := Path(folder, "scheduler.pt")).exists():
-            self.lr_scheduler.load_state_dict(pickles.load(path)[0])
+            state = checkpoint.with_empty_groups(pickles.load(path)[0], self.lr_scheduler)
+            self.lr_scheduler.load_state_dict(state)
         self._engine.global_steps = self.state.global_step
 
     def _load_scaler(self, checkpoint: object) -> None:

@@ -24,9 +24,9 @@ int Milliseconds(Seconds timeout) {
 
 StatusOr<sockaddr_un> AddressOf(const std::string& path) {
   sockaddr_un address = {.sun_family = AF_UNIX};
-  if (path.size() >= sizeof address.sun_path) {
-    return Invalid("the socket path ", Quoted(path), " is longer than ",
-                   sizeof address.sun_path - 1, " bytes");
+  if (path.size() > kMaxSocketPathBytes) {
+    return Invalid("the socket path ", Quoted(path), " is longer than ", kMaxSocketPathBytes,
+                   " bytes");
   }
   path.copy(address.sun_path, path.size());
   return address;

@@ -3,6 +3,7 @@
 #define PROTO_SOCKET_H_
 
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <string>
 
@@ -15,6 +16,8 @@ class MessageLite;
 }
 
 namespace offloadd {
+
+inline constexpr size_t kMaxSocketPathBytes = sizeof(sockaddr_un::sun_path) - 1;
 
 // Replaces whatever socket is at `path`. `mode` says who may connect.
 StatusOr<UniqueFd> ListenOn(const std::string& path, mode_t mode);

@@ -4,7 +4,6 @@
 #include <malloc.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 
 #include <filesystem>
 
@@ -12,6 +11,7 @@
 #include "kernels/update.h"
 #include "proto/limits.h"
 #include "proto/log.h"
+#include "proto/socket.h"
 #include "proto/text.h"
 #include "server/grpc_server.h"
 #include "server/metrics.h"
@@ -53,7 +53,7 @@ class SocketClaim {
 };
 
 Status CheckSocket(const std::string& socket) {
-  const size_t most = sizeof(sockaddr_un::sun_path) - 1 - DescriptorSocketPath("").size();
+  const size_t most = kMaxSocketPathBytes - DescriptorSocketPath("").size();
   if (socket.size() > most)
     return Invalid("the socket path ", Quoted(socket), " is longer than ", most, " bytes");
   for (const std::string& path : {socket, DescriptorSocketPath(socket)}) {

@@ -42,11 +42,9 @@ std::vector<std::string> OnDemandFlags(std::string nvme_dir) {
   std::error_code ignored;
   if (nvme_dir.empty()) nvme_dir = Variable("OFFLOADD_NVME_DIR");
   if (!nvme_dir.empty()) flags.push_back("--nvme-dir=" + fs::absolute(nvme_dir, ignored).string());
-  if (const std::string time = Variable("OFFLOADD_KEEP_JOBS"); !time.empty()) {
-    flags.push_back("--keep-jobs=" + time);
-  }
-  if (const std::string numa = Variable("OFFLOADD_NUMA"); !numa.empty()) {
-    flags.push_back("--numa=" + numa);
+  for (const auto& [name, flag] :
+       {std::pair("OFFLOADD_KEEP_JOBS", "--keep-jobs="), {"OFFLOADD_NUMA", "--numa="}}) {
+    if (const std::string value = Variable(name); !value.empty()) flags.push_back(flag + value);
   }
   return flags;
 }

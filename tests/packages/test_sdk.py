@@ -9,13 +9,9 @@ from pathlib import Path
 
 import pytest
 from daemons import ROOT, free_port, output_of
+from manual import blocks
 
-MANUAL = (ROOT / "docs/c-api.md").read_text()
 CLEAN = {"PATH": "/usr/bin:/bin"}
-
-
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", MANUAL, re.S)[1]
 
 
 @pytest.fixture
@@ -32,7 +28,7 @@ def assert_learns(printed):
 
 
 def test_cmake(sdk, project):
-    (project / "CMakeLists.txt").write_text(block("cmake"))
+    (project / "CMakeLists.txt").write_text(blocks("c-api", "cmake")[0])
     output_of("cmake", "-B", "out", f"-DCMAKE_PREFIX_PATH={sdk}", cwd=project, env=CLEAN)
     output_of("cmake", "--build", "out", cwd=project, env=CLEAN)
     assert_learns(output_of(project / "out/trainer", env=CLEAN, user="nobody"))
@@ -40,7 +36,7 @@ def test_cmake(sdk, project):
 
 def test_pkg_config(sdk, project):
     env = {**CLEAN, "PKG_CONFIG_PATH": f"{sdk}/lib/pkgconfig"}
-    output_of("sh", "-c", block("sh"), cwd=project, env=env)
+    output_of("sh", "-c", blocks("c-api", "sh")[0], cwd=project, env=env)
     assert_learns(output_of(project / "trainer", env=CLEAN))
 
 
@@ -48,12 +44,12 @@ def test_the_manuals_loop_compiles(sdk, project):
     (project / "loop.cc").write_text(f"""#include "offload_cpp.h"
         void Forward(int), Backward(int, void*);
         void Train(std::vector<offload_tensor> tensors, offload_collective ranks, int n,
-                   void* grad, void* stream) {{ {block("cpp")} }}""")
+                   void* grad, void* stream) {{ {blocks("c-api", "cpp")[0]} }}""")
     output_of("g++", "-std=c++20", "-fsyntax-only", f"-I{sdk}/include", project / "loop.cc")
 
 
 def test_bazel(sdk, project):
-    workspace, build = re.findall(r"```starlark\n(.*?)```", MANUAL, re.S)
+    workspace, build = blocks("c-api", "starlark")
     # The stand-ins only let Bazel itself work without a network.
     shutil.copy(ROOT / "bazel/offline.bzl", project)
     offline = 'load("//:offline.bzl", "offline_builtin_repos")\noffline_builtin_repos()\n'

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from daemons import ROOT, output_of, wait_until
+from manual import blocks
 
 
 @pytest.mark.timeout(900)
@@ -27,7 +28,7 @@ def test_pip_install_gives_the_package_and_both_commands():
             assert output_of(venv / "bin" / command, "--version", cwd="/", env=env).startswith(
                 command
             )
-        example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+        example = blocks("README")[0]
         check = "print(offloadd.__file__, optimizer.last_step.number)"
         printed = output_of(venv / "bin/python", "-c", example + check, cwd="/", env=env)
         assert re.search(f"{venv}.* 100$", printed)

@@ -2,23 +2,15 @@
 
 import io
 import os
-import re
 import types
 
 import offloadd
 import safetensors.torch
 import torch
-from daemons import NATIVE, ROOT, output_of
+from daemons import NATIVE, output_of
 from forked import succeed
+from manual import blocks, page
 from reference import same_bits
-
-
-def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
-
-
-def blocks(name, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", page(name), re.S)
 
 
 class Model(torch.nn.Linear):

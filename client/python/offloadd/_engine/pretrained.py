@@ -79,9 +79,9 @@ def key_of(names: Iterable[str], model: nn.Module, source: weights.Source) -> st
 def source_for(model: Any, folder: Any, aliases: Mapping[str, list[str]]) -> weights.Source:
     """The folder's tensors, as transformers joins them if the model holds several as one."""
     source = weights.Folder(folder, _adapters(model))
-    lacking = [name for name, names in aliases.items() if key_of(names, model, source) is None]
     if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
         return source
+    lacking = [name for name, names in aliases.items() if key_of(names, model, source) is None]
     if not any(not list(_renamed(name, model)) for name in lacking):
         return source
     logging.getLogger("offloadd").warning(

@@ -54,9 +54,8 @@ class Folder:
         path = Path(folder)
         prefixes = ["", *(f"{name}/" for name in subfolders if Path(folder, name).is_dir())]
         try:
-            for prefix, path in [
-                (p, file) for p in prefixes for file in _files_in(Path(folder, p))
-            ]:
+            files = [(p, file) for p in prefixes for file in _files_in(Path(folder, p))]
+            for prefix, path in files:
                 with self._open(path) as file:
                     for name in file.keys():  # noqa: SIM118
                         self._files[prefix + name] = (path, name)

@@ -150,7 +150,7 @@ def plot(ours: list[float], theirs: list[float], title: str, path: str) -> None:
     axes.set(xlabel="step", ylabel="training loss", title=title)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
-    gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    gap = (torch.tensor(ours) - torch.tensor(theirs)).abs().max()
     print(f"the losses differ by at most {gap:.4f}; the plot is in {path}")
 
 

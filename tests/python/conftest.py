@@ -7,6 +7,21 @@ from daemons import Daemon
 torch.set_num_threads(1)  # The models are tiny, and idle OpenMP threads spin.
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is deselected where there is none")
+    config.addinivalue_line("markers", "ranks_device: uses a GPU if there is one, by that fixture")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "ranks_device" in item.fixturenames:
+            item.add_marker(pytest.mark.ranks_device)
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def daemon(tmp_path_factory):
     """The daemon that optimizers use by default. Ranks that run pytest inherit their parent's."""
@@ -19,10 +34,8 @@ def daemon(tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     return torch.device(request.param)
 
 

@@ -1,5 +1,7 @@
 """The independent reference: torch's own optimizer on master copies, and a small GPT to train."""
 
+import math
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -39,9 +41,22 @@ class Reference:
             assert torch.equal(param.cpu(), optimizer.read(param, "master").to(param.dtype))
 
 
+def largest(values):
+    """Use this for measured numbers: Python's `max` passes over any NaN but the first."""
+    values = [float(value) for value in values]
+    assert not any(map(math.isnan, values)), f"there is a NaN in {values}"
+    return max(values)
+
+
 def relative_error(ours, theirs):
+    """Fails on a NaN, so that no later comparison can pass over it."""
     difference = (ours.double() - theirs.double()).norm()
-    return float(difference / theirs.double().norm()) if difference else 0.0
+    return largest([difference / theirs.double().norm() if difference else 0.0])
+
+
+def largest_error(ours, theirs):
+    """Between two equally long lists of tensors."""
+    return largest(relative_error(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
 def snapshot(optimizer, params):

@@ -14,7 +14,7 @@ import pytest
 import torch
 from forked import succeed
 from offloadd._config import schedules
-from reference import STATES, Gpt, relative_error
+from reference import STATES, Gpt, largest, largest_error
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the peer runs on CPUs")
 STAGES, STEPS, SAVED_AT = (1, 2, 3), 16, 9
@@ -135,9 +135,9 @@ def assert_follows(ours, theirs, record_property):
     # At the step that doubles the loss scale, DeepSpeed applies half of the gradient.
     gaps = [abs(loss - entry[0]) for loss, entry in zip(losses, theirs, strict=True)]
     doubled = next(i for i in range(1, len(counts)) if counts[i][3] > counts[i - 1][3]) + 1
-    record_property("gaps", (max(gaps[:doubled]), max(gaps)))
-    assert max(gaps[:doubled]) < 0.001
-    assert max(gaps) < 0.03
+    record_property("gaps", (largest(gaps[:doubled]), largest(gaps)))
+    assert largest(gaps[:doubled]) < 0.001
+    assert largest(gaps) < 0.03
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -151,7 +151,7 @@ def test_one_script_gives_the_same_rates_skips_and_losses(peer, stage, record_pr
 def test_a_run_that_deepspeed_saved_goes_on(peer, saved, stage, record_property):
     log, states = succeed(2, under_offloadd, stage, peer[0] / str(saved))[0]
     theirs, expected = peer[1][saved]
-    assert max(map(relative_error, states, expected)) == 0
+    assert largest_error(states, expected) == 0
     assert_follows(log, theirs[SAVED_AT:], record_property)
 
 
@@ -175,7 +175,7 @@ def test_it_loads_on_one_rank_runs_no_code_and_misses_no_rank(peer, tmp_path):
     saved, _ = importlib.import_module("offloadd._engine.pickles").load(path)
     torch.save({**saved, "x": Intruder(tmp_path / "ran")}, tmp_path / "new", pickle, 2)
     (tmp_path / "new").replace(path)
-    assert max(map(relative_error, script(offloadd, 0, 2, load=folder)[1], peer[1][2][1])) == 0
+    assert largest_error(script(offloadd, 0, 2, load=folder)[1], peer[1][2][1]) == 0
     assert not (tmp_path / "ran").exists()
     next(folder.glob("*/zero_pp_rank_1_*")).unlink()
     with pytest.raises(offloadd.StorageError, match="1 of 2 ranks"):

@@ -18,7 +18,7 @@ import transformers
 from daemons import run, status_bytes, wait_until, watch_peak
 from forked import succeed
 from offloadd import hf
-from reference import STATES, Reference, relative_error, same_bits
+from reference import STATES, Reference, largest_error, same_bits
 from test_sharded import states_of
 from torch import nn
 from trainers import arguments, counting, gpt2, logged
@@ -379,4 +379,4 @@ def test_checkpoint(tmp_path, ranks):
     assert not any(report.values())
     masters = [master.half().float() for master in states[:: len(STATES)]]
     assert same_bits(loaded.parameters(), masters)
-    assert max(map(relative_error, masters, t5().half().requires_grad_(False).parameters())) > 0
+    assert largest_error(masters, t5().half().requires_grad_(False).parameters()) > 0

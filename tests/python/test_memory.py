@@ -53,7 +53,7 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
     assert private < 96 << 20 < 2 * PARAMETERS
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.cuda
 def test_cuda_holds_four_buckets_and_one_gradient(record_property):
     model, x = make_model("cuda")
     warm = offloadd.AdamW([model[0].weight])  # Loads the kernels, whose code takes device memory.

@@ -201,7 +201,7 @@ def test_last_step_reports_closure_extra_and_times():
     optimizer.close()
     last = optimizer.last_step
     assert (last.number, last.extra, last.skipped, last.loss_scale) == (1, b"a\0b", False, 1)
-    assert min(last.seconds.send, last.seconds.update, last.seconds["wait"]) > 0
+    assert all(took > 0 for took in (last.seconds.send, last.seconds.update, last.seconds["wait"]))
     with pytest.raises(offloadd.Error, match="closed"):
         optimizer.step()
 

@@ -13,7 +13,7 @@ import transformers
 from daemons import status_bytes, watch_peak
 from forked import succeed
 from offloadd._engine.launch import own_device
-from reference import STATES, Gpt, Reference, relative_error, same_bits
+from reference import STATES, Gpt, Reference, largest_error, same_bits
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -65,7 +65,7 @@ def follow_the_reference(rank, streams, offloads, folder):
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     states = states_of(optimizer, model)
     expected = [reference.read(i, s) for i in range(len(reference.masters)) for s in STATES]
-    assert max(map(relative_error, states, expected)) < 1e-4
+    assert largest_error(states, expected) < 1e-4
     optimizer.save(folder)
     return states, min(p.to_local().numel() for p in model.parameters())
 
@@ -147,7 +147,7 @@ def train_at(rank, stage, folder):
 
 def test_stage_3_trains_as_stage_2_does_with_a_callers_optimizer(tmp_path):
     two, three = (succeed(2, train_at, stage, tmp_path)[0] for stage in (2, 3))
-    assert max(map(relative_error, three, two)) < 1e-5
+    assert largest_error(three, two) < 1e-5
     torch.testing.assert_close(torch.load(tmp_path / "3.bin"), torch.load(tmp_path / "2.bin"))
 
 

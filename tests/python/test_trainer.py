@@ -9,7 +9,7 @@ import torch
 import transformers
 from forked import succeed
 from offloadd import hf
-from reference import same_bits
+from reference import largest, same_bits
 from trainers import arguments, counting, gpt2, logged
 
 pytestmark = pytest.mark.usefixtures("ranks_device", "no_group_afterwards")
@@ -178,7 +178,7 @@ def test_arguments_that_change_after_the_trainer_is_made_are_used(tmp_path):
     for rate in (1e-2, 1e-5):
         args.learning_rate = args.max_grad_norm = rate
         trainer.train()
-        assert max(logged(trainer, "learning_rate")) == trainer.optimizer.max_grad_norm == rate
+        assert largest(logged(trainer, "learning_rate")) == trainer.optimizer.max_grad_norm == rate
 
 
 def test_a_second_run_has_the_first_ones_rates_and_may_have_a_new_optimizer(tmp_path):

@@ -16,8 +16,8 @@ import torch
 
 from .._errors import ConfigError, StorageError
 from . import pickles, weights
+from .collectives import gather, together
 from .deepspeed_files import DeepSpeedCheckpoint
-from .launch import gather, together
 from .progress import Progress
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from .. import _capi
 from .._errors import ConfigError, StorageError
 from .._last_step import LastStep
 from . import pickles
-from .launch import Seat, together
+from .collectives import together
+from .launch import Seat
 from .progress import Progress
 
 if TYPE_CHECKING:

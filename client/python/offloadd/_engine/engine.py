@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,7 +17,8 @@ from .._data_parallel import DataParallel
 from .._errors import ConfigError
 from .._streaming import Streamer
 from . import checkpoint, resume
-from .launch import together
+from .collectives import together
+from .launch import local_rank
 from .monitor import Monitor
 from .optimizers import Managed
 from .placement import Placement
@@ -39,7 +39,7 @@ class Engine(torch.nn.Module):
         self.config = config.given
         self.device = placement.device
         self.global_rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_rank = local_rank()
         self.monitor = together(lambda: Monitor(config, self.global_rank == 0))
         self._placement, self._config = placement, config
         self._micro, self._passes = rules.batch_sizes(config, placement.seat.data.size())

@@ -3,18 +3,14 @@
 import argparse
 import datetime
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .._errors import ConfigError, Error, StorageError
-
-T = TypeVar("T")
-
-_MPI = {"RANK": "RANK", "WORLD_SIZE": "SIZE", "LOCAL_RANK": "LOCAL_RANK"}
+from .. import _launcher
+from .._errors import ConfigError
 
 
 def own_device() -> torch.device:
@@ -22,6 +18,11 @@ def own_device() -> torch.device:
         return torch.device("cpu")
     rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     return torch.device("cuda", max(rank, 0) % torch.cuda.device_count())
+
+
+def local_rank() -> int:
+    tasks = _launcher.tasks()
+    return tasks.local_rank if tasks else int(os.environ.get("LOCAL_RANK", 0))
 
 
 def init_distributed(
@@ -40,9 +41,15 @@ def init_distributed(
     del verbose, dist_init_required, config
     if dist.is_initialized():
         return
-    if auto_mpi_discovery and int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        for ours, theirs in _MPI.items():
-            os.environ.setdefault(ours, os.environ["OMPI_COMM_WORLD_" + theirs])
+    if init_method is None and world_size != 1:
+        _launcher.need_meeting_address()
+    if auto_mpi_discovery and world_size != 1:
+        _launcher.set_torch_variables()
+    elif world_size < 0 and "WORLD_SIZE" not in os.environ and (tasks := _launcher.tasks()):
+        raise ConfigError(
+            f"{tasks.launcher} started {tasks.size} tasks, and with auto_mpi_discovery=False each "
+            "would train alone: give rank and world_size"
+        )
     device = own_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -91,29 +98,3 @@ class Seat:
     @property
     def stage(self) -> int:
         return self.model.rank() if self.model else 0
-
-
-def gather(mine: T) -> list[T]:
-    everyone = [mine] * dist.get_world_size()
-    if len(everyone) > 1:
-        dist.all_gather_object(everyone, mine)
-    return everyone
-
-
-def together(action: Callable[[], T]) -> T:
-    """Runs `action` on each rank. If one fails, all raise, so that none is left waiting."""
-    failure: Exception | None = None
-    try:
-        result = action()
-    except OSError as error:
-        failure = StorageError(str(error))
-    except Exception as error:
-        failure = error
-    kind = type(failure) if isinstance(failure, Error) else Error
-    reports = gather(None if failure is None else (kind, str(failure)))
-    if failure is not None:
-        raise failure
-    for rank, report in enumerate(reports):
-        if report:
-            raise report[0](f"rank {rank}: {report[1]}")
-    return result

@@ -16,7 +16,7 @@ from .._errors import ConfigError
 from .._loss_scale import LossScale
 from .._optimizer import Optimizer
 from .._optimizers import SGD, Adagrad, Adam, AdamW, Lion
-from .launch import together
+from .collectives import enrol, together
 from .placement import Placement, nvme_folder
 
 _BY_TYPE = {"adam": Adam, "adamw": AdamW, "sgd": SGD, "adagrad": Adagrad, "lion": Lion}
@@ -194,6 +194,7 @@ def build(recipe: Recipe, config: Config, placement: Placement, accumulates: boo
         for key, value in recipe.settings.items():
             group.setdefault(key, value)
     ours: Managed = _managed(recipe.kind)(recipe.groups, **_options(recipe, config, placement))
+    enrol(ours)
     ours.defaults.update(recipe.settings)
     ours._scale = _loss_scale(config)
     ours._last = dataclasses.replace(ours._last, loss_scale=ours._scale.scale)

@@ -14,8 +14,9 @@ from .._config import rules
 from .._config.config import Config
 from .._config.keys import WEIGHTS, ZERO
 from .._errors import ConfigError
-from . import pretrained, weights
-from .launch import Seat, together
+from . import pinned_shards, pretrained, weights
+from .collectives import settle, together
+from .launch import Seat
 from .weight_file import WeightFile
 
 
@@ -97,8 +98,9 @@ class Placement:
             stub = torch.empty(old.shape or (1,), dtype=self._cast_of(old), device="meta")
             self._replace(old, nn.Parameter(stub, old.requires_grad))
         away = config[WEIGHTS + "device"] != "none"
-        pinned = self.device.type == "cuda" and config[WEIGHTS + "pin_memory"] and not nvme
-        offload = fsdp.CPUOffloadPolicy(pinned) if away else fsdp.OffloadPolicy()
+        # FSDP2 must not pin. It would copy each shard, and before torch 2.13 it would also run our
+        # hook on a gradient that is still on its way to the host.
+        offload = fsdp.CPUOffloadPolicy(pin_memory=False) if away else fsdp.OffloadPolicy()
         wide = torch.float32 if config["communication_data_type"] == "float32" else None
         self._units = sharding.shard(self.model, self.seat.data, self.device, wide, offload)
         for name, stub in dict(self.model.named_parameters()).items():
@@ -106,12 +108,17 @@ class Placement:
             self._replace(olds[name], nn.Parameter(held, stub.requires_grad))
         if nvme:
             together(lambda: self._move_to_file(nvme, config[WEIGHTS + "max_in_cpu"]))
+        elif away and config[WEIGHTS + "pin_memory"] and pinned_shards.helps(self.device):
+            full = [p for p in self.model.parameters() if not self._is_short(p)]
+            together(lambda: pinned_shards.move(full))
+
+    def _is_short(self, param: torch.Tensor) -> bool:
+        """FSDP2 pads such a shard into memory of its own."""
+        return len(_shards.local(param)) * self.seat.data.size() < len(param)
 
     def _move_to_file(self, folder: str, room: int) -> None:
         filed: list[Any] = []
-        # FSDP2 pads a short shard into memory of its own, so those come first for RAM.
-        ranks = self.seat.data.size()
-        is_short = {p: len(_shards.local(p)) * ranks < len(p) for p in self.model.parameters()}
+        is_short = {p: self._is_short(p) for p in self.model.parameters()}
         for param in sorted(is_short, key=lambda p: (not is_short[p], p.numel())):
             room -= _shards.local(param).numel()
             if room < 0 and not is_short[param] and param.numel():
@@ -244,6 +251,7 @@ class Placement:
 
     def whole(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Gathers tensors one at a time. Collective."""
+        settle()
         tensors = self.tensors()
         for name in names:
             values = _shards.whole(tensors[name])

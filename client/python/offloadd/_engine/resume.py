@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _capi
 from .._errors import ConfigError
 from . import checkpoint, pickles, weights
-from .launch import gather, together
+from .collectives import gather, together
 from .progress import Progress
 
 if TYPE_CHECKING:

@@ -91,6 +91,27 @@ def _watch_for_edits(unit: nn.Module, prefix: str) -> None:
     unit.register_forward_pre_hook(_uncompiled(check))
 
 
+def _reduce_unused_too(unit: Any) -> None:
+    """Otherwise ranks that used different parameters would reduce buffers that do not match."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # From torch 2.13 on.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    group = unit._get_fsdp_state()._fsdp_param_group
+    if group is None:
+        return
+    reduce = group.post_backward
+
+    def fill_and_reduce(*args: object) -> None:
+        if group._training_state.name == "PRE_BACKWARD":  # The pass went through this unit.
+            for each in group.fsdp_params:
+                param = each.unsharded_param
+                if param.requires_grad and param.grad is None:
+                    param.grad = torch.zeros_like(param)
+        reduce(*args)
+
+    group.post_backward = fill_and_reduce
+
+
 class _Root:
     """Gathers the weights outside the blocks for any call into the model, a submodule's too.
 
@@ -162,7 +183,7 @@ def shard(
         _watch_for_edits(unit, prefixes[unit])
         # Trainer tells a causal model, whose labels it must shift, by its class's name.
         type(unit).__name__ = name
-        if group.size() > 1 and hasattr(sharded, "set_reduce_scatter_unused_params"):
-            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+        if group.size() > 1:
+            _reduce_unused_too(sharded)
     _Root(model, units[:-1])
     return units

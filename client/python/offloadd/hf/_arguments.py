@@ -6,14 +6,34 @@ import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
 
+from .. import _launcher
 from .._config.config import Config
 from .._errors import ConfigError
 from . import _settings
 
 # Hidden from transformers, which would start DeepSpeed, autocast and a GradScaler for them.
 _OURS = ("deepspeed", "fp16", "bf16")
+
+
+def _running_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 0
+
+
+def _announce_ranks() -> None:
+    """Accelerate takes a process for alone unless it finds torchrun's variables."""
+    if not dist.is_initialized() and _launcher.tasks():
+        _launcher.need_meeting_address()
+        _launcher.set_torch_variables()
+        os.environ.setdefault("MASTER_PORT", "29500")
+    elif _running_ranks() > 1:
+        tasks = _launcher.tasks()
+        local_rank = torch.cuda.current_device() if torch.cuda.is_available() else dist.get_rank()
+        os.environ.setdefault("LOCAL_RANK", str(tasks.local_rank if tasks else local_rank))
+        os.environ.setdefault("RANK", str(dist.get_rank()))
+        os.environ.setdefault("WORLD_SIZE", str(dist.get_world_size()))
 
 
 def _post_init(args: Any, base: Any) -> None:
@@ -31,6 +51,7 @@ def _post_init(args: Any, base: Any) -> None:
         setattr(args, f"{name}_full_eval", False)
     # Otherwise several ranks without GPUs would each train alone.
     args.use_cpu = args.use_cpu or not torch.cuda.is_available()
+    _announce_ranks()
     hidden = {name: getattr(args, name) for name in _OURS}
     args.deepspeed, args.fp16, args.bf16 = None, False, False
     try:
@@ -45,8 +66,12 @@ def adopt(args: Any) -> None:
     """Makes stock arguments fit too."""
     if getattr(args, "deepspeed_plugin", None) or args.fsdp:
         raise ConfigError("import TrainingArguments from offloadd.hf too, and leave out fsdp=")
-    if int(os.environ.get("WORLD_SIZE", 1)) > args.world_size:
-        raise ConfigError("the ranks would train apart: import TrainingArguments from offloadd.hf")
+    tasks = _launcher.tasks()
+    if (_running_ranks() or (tasks.size if tasks else 1)) > args.world_size:
+        whose = f" that {tasks.launcher} started" if tasks else ""
+        raise ConfigError(
+            f"the ranks{whose} would train apart: import TrainingArguments from offloadd.hf"
+        )
     launched = getattr(args, "mixed_precision", "no")  # By `accelerate launch`.
     if launched in ("fp16", "bf16") and not args.fp16 and not args.bf16:
         setattr(args, launched, True)

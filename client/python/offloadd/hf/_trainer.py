@@ -5,25 +5,24 @@ import copy
 import dataclasses
 import logging
 import os
-import random
 import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from .. import _shards
 from .._engine import checkpoint, launch, optimizers, pickles, pretrained
+from .._engine.collectives import settle, together
 from .._engine.engine import Engine
 from .._engine.initialize import scheduler_of
 from .._engine.placement import Placement
 from .._errors import ConfigError
-from . import _arguments, _settings
+from . import _arguments, _generators, _settings
 from ._accelerator import Accelerator
 
 # These only save the GPU's memory or time, which the daemon's AdamW does too.
@@ -69,8 +68,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super()._move_model_to_device(model, device)
 
     def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
+        settle()
         self._place()
         return super().evaluation_loop(*arguments, **named)
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **named: Any) -> None:
+        control = self.control
+        if control.should_evaluate or control.should_save or control.should_training_stop:
+            settle()  # Callbacks follow, which often use the model on one rank alone.
+        super()._maybe_log_save_evaluate(*arguments, **named)
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)
@@ -179,9 +185,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         kept = self._start(steps, folder)
         source = self._as_checkpoint(kept) if kept else contextlib.nullcontext(folder)
         with source as folder, self._without_creating():
-            return super()._inner_training_loop(
+            output = super()._inner_training_loop(
                 batch_size, args=args, resume_from_checkpoint=folder, **named
             )
+        settle()
+        return output
 
     @contextlib.contextmanager
     def _without_creating(self) -> Iterator[None]:
@@ -201,16 +209,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """As a checkpoint would have it after the step that is under way, less the log."""
         state = dataclasses.replace(self.state, log_history=[], stateful_callbacks=[])
         state.global_step += 1
-        generators = {
-            "python": random.getstate(),
-            "numpy": numpy.random.get_state(),
-            "cpu": torch.get_rng_state(),
-        }
-        if self.args.device.type == "cuda":
-            several = self.args.world_size > 1
-            cuda = torch.cuda
-            generators["cuda"] = cuda.get_rng_state_all() if several else cuda.get_rng_state()
-        return {"state": dataclasses.asdict(state), "generators": generators}
+        return {"state": dataclasses.asdict(state), "generators": _generators.capture(self.args)}
 
     @contextlib.contextmanager
     def _as_checkpoint(self, kept: dict[str, Any]) -> Iterator[str]:
@@ -225,8 +224,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 ]
             ).stateful_callbacks
             state.save_to_json(os.path.join(folder, "trainer_state.json"))
-            rank = f"_{self.args.process_index}" if self.args.world_size > 1 else ""
-            torch.save(kept["generators"], os.path.join(folder, f"rng_state{rank}.pth"))
+            torch.save(kept["generators"], _generators.file_in(folder, self.args))
             yield folder
 
     def _is_peft(self) -> bool:
@@ -238,6 +236,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes whole weights. With stage 3, all ranks must call it."""
+        settle()
         if self._placement is None or not self._placement.sharded:
             return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
         tensors = self._placement.tensors()
@@ -248,9 +247,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 if ".base_layer." not in n or "embed" in n or "lm_head" in n
             }
         state = self._placement.state_dict(tensors)
-        launch.together(
-            lambda: self._save(output_dir, state) if self.args.process_index == 0 else None
-        )
+        together(lambda: self._save(output_dir, state) if self.args.process_index == 0 else None)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
@@ -263,9 +260,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if checkpoint.find(folder, None) and self._engine:
             self._engine.load_checkpoint(folder, load_module_only=True)
             return
-        source = launch.together(
-            lambda: pretrained.source_for(self.model, folder, placement.aliases())
-        )
+        source = together(lambda: pretrained.source_for(self.model, folder, placement.aliases()))
         needed = [name for name, tensor in placement.tensors().items() if tensor.requires_grad]
         placement.fill(source, placement.match(source, repr(folder), needed))
 
@@ -300,6 +295,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             state = checkpoint.with_empty_groups(pickles.load(path)[0], self.lr_scheduler)
             self.lr_scheduler.load_state_dict(state)
         self._engine.global_steps = self.state.global_step
+
+    def _load_rng_state(self, folder: str | None) -> None:
+        if folder is not None and (path := _generators.file_in(folder, self.args)).exists():
+            _generators.restore(pickles.load(path)[0])
+        else:
+            super()._load_rng_state(folder)
 
     def _load_scaler(self, checkpoint: object) -> None:
         """The loss scale is the optimizer's."""

@@ -8,7 +8,7 @@
 namespace offloadd {
 
 inline constexpr char kVersion[] = "0.3.0";
-inline constexpr int kProtocolVersion = 3;
+inline constexpr int kProtocolVersion = 4;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;
 inline constexpr int64_t kMaxSegments = 1 << 21;
@@ -19,6 +19,7 @@ inline constexpr int64_t kMaxDimensions = 32;
 inline constexpr int64_t kMaxElements = int64_t{1} << 44;
 inline constexpr int64_t kMaxSteps = int64_t{1} << 53;
 inline constexpr int64_t kMaxExtraBytes = 16 << 20;
+inline constexpr int64_t kMaxLoadFolderBytes = 8 << 10;
 inline constexpr int64_t kMaxMessageBytes = 128 << 20;
 inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get, Read or Write.
 inline constexpr int64_t kMaxBatchBytes = 3 << 20;
@@ -35,6 +36,9 @@ inline constexpr int64_t kSessionBytes = 2 * kMaxBatchBytes + kMaxPieceBytes;
 
 // Either end of a TCP connection gives up on a peer that has been silent for twice this long.
 inline constexpr int kKeepaliveMs = 30'000;
+
+// A job without a name outlives its TCP connection by this long, or by --keep-jobs if that is less.
+inline constexpr int kTcpGraceSeconds = 60;
 
 inline constexpr char kOnlyInspectsMessage[] = "this token is only for inspection";
 

@@ -36,6 +36,7 @@ cc_unit(
         "session.cc",
         "shard.cc",
         "shard_figures.cc",
+        "shard_load.cc",
         "shard_state.cc",
         "shard_step.cc",
         "sweep.cc",

@@ -24,6 +24,7 @@ Status Reader::Describe(const wire::Describe& describe, wire::Reply& reply) {
 }
 
 Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
+  RETURN_IF_ERROR(whole_);
   ASSIGN_OR_RETURN(const auto layout, leases_->Advance(*lease_, 0));
   const std::vector<Block>& blocks = layout->blocks;
   const auto position_of = [&](int64_t block) {

@@ -21,13 +21,14 @@ using Cancelled = absl::FunctionRef<bool()>;
 // The reading side of a lease. One thread at a time.
 class Reader {
  public:
-  // `tensors` are those of the leased step.
+  // `tensors` are those of the leased step. Unless that is `whole`, Fetch fails so.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
-         std::vector<TensorFigures> tensors, int states, Resources& resources)
+         std::vector<TensorFigures> tensors, int states, Status whole, Resources& resources)
       : leases_(std::move(leases)),
         lease_(std::move(lease)),
         tensors_(std::move(tensors)),
         states_(states),
+        whole_(std::move(whole)),
         resources_(resources) {}
   ~Reader() { leases_->End(*lease_, "it was over"); }
 
@@ -51,6 +52,7 @@ class Reader {
   const std::shared_ptr<Leases::Lease> lease_;
   const std::vector<TensorFigures> tensors_;
   const int states_;
+  const Status whole_;
   Resources& resources_;
   Region window_;
   int64_t position_ = 0;

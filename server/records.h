@@ -28,8 +28,8 @@ struct TenancyRecord {
 
 // Followed by the serialized Open.
 struct alignas(64) ShardRecord {
-  // Version 1 is the same, but that its Open names no algorithm.
-  static constexpr int64_t kLayoutVersion = 2;
+  // Version 2 has padding in the place of `since_3`. In version 1 the Open also names no algorithm.
+  static constexpr int64_t kLayoutVersion = 3;
   int64_t layout_version;
   TenancyRecord tenancy;
   int64_t open_bytes;
@@ -37,7 +37,7 @@ struct alignas(64) ShardRecord {
   int64_t settled;   // The last step whose update is over and whose slots were released.
   // These three hold while they equal sequence + 1, so that a commit clears them.
   int64_t prepared;
-  int64_t overwritten;  // A load has begun.
+  int64_t overwritten;  // The state has been written to, and no Restore has followed.
   int64_t merged;       // The master has taken edits to the weights.
   int64_t restored;
   int64_t accumulating;
@@ -47,6 +47,20 @@ struct alignas(64) ShardRecord {
   ByParity steps, skipped_steps;
   ByParity used_extents;  // Those that the step included. The others may lack their master.
   ByParity prepare_ids, commit_ids;
+  struct {
+    int64_t open_load_id;  // Of a LoadRecord.
+    int64_t last_load;     // Restore.load_id.
+    int64_t left_cleanly;  // Holds while it equals sequence + 1.
+    int64_t cut_off;       // The trainer's TCP connection was lost, and it has not come back.
+  } since_3;
+};
+static_assert(sizeof(ShardRecord) == 256, "the Open follows at this offset in every version");
+
+// A load that has begun and not ended. Followed by BeginLoad's folder.
+struct LoadRecord {
+  int64_t written;
+  int64_t extents;
+  int64_t folder_bytes;
 };
 
 struct ArrayRecord {

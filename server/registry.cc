@@ -1,6 +1,7 @@
 #include "server/registry.h"
 
 #include <algorithm>
+#include <cmath>
 #include <thread>
 
 #include "proto/log.h"
@@ -20,6 +21,10 @@ bool IsNamesake(Shard& shard, const wire::Open& open, const Caller& caller) {
 
 Status NotYours(uint64_t id) {
   return absl::PermissionDeniedError("job " + JobIdText(id) + " belongs to another user");
+}
+
+bool IsInGrace(Shard& shard) {
+  return shard.identity().name().empty() && shard.tenancy().cut_off();
 }
 
 Status Fenced() { return absl::FailedPreconditionError(kFencedMessage); }
@@ -129,7 +134,10 @@ StatusOr<std::shared_ptr<Shard>> Registry::Create(const wire::Open& open, const 
         return shard;
       }
     }
-    ASSIGN_OR_RETURN(shard, Shard::Create(open, caller.user, resources_));
+    RETURN_IF_ERROR(AdmitAfterGrace(open, [&](int64_t /*bytes_in_grace*/) -> Status {
+      ASSIGN_OR_RETURN(shard, Shard::Create(open, caller.user, resources_));
+      return {};
+    }));
   }
 }
 
@@ -180,6 +188,11 @@ void Registry::Leave(Shard& shard, int64_t session, Parting how) {
   Shards freed;
   const std::lock_guard lock(mutex_);
   if (!shard.tenancy().IsHeldBy(session) || (stopped_ && how == Parting::kGone)) return;
+  if (how == Parting::kGone && shard.identity().name().empty() &&
+      shard.tenancy().owner() == Caller::kRemote) {
+    shard.tenancy().CutOff();
+    return Log(LabelOf(shard), " has lost its connection, and is kept for ", grace().count(), " s");
+  }
   if (how == Parting::kClosed || shard.identity().name().empty()) {
     return Remove([&](Shard& other) { return &other == &shard; },
                   how == Parting::kGone ? "its trainer has gone" : "it was closed", freed);
@@ -206,8 +219,13 @@ StatusOr<int64_t> Registry::Drop(const std::string& id, const Caller& caller, bo
   return std::ssize(freed);
 }
 
-Status Registry::Share(const Shard& shard, absl::FunctionRef<Status(int)> admit) {
-  if (shard.identity().storage() != wire::STORAGE_AUTO) return admit(1);
+Status Registry::Share(const Shard& shard, absl::FunctionRef<Status(RamShare)> admit) {
+  const auto admit_among = [&](int sharers) {
+    return AdmitAfterGrace(shard.identity(), [&](int64_t bytes) {
+      return admit({sharers, bytes});
+    });
+  };
+  if (shard.identity().storage() != wire::STORAGE_AUTO) return admit_among(1);
   auto sharing = std::make_shared<std::mutex>();
   Shards siblings;
   {
@@ -222,7 +240,42 @@ Status Registry::Share(const Shard& shard, absl::FunctionRef<Status(int)> admit)
   const auto waiting = std::ranges::count_if(siblings, [&](const auto& sibling) {
     return sibling->Summarize().admissions <= shard.Summarize().admissions;
   });
-  return admit(std::max(static_cast<int>(waiting), 1));
+  return admit_among(std::max(static_cast<int>(waiting), 1));
+}
+
+Status Registry::AdmitAfterGrace(const wire::Open& open,
+                                 absl::FunctionRef<Status(int64_t bytes_in_grace)> admit) {
+  constexpr Seconds kPause(0.05), kTimeToFree(30);
+  struct Awaited {
+    std::weak_ptr<Shard> shard;
+    std::weak_ptr<const void> room;
+    int64_t bytes;
+  };
+  std::vector<Awaited> awaited;
+  for (const auto& shard : All()) {
+    if (IsInGrace(*shard))
+      awaited.push_back({shard, shard->room(), shard->Summarize().memory_bytes});
+  }
+  const auto is_settled = [](const Awaited& each) {
+    const auto shard = each.shard.lock();
+    return shard ? !IsInGrace(*shard) : each.room.expired();
+  };
+  const double timeout = open.timeout_seconds() > 0 ? open.timeout_seconds() : INFINITY;
+  const Seconds patience = std::min(grace() + kTimeToFree, Seconds(timeout / 2));
+  for (const Clock::time_point start = Clock::now();;) {
+    int64_t bytes = 0;
+    for (const Awaited& each : awaited) bytes += each.bytes;
+    Status status = admit(bytes);
+    if (!absl::IsResourceExhausted(status) || awaited.empty()) return status;
+    Log("job ", JobIdText(open.job_id()),
+        " waits for the room of jobs that lost their connections");
+    for (; std::erase_if(awaited, is_settled) == 0; std::this_thread::sleep_for(kPause)) {
+      if (!stopping_ && Clock::now() - start < patience) continue;
+      return Error(status.code(), status.message(),
+                   ". Jobs that have lost their TCP connections are freed within ", grace().count(),
+                   " s: try again then");
+    }
+  }
 }
 
 void Registry::Tick() {
@@ -232,7 +285,8 @@ void Registry::Tick() {
   const auto expired = [&](Shard& shard) {
     bool ended = false;
     const Seconds vacancy = shard.tenancy().Vacancy(ended);
-    return vacancy >= keep_ || (ended && shard.identity().name().empty());
+    return vacancy >= (IsInGrace(shard) ? grace() : keep_) ||
+           (ended && shard.identity().name().empty());
   };
   Remove(expired, "no trainer came back for it", freed);
 }

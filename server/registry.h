@@ -45,7 +45,7 @@ class Registry {
   StatusOr<int64_t> Drop(const std::string& id, const Caller& caller, bool force);
 
   // Lets a job's shards on this node take their RAM one at a time, each knowing how many are left.
-  Status Share(const Shard& shard, absl::FunctionRef<Status(int sharers)> admit);
+  Status Share(const Shard& shard, absl::FunctionRef<Status(RamShare)> admit);
 
   // Frees shards whose time is up, and fails stalled readers. Call it several times a second.
   void Tick();
@@ -73,6 +73,14 @@ class Registry {
   void Remove(absl::FunctionRef<bool(Shard&)> goes, const std::string& why, Shards& freed);
   Status MakeWay(const wire::Open& open, const Caller& caller, Shards& freed);
   std::shared_ptr<Shard> Find(const wire::Open& open) const;
+
+  Seconds grace() const { return std::min(keep_, Seconds(kTcpGraceSeconds)); }
+
+  // Unnamed jobs that have lost their TCP connections keep their grace, since their trainers may be
+  // alive. But `open` may be of the trainer that replaces one. So if `admit` finds no room, it is
+  // called again as each of them is freed or comes back.
+  Status AdmitAfterGrace(const wire::Open& open,
+                         absl::FunctionRef<Status(int64_t bytes_in_grace)> admit);
 
   Resources& resources_;
   const Seconds keep_;

@@ -103,7 +103,7 @@ Status Session::Dispatch(const wire::Request& request, wire::Reply& reply, Outco
   if (reader_ && request.has_fetch()) return reader_->Fetch(request.fetch(), reply);
   if (!trains_) return absl::FailedPreconditionError("the session has no open shard");
   if (request.has_close()) {
-    Leave(request.close().keep() ? Registry::Parting::kDetached : Registry::Parting::kClosed);
+    Close(request.close());
     outcome.last = true;
     return {};
   }
@@ -122,7 +122,7 @@ Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& r
     case wire::Request::kRetract:
       return shard.Retract(request.retract());
     case wire::Request::kReserve:
-      return registry_.Share(shard, [&](int sharers) { return shard.Reserve(sharers); });
+      return registry_.Share(shard, [&](RamShare share) { return shard.Reserve(share); });
     case wire::Request::kPut:
       outcome.reply = false;
       return shard.Put(request.put());
@@ -152,6 +152,10 @@ Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& r
       return shard.Count(request.count(), reply);
     case wire::Request::kDescribe:
       return shard.Describe(request.describe(), reply);
+    case wire::Request::kBeginLoad:
+      return shard.BeginLoad(request.begin_load());
+    case wire::Request::kAbandonLoad:
+      return shard.AbandonLoad();
     case wire::Request::kRestore:
       return shard.Restore(request.restore());
     case wire::Request::kRestock:
@@ -164,8 +168,8 @@ Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& r
 Status Session::Add(Shard& shard, const wire::Add& add, Outcome& outcome) {
   const int64_t before = shard.Summarize().admissions;
   int fd = -1;
-  RETURN_IF_ERROR(registry_.Share(shard, [&](int sharers) -> Status {
-    ASSIGN_OR_RETURN(fd, shard.Add(add, sharers));
+  RETURN_IF_ERROR(registry_.Share(shard, [&](RamShare share) -> Status {
+    ASSIGN_OR_RETURN(fd, shard.Add(add, share));
     return {};
   }));
   // If this fails, the client finds no descriptor and retracts.
@@ -222,6 +226,14 @@ Status Session::Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outc
   window_grant_ = std::move(grant);
   reader_ = std::move(reader);
   return {};
+}
+
+void Session::Close(const wire::Close& close) {
+  if (const auto shard = shard_.lock(); shard && close.keep() && close.clean()) {
+    const auto turn = shard->TakeTurn();
+    if (shard->tenancy().IsHeldBy(number_)) shard->NoteCleanExit();
+  }
+  Leave(close.keep() ? Registry::Parting::kDetached : Registry::Parting::kClosed);
 }
 
 void Session::Leave(Registry::Parting how) {

@@ -37,6 +37,7 @@ class Session {
   Status Open(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
   Status Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
   Status Add(Shard& shard, const wire::Add& add, Outcome& outcome);
+  void Close(const wire::Close& close);
   void Leave(Registry::Parting how);
 
   Registry& registry_;

@@ -1,4 +1,4 @@
-// A shard's life and memory. Its steps are in shard_step.cc, and its state in shard_state.cc.
+// A shard's life and memory. Its steps, state and loads are in the other shard_*.cc files.
 #include "server/shard.h"
 
 #include <algorithm>
@@ -66,7 +66,7 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
 
 StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources) {
   ASSIGN_OR_RETURN(KeptRegion records, KeptRegion::Recover(id, resources));
-  const ShardRecord& record = *records.At<ShardRecord>(0);
+  ShardRecord& record = *records.At<ShardRecord>(0);
   if (record.layout_version > ShardRecord::kLayoutVersion) {
     return Error(absl::StatusCode::kUnimplemented, "it has layout ", record.layout_version,
                  ", of a later release");
@@ -79,7 +79,9 @@ StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources
   shard->records_ = std::move(records);
   shard->open_ = std::move(open);
   shard->grant_ = resources.budget.Assume(shard->records_.size() + kSessionBytes);
+  if (record.layout_version < 3) record.since_3 = {};
   RETURN_IF_ERROR(shard->OpenRecords());
+  Publish(record.layout_version, ShardRecord::kLayoutVersion);
   if (record.settled != record.sequence) shard->StartUpdate();
   shard->interrupted_ = !shard->update_blocks_.empty();
   return shard;
@@ -89,7 +91,10 @@ Status Shard::OpenRecords() {
   // Half the trainer's patience, so that the reader fails and not the training.
   const double timeout = open_.timeout_seconds() > 0 ? open_.timeout_seconds() : 1800;
   leases_ = std::make_shared<Leases>(resources_.pool, Seconds(timeout / 2));
-  tenancy_.Open(record().tenancy, resources_.vault);
+  tenancy_.Open(record().tenancy, record().since_3.cut_off, resources_.vault);
+  if (const int64_t id = record().since_3.open_load_id; id != 0) {
+    ASSIGN_OR_RETURN(load_, KeptRegion::Recover(id, resources_));
+  }
   for (const int parity : {0, 1}) {
     RETURN_IF_ERROR(prepares_[parity].Open(record().prepare_ids[parity], resources_));
     RETURN_IF_ERROR(commits_[parity].Open(record().commit_ids[parity], resources_));
@@ -117,14 +122,15 @@ Shard::~Shard() {
   if (update_) update_->AwaitAll().IgnoreError();
 }
 
-Placement Shard::PlacementFor(int sharers) const {
+Placement Shard::PlacementFor(RamShare share) const {
   const bool confined = resources_.disk.folder().empty() && open_.storage() == wire::STORAGE_AUTO;
   // What is kept back is for the trainers, and for what the job asks for later.
-  const int64_t room = resources_.budget.Available().bytes / 5 * 4 / sharers - (16 << 20);
+  const int64_t left = resources_.budget.Available().bytes + share.returning_bytes;
+  const int64_t room = left / 5 * 4 / share.sharers - (16 << 20);
   return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id(), states()};
 }
 
-StatusOr<int> Shard::Add(const wire::Add& add, int sharers) {
+StatusOr<int> Shard::Add(const wire::Add& add, RamShare share) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   const int64_t extents = std::ssize(layout().extents);
   if (add.number() >= 1 && add.number() <= extents) {
@@ -142,7 +148,7 @@ StatusOr<int> Shard::Add(const wire::Add& add, int sharers) {
     RETURN_IF_ERROR(entry.MakeRoom(bytes, resources_));
   }
   ASSIGN_OR_RETURN(const auto extent, Extent::Create(add, layout(), record().accumulating != 0,
-                                                     PlacementFor(sharers), resources_));
+                                                     PlacementFor(share), resources_));
   Publish(record().prepared, 0);
   Publish(extents == 0 ? record().first_extent_id : layout().extents.back()->record().next_id,
           extent->id());
@@ -156,12 +162,15 @@ Status Shard::Retract(const wire::Retract& retract) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   const int64_t extents = std::ssize(layout().extents);
   if (retract.number() == extents + 1) return {};
-  if (extents == record().used_extents[now()] ||
-      (retract.number() != 0 && retract.number() != extents)) {
+  if (extents == LastingExtents() || (retract.number() != 0 && retract.number() != extents)) {
     return absl::FailedPreconditionError("there is no new extent to take back");
   }
   KeepExtents(extents - 1);
   return {};
+}
+
+int64_t Shard::LastingExtents() const {
+  return std::max(record().used_extents[now()], open_load() != nullptr ? open_load()->extents : 0);
 }
 
 void Shard::KeepExtents(int64_t count) {
@@ -183,14 +192,26 @@ wire::Standing Shard::StandLocked() const {
   standing.set_skipped_steps(shard.skipped_steps[now()]);
   standing.set_deliveries(shard.deliveries);
   standing.set_writes(shard.writes);
-  standing.set_extents(shard.used_extents[now()]);
+  standing.set_extents(LastingExtents());
   standing.set_has_state(shard.sequence > 0 || shard.restored != 0);
   standing.set_merged(shard.merged == shard.sequence + 1);
   standing.set_grad_norm(commit_.grad_norm());
-  if (shard.overwritten == shard.sequence + 1) {
+  standing.set_load_id(shard.since_3.last_load);
+  standing.set_left_cleanly(shard.since_3.left_cleanly == shard.sequence + 1);
+  const bool overwritten = shard.overwritten == shard.sequence + 1;
+  if (const LoadRecord* load = open_load()) {
+    standing.set_loading(load_.At<char>(sizeof(LoadRecord)), load->folder_bytes);
+    standing.set_load_has_written(load->written != 0 || overwritten);
+    standing.set_damage("its state was being overwritten by a load that has not ended");
+  } else if (overwritten) {
     standing.set_damage("its state was being overwritten, and no step has followed");
   }
   return standing;
+}
+
+void Shard::NoteCleanExit() {
+  const Lock lock(mutex_);
+  Publish(record().since_3.left_cleanly, record().sequence + 1);
 }
 
 wire::Standing Shard::Stand() {
@@ -209,6 +230,7 @@ wire::Standing Shard::Stand() {
 
 StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& standing) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
+  if (to_trainer) RETURN_IF_ERROR(CheckNoOpenLoad());
   standing = StandLocked();
   standing.set_has_trainer(!tenancy_.client().empty());
   if (to_trainer) standing.set_extents(std::ssize(layout().extents));

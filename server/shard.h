@@ -35,6 +35,12 @@ struct Snapshot {
   std::unique_ptr<Reader> reader;
 };
 
+// With STORAGE_AUTO a shard takes one part in `sharers` of the RAM that is left or soon will be.
+struct RamShare {
+  int sharers = 1;
+  int64_t returning_bytes = 0;
+};
+
 // Its records say at every instant how far each request has come, so after a kill Recover gives a
 // shard on which that request can be made again.
 class Shard {
@@ -53,6 +59,7 @@ class Shard {
   const wire::Open& identity() const { return open_; }
   bool interrupted() const { return interrupted_; }  // It was recovered with an update half done.
   std::optional<int> node() const { return resources_.node; }
+  std::weak_ptr<const void> room() const { return room_; }  // Expires once all is given back.
   Tenancy& tenancy() { return tenancy_; }
   Leases& leases() { return *leases_; }
   ShardSummary Summarize() const;  // Never waits for work.
@@ -67,10 +74,9 @@ class Shard {
 
   wire::Standing Stand();
 
-  // Returns the exchange buffer's descriptor, which stays the shard's. With STORAGE_AUTO these two
-  // take one part in `sharers` of the RAM that is left.
-  StatusOr<int> Add(const wire::Add& add, int sharers);
-  Status Reserve(int sharers);
+  // Returns the exchange buffer's descriptor, which stays the shard's.
+  StatusOr<int> Add(const wire::Add& add, RamShare share);
+  Status Reserve(RamShare share);
 
   Status Retract(const wire::Retract& retract);
   Status Put(const wire::Put& put);
@@ -84,8 +90,11 @@ class Shard {
   Status Write(std::span<const wire::Write* const> writes, wire::Reply& reply);
   Status Count(const wire::Count& count, wire::Reply& reply);
   Status Describe(const wire::Describe& describe, wire::Reply& reply);
+  Status BeginLoad(const wire::BeginLoad& begin);
+  Status AbandonLoad();
   Status Restore(const wire::Restore& restore);
   Status Restock(const wire::Restock& restock, wire::Reply& reply);
+  void NoteCleanExit();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -106,7 +115,8 @@ class Shard {
 
   // shard.cc
   Status OpenRecords();
-  Placement PlacementFor(int sharers) const;
+  Placement PlacementFor(RamShare share) const;
+  int64_t LastingExtents() const;  // Those that neither a Retract nor a take-over drops.
   void KeepExtents(int64_t count);
   wire::Standing StandLocked() const;
   void UpdateSummary();
@@ -130,11 +140,18 @@ class Shard {
   void NoteStep();
   StatusOr<std::unique_ptr<Reader>> NewReader(Leases::Holder holder);
 
+  // shard_load.cc
+  LoadRecord* open_load() const { return load_.size() == 0 ? nullptr : load_.At<LoadRecord>(0); }
+  Status CheckNoOpenLoad() const;
+  void NoteLoadWrites();
+  void EndLoad();
+
   // shard_state.cc
   StatusOr<char*> ExchangeRange(int64_t extent, int64_t offset, int64_t size) const;
   Status CheckRange(const Range& range) const;
   Status Visit(std::span<const Range> ranges, Sweep::Use use, Visitor visit);
 
+  const std::shared_ptr<const void> room_ = std::make_shared<char>();  // First, so it goes last.
   Resources& resources_;
   wire::Open open_;
   bool interrupted_ = false;
@@ -152,6 +169,7 @@ class Shard {
   std::shared_ptr<Layout> layout_ = std::make_shared<Layout>();  // Copied if a reader has it.
   wire::Prepare prepare_;                                        // Only its settings.
   wire::Commit commit_;
+  KeptRegion load_;
   std::shared_ptr<Work> update_;
   std::vector<int64_t> update_blocks_;
   bool read_ahead_ = false;  // In this step.

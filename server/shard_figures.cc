@@ -115,7 +115,7 @@ StatusOr<std::unique_ptr<Reader>> Shard::NewReader(Leases::Holder holder) {
   }
   ASSIGN_OR_RETURN(auto lease, leases_->Take(layout_, holder));
   return std::make_unique<Reader>(leases_, std::move(lease), std::move(tensors), states(),
-                                  resources_);
+                                  CheckNoOpenLoad(), resources_);
 }
 
 StatusOr<Snapshot> Shard::Snap() {

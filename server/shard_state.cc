@@ -108,6 +108,7 @@ Status Shard::Write(std::span<const wire::Write* const> writes, wire::Reply& rep
     overwrites |= !write->merge() && layout().segments[write->segment()].extent->number() <
                                          record().used_extents[now()];
   }
+  NoteLoadWrites();
   if (overwrites) Publish(record().overwritten, record().sequence + 1);
   if (!writes.empty() && writes[0]->merge()) Publish(record().merged, record().sequence + 1);
   Publish(record().writes, record().writes + 1);
@@ -135,7 +136,10 @@ Status Shard::Count(const wire::Count& count, wire::Reply& reply) {
     return Invalid("a step count cannot be ", count.steps());
   }
   int64_t* steps = count.tensor() < 0 ? record().steps : layout().tensors[count.tensor()].steps;
-  if (count.set()) Publish(steps[now()], count.steps());
+  if (count.set()) {
+    NoteLoadWrites();
+    Publish(steps[now()], count.steps());
+  }
   reply.set_steps(steps[now()]);
   if (count.tensor() < 0) UpdateSummary();
   return {};
@@ -148,45 +152,11 @@ Status Shard::Describe(const wire::Describe& describe, wire::Reply& reply) {
       [&](int64_t tensor) { return layout().tensors[tensor].steps[now()]; }, reply);
 }
 
-Status Shard::Restore(const wire::Restore& restore) {
-  ASSIGN_OR_RETURN(const Lock lock, Settle());
-  const auto is_count = [](int64_t steps) { return steps >= 0 && steps <= kMaxSteps; };
-  if (restore.tensor_steps_size() != std::ssize(layout().tensors) || !is_count(restore.steps()) ||
-      !is_count(restore.skipped_steps()) ||
-      !std::ranges::all_of(restore.tensor_steps(), is_count)) {
-    return Invalid("a restore needs a step count for the job and for each tensor");
-  }
-  RETURN_IF_ERROR(CheckPrepare(restore.settings(), 0));
-  ShardRecord& shard = record();
-  RETURN_IF_ERROR(prepares_[now()].MakeRoom(restore.settings().ByteSizeLong(), resources_));
-  RETURN_IF_ERROR(commits_[now()].MakeRoom(0, resources_));
-  Publish(shard.overwritten, shard.sequence + 1);
-  Publish(shard.prepared, 0);
-  commit_.Clear();
-  NoteSettings(restore.settings());
-  gradient_squares_.clear();
-  history_->ForgetLastSkipped();
-  RETURN_IF_ERROR(prepares_[now()].Store(restore.settings(), resources_));
-  RETURN_IF_ERROR(commits_[now()].Store(commit_, resources_));
-  for (int t = 0; t < restore.tensor_steps_size(); ++t) {
-    layout().tensors[t].steps[now()] = restore.tensor_steps(t);
-  }
-  shard.steps[now()] = restore.steps();
-  shard.skipped_steps[now()] = restore.skipped_steps();
-  shard.used_extents[now()] = std::ssize(layout().extents);
-  shard.merged = 0;
-  shard.restored = 1;
-  ++shard.writes;
-  Publish(shard.overwritten, 0);
-  UpdateSummary();
-  return {};
-}
-
 Status Shard::Restock(const wire::Restock& restock, wire::Reply& reply) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   Publish(record().prepared, 0);
   for (const Segment& s : layout().segments) s.record->Set(SlotState::kFree, s.record->delivery());
-  if (restock.take_over()) KeepExtents(record().used_extents[now()]);
+  if (restock.take_over()) KeepExtents(LastingExtents());
   if (restock.take_over() && tenancy_.exposed()) {
     for (const auto& extent : layout().extents) RETURN_IF_ERROR(extent->RenewExchange(resources_));
     tenancy_.ClearExposed();

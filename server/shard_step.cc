@@ -55,10 +55,10 @@ Status Shard::Run(Sweep sweep) {
   return resources_.pool.Start(WorkOf(layout(), std::move(sweep)))->AwaitAll();
 }
 
-Status Shard::Reserve(int sharers) {
+Status Shard::Reserve(RamShare share) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   if (record().accumulating == 0) {
-    Placement placement = PlacementFor(sharers);
+    Placement placement = PlacementFor(share);
     Status status;
     for (const auto& extent : layout().extents) {
       if (status.ok()) status = extent->AddSums(placement, resources_);
@@ -175,6 +175,7 @@ Status Shard::Prepare(const wire::Prepare& prepare, wire::Reply& reply) {
   if (prepare.sequence() != record().sequence + 1) {
     return OutOfOrder("step ", prepare.sequence(), " cannot follow step ", record().sequence);
   }
+  RETURN_IF_ERROR(CheckNoOpenLoad());
   RETURN_IF_ERROR(CheckPrepare(prepare, layout().groups));
   JournalEntry& entry = prepares_[1 - now()];
   RETURN_IF_ERROR(entry.MakeRoom(prepare.ByteSizeLong(), resources_));
@@ -202,6 +203,7 @@ Status Shard::CheckCommit(const wire::Commit& commit) const {
   if (commit.sequence() != record().sequence + 1 || record().prepared != commit.sequence()) {
     return OutOfOrder("step ", commit.sequence(), " was not prepared");
   }
+  RETURN_IF_ERROR(CheckNoOpenLoad());
   if (commit.skip()) return {};
   if (!std::isfinite(commit.scale()) || commit.updated().size() != layout().tensors.size()) {
     return Invalid("a commit needs a finite scale and a flag for each tensor");

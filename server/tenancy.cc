@@ -13,7 +13,8 @@ int64_t NowMs() {
 
 }  // namespace
 
-void Tenancy::Open(TenancyRecord& record, Vault& vault) {
+void Tenancy::Open(TenancyRecord& record, int64_t& cut_off, Vault& vault) {
+  cut_off_ = &cut_off;
   record_ = &record;
   vault_ = &vault;
   if (record.epoch == 0) return;
@@ -50,6 +51,7 @@ void Tenancy::Admit(int64_t session, const Caller& caller) {
   Publish(record_->epoch, record_->epoch + 1);
   Publish(record_->shares, caller.takes_descriptors ? 1 : 0);
   Publish(record_->process_id, Vault::IdOf(ticket));
+  Publish(*cut_off_, 0);
   Publish(record_->left_at_ms, 0);
   process_ = std::move(process);
   process_ticket_ = std::move(ticket);
@@ -59,6 +61,7 @@ void Tenancy::Admit(int64_t session, const Caller& caller) {
 
 void Tenancy::Readmit(int64_t session, const Caller& caller) {
   const std::lock_guard lock(mutex_);
+  Publish(*cut_off_, 0);
   Publish(record_->left_at_ms, 0);
   session_ = session;
   client_ = caller.label;
@@ -70,6 +73,17 @@ void Tenancy::Leave(bool unmapped) {
   Publish(record_->left_at_ms, NowMs());
   session_ = 0;
   client_.clear();
+}
+
+void Tenancy::CutOff() {
+  Leave(false);
+  const std::lock_guard lock(mutex_);
+  Publish(*cut_off_, 1);
+}
+
+bool Tenancy::cut_off() const {
+  const std::lock_guard lock(mutex_);
+  return *cut_off_ != 0;
 }
 
 bool Tenancy::exposed() const {

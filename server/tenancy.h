@@ -14,7 +14,7 @@ namespace offloadd {
 class Tenancy {
  public:
   // Takes up a new record, or one that an earlier daemon left.
-  void Open(TenancyRecord& record, Vault& vault);
+  void Open(TenancyRecord& record, int64_t& cut_off, Vault& vault);
 
   int64_t owner() const { return record_->owner; }
   int64_t epoch() const;
@@ -30,6 +30,10 @@ class Tenancy {
   // `unmapped`: the trainer has said that it is done with the exchange buffers.
   void Leave(bool unmapped);
 
+  // Leave, for a trainer whose TCP connection was lost. It may be alive, and come back.
+  void CutOff();
+  bool cut_off() const;
+
   // Whether an earlier trainer may still write to the exchange buffers.
   bool exposed() const;
   void ClearExposed();
@@ -42,6 +46,7 @@ class Tenancy {
   bool ProcessHasEnded() const;
 
   TenancyRecord* record_ = nullptr;
+  int64_t* cut_off_ = nullptr;
   Vault* vault_ = nullptr;
   mutable std::mutex mutex_;
   int64_t session_ = 0;

@@ -216,8 +216,11 @@ const std::pair<int, const char*> kScript[] = {
     {2, R"(open { version: 2 name: "j" mode: MODE_ATTACH })"},
     {2, "restock { take_over: true }"},
     {2, "describe {}"},
+    {2, R"(begin_load { folder: "f" restore_bytes: 99 })"},
+    {2, "abandon_load {}"},
+    {2, "begin_load {}"},
     {2, "restore { tensor_steps: [1, 2] settings { loss_scale: 1 } }"},
-    {2, "close { keep: true }"},
+    {2, "close { keep: true clean: true }"},
 };
 
 std::string Spoil(wire::Request request, std::mt19937& random) {

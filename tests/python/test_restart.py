@@ -178,7 +178,7 @@ def test_jobs_kept_in_layout_2_are_taken_over(tmp_path):
 
 
 def test_a_later_layout_is_left_for_the_release_that_made_it(tmp_path):
-    inherited = list(inherit(tmp_path, claimed=3))
+    inherited = list(inherit(tmp_path, claimed=4))
     with SupervisedDaemon(inherited=inherited) as daemon:
-        assert "layout 3, of a later release" in daemon.log
+        assert "layout 4, of a later release" in daemon.log
         assert (daemon.ask("jobs")["jobs"], daemon.store) == ([], inherited)

@@ -1,12 +1,14 @@
-"""Fine-tunes a causal language model in bf16 through offloadd."""
+"""Fine-tunes a causal language model through offloadd."""
 
 import argparse
 import copy
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,7 +21,9 @@ from tqdm import tqdm
 
 DEFAULT_TOPICS = ("execmodel", "exceptions", "function", "class", "calls")
 MAX_GRAD_NORM = 1.0
-Update = Callable[[], None]
+# In order of preference. bf16 has the range of fp32, and fp16 needs loss scaling.
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+Update = Callable[[torch.Tensor], None]  # Takes a loss through backward and a step.
 
 
 def count(text: str) -> int:
@@ -28,7 +32,15 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
+def usable_device(text: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=text).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise argparse.ArgumentTypeError(f"torch cannot use {text!r}: {reason}") from error
+
+
+def parse_arguments(given: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -39,7 +51,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=count, default=2, help="sequences in each step")
     add("--length", type=count, default=128, help="tokens in each sequence")
     add("--lr", type=float, default=2e-4, help="learning rate")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of the model")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    add("--device", type=usable_device, default=device, help="of the model")
+    add("--dtype", choices=["auto", *DTYPES], default="auto", help="auto measures the device")
     add(
         "--compare",
         nargs="?",
@@ -48,7 +62,46 @@ def parse_arguments() -> argparse.Namespace:
         help="also run torch's AdamW, and plot both",
     )
     add("--output", type=Path, help="a folder to save the model in")
-    return parser.parse_args()
+    return parser.parse_args(given)
+
+
+def product_rates(device: torch.device) -> dict[str, float]:
+    """GFLOP/s for a linear layer's three products. Hardware that lacks a type may still accept it,
+    and emulate it at a fiftieth of the speed."""
+    size, threads = 256 if device.type == "cpu" else 2048, torch.get_num_threads()
+    rates = dict.fromkeys(DTYPES, 0.0)
+    torch.set_num_threads(1)  # On a busy machine, threads would mostly wait for each other.
+    for _, (name, dtype) in itertools.product(range(5), DTYPES.items()):
+        x = torch.full((size, size), 1 / size, device=device, dtype=dtype)
+        x[0, 0].item()  # Waits for the device.
+        start = time.perf_counter()
+        try:
+            (x.T @ (x @ x.T @ x))[0, 0].item()
+        except RuntimeError:
+            continue
+        rates[name] = max(rates[name], 6 * size**3 / (time.perf_counter() - start) / 1e9)
+    torch.set_num_threads(threads)
+    return rates
+
+
+def preferred(rates: dict[str, float]) -> str:
+    """The first type that is about as fast as any."""
+    return next(name for name in DTYPES if rates[name] >= 0.8 * max(rates.values()))
+
+
+def choose_dtype(asked: str, device: torch.device) -> str:
+    rates = product_rates(device)
+    best = preferred(rates)
+    name = best if asked == "auto" else asked
+    if not rates[name]:
+        raise ValueError(f"torch cannot multiply {name} matrices on {device}")
+    scaling = " with loss scaling" if name == "fp16" else ""
+    why = "chosen by speed; --dtype overrides it" if asked == "auto" else "as asked"
+    measured = ", ".join(f"{each} {rate:,.0f}" for each, rate in rates.items())
+    print(f"compute type: {name}{scaling} on {device} ({why}). GFLOP/s in a trial: {measured}")
+    if rates[best] > 2 * rates[name]:
+        print(f"{best} multiplies {rates[best] / rates[name]:.0f} times as fast here")
+    return name
 
 
 def make_batches(tokenizer: Any, arguments: argparse.Namespace) -> torch.Tensor:
@@ -74,8 +127,7 @@ def train(label: str, model: torch.nn.Module, update: Update, batches: torch.Ten
     with tqdm(batches, desc=label, unit="step") as progress:
         for batch in progress:
             loss = model(input_ids=batch, labels=batch).loss
-            loss.backward()
-            update()
+            update(loss)
             losses.append(loss.item())
             progress.set_postfix(loss=f"{losses[-1]:.3f}")
     window = max(1, min(10, len(losses) // 2))
@@ -84,54 +136,70 @@ def train(label: str, model: torch.nn.Module, update: Update, batches: torch.Ten
     return losses
 
 
+def make_optimizer(model: torch.nn.Module, lr: float) -> offloadd.AdamW:
+    scaled = next(model.parameters()).dtype == torch.float16
+    return offloadd.AdamW(
+        model.named_parameters(),
+        lr=lr,
+        max_grad_norm=MAX_GRAD_NORM,
+        loss_scale={"window": 2000, "hysteresis": 1} if scaled else None,  # As GradScaler's.
+    )
+
+
 def train_with_offloadd(model: torch.nn.Module, batches: torch.Tensor, lr: float) -> list[float]:
-    optimizer = offloadd.AdamW(model.named_parameters(), lr=lr, max_grad_norm=MAX_GRAD_NORM)
+    optimizer = make_optimizer(model, lr)
     wrapped = offloadd.DataParallel(model, optimizer)
     update_seconds = []
 
-    def update() -> None:
+    def update(loss: torch.Tensor) -> None:
+        torch.autograd.backward(optimizer.scale(loss))
         update_seconds.append(optimizer.last_step.seconds.update)  # Of the step before.
         optimizer.step()
 
     losses = train("offloadd", wrapped, update, batches)
     optimizer.synchronize()
     update_seconds.append(optimizer.last_step.seconds.update)
-    report(sum(p.numel() for p in model.parameters() if p.requires_grad), update_seconds)
+    if skipped := len(batches) - optimizer.last_step.number:
+        print(f"{skipped} of {len(batches)} steps were skipped, because their gradients overflowed")
+    report([p for p in model.parameters() if p.requires_grad], update_seconds)
     optimizer.close()
     return losses
 
 
-def report(parameters: int, update_seconds: list[float]) -> None:
-    command = [
-        sys.executable,
-        "-c",
-        "import offloadd._commands as c; c.control()",
-        "jobs",
-        "--json",
-    ]
-    jobs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["jobs"]
-    shards = itertools.chain.from_iterable(job["shards"] for job in jobs)
+def ask_daemon(question: str) -> Any:
+    offloadctl = [sys.executable, "-c", "import offloadd._commands as c; c.control()"]
+    answer = subprocess.run([*offloadctl, question, "--json"], check=True, capture_output=True)
+    return json.loads(answer.stdout)
+
+
+def report(weights: list[torch.nn.Parameter], update_seconds: list[float]) -> None:
+    parameters = sum(weight.numel() for weight in weights)
+    shards = itertools.chain.from_iterable(job["shards"] for job in ask_daemon("jobs")["jobs"])
     held = min(shard["memory_bytes"] for shard in shards if shard["parameters"] == parameters)
     print(f"host memory: {held / parameters:.2f} bytes for each of {parameters:,} parameters")
     if times := [seconds for seconds in update_seconds if seconds]:
-        seconds = statistics.median(times)
-        # Each parameter's 14 bytes are read once and written once.
-        print(f"update: {seconds * 1e3:.1f} ms, {28 * parameters / seconds / 1e9:.1f} GB/s")
+        seconds, kernel = statistics.median(times), ask_daemon("status")["simd"]
+        # A parameter's 12 bytes of state and its gradient are each read once and written once.
+        rate = 2 * (12 + weights[0].element_size()) * parameters / seconds
+        print(f"update: {seconds * 1e3:.1f} ms, {rate / 1e9:.1f} GB/s, on the {kernel} kernel")
 
 
 def train_with_torch(model: torch.nn.Module, batches: torch.Tensor, lr: float) -> list[float]:
     weights = list(model.parameters())
     masters = [weight.detach().float() for weight in weights]
     optimizer = torch.optim.AdamW(masters, lr=lr)
+    scaler = torch.GradScaler(batches.device.type, enabled=weights[0].dtype == torch.float16)
 
-    @torch.no_grad()
-    def update() -> None:
+    def update(loss: torch.Tensor) -> None:
+        torch.autograd.backward(scaler.scale(loss))
         for master, weight in zip(masters, weights, strict=True):
             master.grad = None if weight.grad is None else weight.grad.float()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(masters, MAX_GRAD_NORM)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         for master, weight in zip(masters, weights, strict=True):
-            weight.copy_(master)
+            weight.detach().copy_(master)
         model.zero_grad()
 
     return train("torch.optim.AdamW", model, update, batches)
@@ -154,7 +222,8 @@ def plot(ours: list[float], theirs: list[float], title: str, path: str) -> None:
     print(f"the losses differ by at most {gap:.4f}; the plot is in {path}")
 
 
-def main(arguments: argparse.Namespace) -> None:
+def load(arguments: argparse.Namespace, dtype: str) -> tuple[Any, Any, torch.Tensor]:
+    """The tokenizer, the model and the batches."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     batches = make_batches(tokenizer, arguments).to(arguments.device)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
@@ -162,15 +231,22 @@ def main(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"--length is over the model's {model.config.max_position_embeddings} tokens"
         )
-    model = model.to(arguments.device, torch.bfloat16).train()
+    return tokenizer, model.to(arguments.device, DTYPES[dtype]).train(), batches
+
+
+def main(arguments: argparse.Namespace) -> None:
+    dtype = choose_dtype(arguments.dtype, arguments.device)
+    tokenizer, model, batches = load(arguments, dtype)
     twin = copy.deepcopy(model) if arguments.compare else None
     ours = train_with_offloadd(model, batches, arguments.lr)
+    if not math.isfinite(ours[-1]):
+        raise ValueError(f"the loss is {ours[-1]}: try a lower --lr, or a wider --dtype")
     if arguments.output:
         model.save_pretrained(arguments.output)
         tokenizer.save_pretrained(arguments.output)
     if twin:
         theirs = train_with_torch(twin, batches, arguments.lr)
-        plot(ours, theirs, f"{arguments.model} in bf16", arguments.compare)
+        plot(ours, theirs, f"{arguments.model} in {dtype}", arguments.compare)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A worker: one rank that trains GPT-2 124M in bf16 through `initialize`, 16 tokens a pass.
+"""A worker: one rank that trains GPT-2 124M through `initialize`, 16 tokens a pass.
 
-usage: engine.py LIBRARY PASSES full|lora BUCKET PORT RANK/RANKS
+usage: engine.py LIBRARY PASSES full|lora bf16|fp32 BUCKET PORT RANK/RANKS
 
 A BUCKET of 0 turns contiguous_gradients off.
 """
@@ -20,7 +20,7 @@ from daemons import Daemon, status_bytes
 from workers import take_turns
 
 
-def config_of(passes, bucket):
+def config_of(passes, dtype, bucket):
     zero = {
         "stage": 2,
         "offload_optimizer": {"device": "cpu", "pin_memory": False},  # Pinning needs a GPU.
@@ -31,7 +31,7 @@ def config_of(passes, bucket):
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": passes,
         "gradient_clipping": 1.0,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": dtype == "bf16"},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
         "zero_optimization": zero,
     }
@@ -43,11 +43,11 @@ def make_model(kind):
     if kind == "lora":
         lora = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True)
         model = peft.get_peft_model(model, lora)
-    return model.bfloat16()
+    return model
 
 
 def train(library, config, kind, daemon):
-    model = make_model(kind)
+    model = make_model(kind).to(torch.bfloat16 if config["bf16"]["enabled"] else torch.float32)
     tokens = torch.randint(50257, (1, 16))
     model(tokens, labels=tokens).loss.backward()  # Brings in torch's own buffers.
     model.zero_grad()
@@ -76,7 +76,7 @@ def train(library, config, kind, daemon):
     engine.destroy()
 
 
-def main(name, passes, kind, bucket, port, seat):
+def main(name, passes, kind, dtype, bucket, port, seat):
     rank, ranks = seat.split("/")
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, GLOO_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
@@ -89,7 +89,7 @@ def main(name, passes, kind, bucket, port, seat):
         else contextlib.nullcontext() as daemon
     ):
         os.environ["OFFLOADD_ADDRESS"] = daemon.address if daemon else ""
-        train(library, config_of(int(passes), float(bucket)), kind, daemon)
+        train(library, config_of(int(passes), dtype, float(bucket)), kind, daemon)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,10 @@ import tempfile
 from pathlib import Path
 
 import numpy
+import torch
 from chart import draw
 from daemons import ROOT, free_port, run
+from finetune import preferred, product_rates
 from workers import interleave, native, script
 
 PAGE = ROOT / "docs/performance.md"
@@ -105,6 +107,8 @@ def update(writes):
 
 
 def engine(_writes):
+    # Emulated bf16 products would take seconds, and hide all else.
+    dtype = "bf16" if preferred(product_rates(torch.device("cpu"))) == "bf16" else "fp32"
     rows = []
     for name, passes, kind, ranks in (
         ("1 pass", 1, "full", 1),
@@ -114,7 +118,9 @@ def engine(_writes):
     ):
         choices = {"offloadd": 5e7, "deepspeed 1": 5e7, "deepspeed 2": 5e8, "deepspeed 3": 0}
         workers = {
-            key: script("engine", key.split()[0], passes, kind, bucket, free_port(), ranks=ranks)
+            key: script(
+                "engine", key.split()[0], passes, kind, dtype, bucket, free_port(), ranks=ranks
+            )
             for key, bucket in list(choices.items())[: 4 if ranks == 1 else 3]
         }
         found = interleave(15, **workers)
@@ -132,7 +138,7 @@ def engine(_writes):
             ]
         )
     titles = [
-        "A step of",
+        f"A step in {dtype} of",
         "offloadd, ms",
         "DeepSpeed, ms",
         "Times its speed",

@@ -7,19 +7,24 @@ from daemons import Daemon
 torch.set_num_threads(1)  # The models are tiny, and idle OpenMP threads spin.
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: needs a GPU, and is deselected where there is none")
-    config.addinivalue_line("markers", "ranks_device: uses a GPU if there is one, by that fixture")
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(1, 2), help="run only every other test")
 
 
-@pytest.hookimpl(tryfirst=True)  # Before -m reads the markers.
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    def keep(wanted):
+        config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+        items[:] = wanted
+
     for item in items:
         if "ranks_device" in item.fixturenames:
             item.add_marker(pytest.mark.ranks_device)
+    yield  # To -m and -k.
     if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+        keep([item for item in items if not item.get_closest_marker("cuda")])
+    if half := config.getoption("half", None):
+        keep(items[half - 1 :: 2])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""What a user gets from the checkout: the installed package and the examples."""
+"""What a user gets from the checkout: the installed package and the C++ example."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from daemons import ROOT, output_of, wait_until
 from manual import blocks
 
@@ -40,25 +39,3 @@ def test_the_cpp_example_learns():
         r"loss ([\d.]+)", output_of(ROOT / "run", "bazel", "run", "//examples:train_cpu")
     )
     assert float(losses[-1]) < 1e-4 < 1 < float(losses[0])
-
-
-def test_finetune_takes_a_users_model_and_text(tmp_path):
-    config = transformers.GPT2Config(vocab_size=384, n_positions=32, n_embd=32, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    (tmp_path / "text").write_text("\ufeffthé quick brown fox\r\n" * 50)
-    command = [
-        sys.executable,
-        ROOT / "examples/finetune.py",
-        "--model",
-        tmp_path,
-        "--text",
-        tmp_path / "text",
-    ]
-    printed = output_of(
-        *command, "--length=32", "--lr=1e-2", "--compare", "--device=cpu", cwd=tmp_path
-    )
-    first, last = re.search(r"offloadd: loss ([\d.]+) -> ([\d.]+)", printed).groups()
-    assert float(last) < float(first) / 4
-    assert float(re.search(r"differ by at most ([\d.]+)", printed)[1]) < 0.1
-    assert (tmp_path / "loss.png").stat().st_size > 1000

@@ -54,6 +54,7 @@ def test_host_bytes_for_each_parameter(passes, bound, record_property):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_gpu
 def test_cuda_holds_four_buckets_and_one_gradient(record_property):
     model, x = make_model("cuda")
     warm = offloadd.AdamW([model[0].weight])  # Loads the kernels, whose code takes device memory.

@@ -36,7 +36,7 @@ def proto_cc_library(name, src, **kwargs):
         **kwargs
     )
 
-def cuda_library(name, src, hdrs = [], deps = [], **kwargs):
+def cuda_library(name, src, hdrs = [], deps = [], nccl = False, **kwargs):
     """One .cu file, compiled for each architecture that the toolkit knows.
 
     Args:
@@ -44,16 +44,17 @@ def cuda_library(name, src, hdrs = [], deps = [], **kwargs):
       src: the .cu file.
       hdrs: every project header that it includes; nothing scans for them.
       deps: libraries to link.
+      nccl: whether it includes nccl.h.
       **kwargs: passed to cc_library.
     """
     codes = ["-gencode=arch=compute_%d,code=sm_%d" % (a, a) for a in ARCHITECTURES]
     codes += ["-gencode=arch=compute_%d,code=compute_%d" % (a, a) for a in ARCHITECTURES[-1:]]
     native.genrule(
         name = name + "_nvcc",
-        srcs = [src] + hdrs,
+        srcs = [src] + hdrs + (["@cuda//:nccl_files"] if nccl else []),
         outs = [name + ".pic.o"],
-        cmd = "%s -c -O3 -std=c++20 -I. -Xcompiler=-fPIC %s $(location %s) -o $@" %
-              (NVCC, " ".join(codes), src),
+        cmd = "%s -c -O3 -std=c++20 -I. -Iexternal/cuda/nccl -Xcompiler=-fPIC " % NVCC +
+              "-Wno-deprecated-gpu-targets %s $(location %s) -o $@" % (" ".join(codes), src),
         target_compatible_with = kwargs.get("target_compatible_with", REQUIRES_CUDA),
     )
     native.cc_library(

@@ -1,30 +1,29 @@
-# Sourced by ./run. Each need_* function installs something if it is missing.
+# Sourced by ./run. Each need_* function installs something if it is missing, as a stage.
 # All but the system packages goes into $CACHE.
 
 CACHE=${OFFLOADD_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/offloadd}
-VENV=$CACHE/venv
 PYTHON=${PYTHON:-python3}
+TOOLKIT=${CUDA_HOME:-/usr/local/cuda}
 
-say() { printf '== %s\n' "$*" >&2; }
-die() { printf 'run: %s\n' "$*" >&2; exit 1; }
+install_packages() {
+  local sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  # One unreachable third-party source must not stop the install.
+  "${sudo[@]}" apt-get -q update || true
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q install -y --no-install-recommends "$@"
+}
 
 need_packages() {
-  local missing=() package sudo=()
+  local missing=() installed package
   command -v dpkg-query >/dev/null || die "this script needs Debian or Ubuntu, to install: $*"
+  installed=$(dpkg-query -Wf ' ${Package}=${db:Status-Status}' "$@" 2>/dev/null) || true
   for package; do
-    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-      missing+=("$package")
+    [[ $installed == *" $package=installed"* ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
-  if ((EUID)); then
-    command -v sudo >/dev/null || die "as root, run: apt-get install ${missing[*]}"
-    sudo=(sudo)
-  fi
-  say "Installing ${missing[*]}"
-  # One unreachable third-party source must not stop the install.
-  "${sudo[@]}" apt-get -qq update >&2 || true
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
+  ((EUID == 0)) || command -v sudo >/dev/null || planning ||
+    die "as root, run: apt-get install ${missing[*]}"
+  stage "Installing system packages: ${missing[*]}" install_packages "${missing[@]}"
 }
 
 # Prints the distribution's apt sources as deb-src lines.
@@ -51,64 +50,85 @@ fetch_sources() {
   (cd "$work" && "${apt[@]}" source "${@:2}" >/dev/null)
 }
 
-need_pic_archive() {
-  local versions work
-  versions=$(dpkg-query -W libprotobuf-dev libabsl-dev libre2-dev | cat - bazel/picdeps.mk | cksum)
-  PIC_ARCHIVE=$CACHE/libpicdeps-${versions%% *}.a
-  [[ -f $PIC_ARCHIVE ]] && return
-  say "Compiling protobuf, Abseil and re2 for static linking (once; about 3 core-minutes)"
+make_pic_archive() {
+  local work
   mkdir -p "$CACHE"
   work=$(mktemp -d "$CACHE/picdeps.XXXXXX")
   fetch_sources "$work" protobuf abseil re2
-  make -s -C "$work" -j"$(nproc)" -f "$PWD/bazel/picdeps.mk" >&2
+  make -s -C "$work" -j"$(nproc)" -f "$PWD/bazel/picdeps.mk"
   mv "$work/libpicdeps.a" "$PIC_ARCHIVE"
   rm -rf "$work"
 }
 
-# conda_install NAME SPEC: puts SPEC into $CACHE/NAME. Fails where there is no conda tool.
+need_pic_archive() {
+  local versions
+  versions=$(dpkg-query -W libprotobuf-dev libabsl-dev libre2-dev 2>/dev/null |
+    cat - bazel/picdeps.mk | cksum) || true
+  PIC_ARCHIVE=$CACHE/libpicdeps-${versions%% *}.a
+  [[ -f $PIC_ARCHIVE ]] || stage "Compiling protobuf, Abseil and re2 for static linking" make_pic_archive
+}
+
 conda_install() {
   local tool
-  [[ -x $CACHE/$1/bin/$1 ]] && return
   for tool in micromamba mamba conda; do
     command -v $tool >/dev/null || continue
-    say "Installing $2 from conda-forge"
-    $tool create -y -q -p "$CACHE/$1" --override-channels -c conda-forge "$2" >&2 && return
+    $tool create -y -q -p "$1" --override-channels -c conda-forge "$2"
+    return
   done
-  return 1
+  tool=$1.installer # Its own, since two installs may run at once.
+  need_venv "$tool" && env -u PYTHONPATH "$tool/bin/pip" install -q 'py-rattler~=0.30' &&
+    "$tool/bin/python" bazel/conda_install.py "$1" "$2" && rm -r "$tool"
 }
 
-# A machine with an NVIDIA driver but no toolkit gets the compiler from NVIDIA's wheels.
+# need_conda PROGRAM SPEC: puts SPEC from conda-forge into $CACHE/PROGRAM.
+need_conda() {
+  [[ -x $CACHE/$1/bin/$1 ]] || stage "Installing $2 from conda-forge" conda_install "$CACHE/$1" "$2"
+}
+
+has_gpu() { [[ -e /dev/nvidiactl || -e /dev/dxg ]]; }
+
+# Sets CUDA to the toolkit's folder, or to nothing. It takes CUDA 12, whose code runs on drivers
+# from 525 and GPUs from the V100 on. That of CUDA 13 needs driver 580 and a later GPU.
 need_cuda() {
-  local home=$CACHE/cuda
-  [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]] && return
-  [[ ${OFFLOADD_CUDA:-$([[ -e /dev/nvidiactl || -e /dev/dxg ]] && echo 1)} == 1 ]] || return 0
-  if [[ ! -e $home/nvidia/cu13/lib64 ]]; then
-    say "Installing the CUDA 13.0 compiler into $home"
-    need_venv "$home/venv"
-    env -u PYTHONPATH "$home/venv/bin/pip" install -q --upgrade --target "$home" \
-      nvidia-{cuda-nvcc,cuda-runtime,cuda-crt,cuda-cccl,nvvm}'==13.0.*' >&2
-    ln -s lib "$home/nvidia/cu13/lib64"
+  local wanted=${OFFLOADD_CUDA:-0}
+  [[ -n ${OFFLOADD_CUDA:-} ]] || { ! has_gpu && [[ ! -x $TOOLKIT/bin/nvcc ]]; } || wanted=1
+  if [[ $wanted == 0 ]]; then
+    CUDA=
+  elif [[ $wanted != 1 ]]; then
+    [[ $wanted == /* && -x $wanted/bin/nvcc ]] ||
+      die "OFFLOADD_CUDA must be 0, 1 or the full path of a folder with bin/nvcc, not '$wanted'"
+    CUDA=$wanted
+  elif [[ $("$TOOLKIT/bin/nvcc" --version 2>/dev/null) == *"release 12."* ]]; then
+    CUDA=$TOOLKIT
+  else
+    CUDA=$CACHE/nvcc
+    need_conda nvcc cuda-nvcc-impl=12.9 ||
+      die "CUDA 12 could not be installed: set OFFLOADD_CUDA to a toolkit's folder, or to 0 for no GPU"
   fi
-  export CUDA_HOME=$home/nvidia/cu13
 }
 
-need_bazel_packages() {
+# need_build_packages [MORE]...
+need_build_packages() {
+  local venv=()
+  "$PYTHON" -c 'import ensurepip' 2>/dev/null || venv=(python3-venv)
   need_packages g++ make pkgconf dpkg-dev libgrpc++-dev libgrpc-dev protobuf-compiler \
     protobuf-compiler-grpc libprotobuf-dev libabsl-dev libtbb-dev libhwy-dev libgtest-dev \
     libgmock-dev nlohmann-json3-dev libc-ares-dev libre2-dev libssl-dev zlib1g-dev \
-    liburing-dev libxxhash-dev prometheus-cpp-dev
+    liburing-dev libxxhash-dev prometheus-cpp-dev "${venv[@]}" "$@"
 }
 
 # Sets BAZEL (the command) and BAZEL_FLAGS. Bazel 8 and later cannot build without downloads.
+# It needs the system packages.
 need_bazel() {
-  need_bazel_packages
   need_pic_archive
   need_cuda
-  BAZEL_FLAGS=(--repo_env=OFFLOADD_PIC_DEPS="$PIC_ARCHIVE" --repo_env=CC=/usr/bin/gcc)
+  BAZEL_FLAGS=(--repo_env=OFFLOADD_PIC_DEPS="$PIC_ARCHIVE" --repo_env=CC=/usr/bin/gcc
+    --repo_env=OFFLOADD_CUDA_HOME="$CUDA" --repo_env=NCCL_HOME="${NCCL_HOME:-$TOOLKIT}")
   if [[ $(timeout 20 bazel --version 2>/dev/null) == "bazel 7."* ]]; then
     BAZEL=(bazel)
     BAZEL_FLAGS+=(--noenable_bzlmod)
-  elif conda_install bazel bazel=7.7.1; then
+  elif { [[ -x $CACHE/bazel/bin/bazel ]] || ! dpkg -s bazel-bootstrap &>/dev/null; } &&
+    need_conda bazel bazel=7.7.1; then
     # Not conda's bin/bazel, which splits arguments at spaces.
     BAZEL=("$CACHE/bazel/bin/bazel-real" --server_javabase="$CACHE/bazel/lib/jvm"
       --install_base="$(echo "$CACHE"/bazel/share/bazel/install/*/)")
@@ -122,10 +142,27 @@ need_bazel() {
   BAZEL+=(--max_idle_secs=900)
 }
 
-need_venv() {
-  [[ -x $1/bin/pip ]] && return
-  "$PYTHON" -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
-  env -u PYTHONPATH "$PYTHON" -m venv "$1"
+need_venv() { [[ -x $1/bin/pip ]] || env -u PYTHONPATH "$PYTHON" -m venv "$1"; }
+
+# From 2.11 on, PyPI's torch is for CUDA 13, and would not use such a GPU.
+gpu_needs_cuda_12() {
+  nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null |
+    awk -F', ' '/^[0-9]/ && ($1 + 0 < 580 || $2 + 0 < 7.5) { old = 1 } END { exit !old }'
+}
+
+# Sets VENV; TORCH, which is what to install; and TORCH_HOME, if $PYTHON has a torch to borrow.
+choose_venv() {
+  local version=${OFFLOADD_TORCH:-}
+  [[ $version =~ ^([0-9]+[.][0-9]+)?$ ]] || die "OFFLOADD_TORCH must be like 2.6, not '$version'"
+  VENV=$CACHE/venv TORCH=torch TORCH_HOME=
+  [[ -n $version ]] || TORCH_HOME=$("$PYTHON" -c 'import importlib.util as u, os.path as p
+s = u.find_spec("torch")
+print(p.dirname(p.dirname(s.origin)) if s else "")' 2>/dev/null) || true
+  if [[ -n $TORCH_HOME ]]; then
+    VENV+=-$(cksum <<<"$TORCH_HOME" | cut -d' ' -f1)
+  elif [[ -n $version ]] || { gpu_needs_cuda_12 && version=2.10; }; then
+    VENV+=-torch-$version TORCH="torch==$version.*"
+  fi
 }
 
 # uv installs torch in a fraction of pip's time. It reads none of pip's settings, so this fails
@@ -133,23 +170,25 @@ need_venv() {
 uv_install() {
   [[ $("$VENV/bin/pip" config list) != *index* ]] || return 1
   [[ -x $VENV/bin/uv ]] || "$VENV/bin/pip" install -q uv || return 1
-  "$VENV/bin/uv" pip install -q --no-cache --python "$VENV/bin/python" "$@"
+  "$VENV/bin/uv" pip install --no-cache --python "$VENV/bin/python" "$@"
 }
 
-# need_python PACKAGE...: a virtual environment that sees the torch of $PYTHON, if it has one.
-need_python() {
-  local torch_home stamp
-  torch_home=$("$PYTHON" -c 'import importlib.util as u, os.path as p
-s = u.find_spec("torch")
-print(p.dirname(p.dirname(s.origin)) if s else "")' 2>/dev/null) || true
-  [[ -z $torch_home ]] || VENV=$CACHE/venv-$(cksum <<<"$torch_home" | cut -d' ' -f1)
+install_python() {
+  unset PYTHONPATH
+  export DS_ACCELERATOR=cpu # For DeepSpeed's set-up.
   need_venv "$VENV"
-  [[ -z $torch_home ]] ||
-    echo "$torch_home" >"$("$VENV/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  [[ -z $TORCH_HOME ]] ||
+    echo "$TORCH_HOME" >"$("$VENV/bin/python" -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
+  # uv would not see a borrowed torch, and would install another.
+  [[ -z $TORCH_HOME ]] && uv_install "$TORCH" "$@" || "$VENV/bin/pip" install --no-compile "$TORCH" "$@"
+}
+
+# need_python PACKAGE...: those and torch, in $VENV.
+need_python() {
+  local stamp
+  [[ -v VENV ]] || choose_venv
   stamp=$VENV/installed-$(cksum <<<"$*" | cut -d' ' -f1)
   [[ -f $stamp ]] && return
-  say "Installing $* into $VENV"
-  # uv would not see a borrowed torch, and would install another.
-  { [[ -z $torch_home ]] && uv_install "$@" || "$VENV/bin/pip" install -q --no-compile "$@"; } >&2
-  touch "$stamp"
+  stage "Installing Python packages: $TORCH $*" install_python "$@"
+  planning || touch "$stamp"
 }

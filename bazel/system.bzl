@@ -58,8 +58,8 @@ constraint_setting(name = "toolkit")
 constraint_value(name = "missing", constraint_setting = ":toolkit")  # No platform has it.
 cc_library(
     name = "headers",
-    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/*", "include/nv/**"], allow_empty = True),
-    includes = ["include"],
+    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/*", "include/nv/**", "nccl/*.h"], allow_empty = True),
+    includes = ["include", "nccl"],
 )
 cc_library(
     name = "cudart",
@@ -68,27 +68,46 @@ cc_library(
     linkstatic = True,
     deps = [":headers"],
 )
-cc_library(name = "nccl", linkopts = ["-L{home}/lib64", "-l:libnccl.so.2", "-Wl,-rpath,{home}/lib64"])
+filegroup(name = "nccl_files", srcs = glob(["nccl/*.h"], allow_empty = True))
+cc_library(name = "nccl", linkopts = {nccl_flags})
 """
 
+def _first(ctx, paths):
+    return ([path for path in paths if ctx.path(path).exists] + [None])[0]
+
 def _cuda_impl(ctx):
-    home = ctx.os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    home = ctx.os.environ.get("OFFLOADD_CUDA_HOME", ctx.os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     nvcc = home + "/bin/nvcc"
-    found = ctx.path(nvcc).exists
-    architectures = []
+    found = home != "" and ctx.path(nvcc).exists
+    architectures, version = [], 0
     if found:
-        ctx.symlink(home + "/include", "include")
-        ctx.symlink(home + "/lib64/libcudart_static.a", "libcudart_static.a")
+        # conda's toolkit has only the first.
+        target = _first(ctx, ["%s/targets/%s-linux" % (home, cpu) for cpu in ("x86_64", "sbsa")] + [home])
+        ctx.symlink(target + "/include", "include")
+        runtimes = [target + lib + "/libcudart_static.a" for lib in ("/lib64", "/lib")]
+        ctx.symlink(_first(ctx, runtimes) or fail("there is no " + runtimes[0]), "libcudart_static.a")
         known = ctx.execute([nvcc, "--list-gpu-arch"]).stdout.splitlines()
         architectures = [a for a in (70, 75, 80, 90, 100, 120) if "compute_%d" % a in known]
-    nccl = found and any([ctx.path(d + "/include/nccl.h").exists for d in (home, "/usr")])
+        major, minor = ctx.execute([nvcc, "--version"]).stdout.split("release ")[1].split(",")[0].split(".")
+        version = 1000 * int(major) + 10 * int(minor)
+    nccl_home = ctx.os.environ.get("NCCL_HOME", home)
+    header = _first(ctx, [nccl_home + "/include/nccl.h", "/usr/include/nccl.h"]) if found else None
+    if header:
+        ctx.symlink(header, "nccl/nccl.h")
     ctx.file("defs.bzl", "\n".join([
         "NVCC = %r" % nvcc,
         "ARCHITECTURES = %r" % architectures,
+        "CUDA_VERSION = %d" % version,
         "HAVE_CUDA = %r" % found,
         "REQUIRES_CUDA = %r" % ([] if found else ["@cuda//:missing"]),
-        "REQUIRES_NCCL = %r" % ([] if nccl else ["@cuda//:missing"]),
+        "REQUIRES_NCCL = %r" % ([] if header else ["@cuda//:missing"]),
     ]))
-    ctx.file("BUILD", _CUDA_BUILD.format(home = home))
+    folders = [nccl_home + "/lib64", nccl_home + "/lib"]
+    flags = [flag + folder for folder in folders for flag in ("-L", "-Wl,-rpath,")]
+    ctx.file("BUILD", _CUDA_BUILD.format(nccl_flags = repr(flags + ["-l:libnccl.so.2"])))
 
-cuda_repo = repository_rule(_cuda_impl, environ = ["CUDA_HOME"], configure = True)
+cuda_repo = repository_rule(
+    _cuda_impl,
+    environ = ["CUDA_HOME", "NCCL_HOME", "OFFLOADD_CUDA_HOME"],
+    configure = True,
+)

@@ -1,4 +1,4 @@
-load("@cuda//:defs.bzl", "HAVE_CUDA", "REQUIRES_CUDA")
+load("@cuda//:defs.bzl", "ARCHITECTURES", "CUDA_VERSION", "HAVE_CUDA", "REQUIRES_CUDA")
 load("//bazel:rules.bzl", "cc_unit")
 
 package(default_visibility = ["//tests:__subpackages__"])
@@ -29,10 +29,27 @@ cc_library(
 )
 
 cc_library(
+    name = "cuda_driver",
+    srcs = ["device/cuda_driver.cc"],
+    hdrs = ["device/cuda_driver.h"],
+    linkopts = ["-ldl"],
+    local_defines = [
+        "BUILT_CUDA_VERSION=%d" % CUDA_VERSION,
+        "BUILT_ARCHITECTURES=" + ",".join([str(a) for a in ARCHITECTURES]),
+    ],
+    visibility = [
+        "//client/ctl:__pkg__",
+        "//tests:__subpackages__",
+    ],
+    deps = ["@sys//:absl"],
+)
+
+cc_library(
     name = "cuda_device",
     srcs = ["device/cuda_device.cc"],
     target_compatible_with = REQUIRES_CUDA,
     deps = [
+        ":cuda_driver",
         ":device",
         "//kernels:move_cuda_header",
     ],

@@ -97,7 +97,8 @@ package() {
     [[ $kind =~ ^(wheel|deb|sdk)$ ]] || die "there is no package '$kind', only wheel, deb and sdk"
   done
   umask 022
-  build
+  export OFFLOADD_CUDA=${OFFLOADD_CUDA:-1} # Packages are for other machines.
+  in_stages install_all build true
   mkdir -p $DIST
   for kind; do "package_$kind"; done
 }

@@ -17,6 +17,7 @@ cuda_library(
         "//client:offload.h",
         "//client:offload_cpp.h",
     ],
+    nccl = True,
     target_compatible_with = REQUIRES_NCCL,
     alwayslink = True,
 )

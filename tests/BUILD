@@ -77,3 +77,12 @@ cc_test(
         "@sys//:gtest_main",
     ],
 )
+
+cc_test(
+    name = "cuda_driver_test",
+    srcs = ["cuda_driver_test.cc"],
+    deps = [
+        "//client:cuda_driver",
+        "@sys//:gtest_main",
+    ],
+)

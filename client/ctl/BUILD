@@ -13,6 +13,7 @@ cc_unit(
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//client:channel",
+        "//client:cuda_driver",
         "//client:line",
         "//client:no_cuda",
         "//client:pipeline",

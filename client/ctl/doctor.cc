@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "client/ctl/daemon.h"
 #include "client/ctl/trial.h"
+#include "client/device/cuda_driver.h"
 #include "proto/host.h"
 #include "proto/limits.h"
 #include "proto/numa.h"
@@ -52,6 +53,25 @@ Finding CheckNuma() {
              "GPUs on the other nodes will use far memory: allow the daemon CPUs on each")};
 }
 
+Finding CheckCuda() {
+  const CudaBuild build = ThisCudaBuild();
+  const std::string built =
+      build.version == 0 ? "built without CUDA" : "built with CUDA " + CudaRelease(build.version);
+  const auto driver = ReadCudaDriver(/*load=*/true);
+  if (!driver) return {"CUDA", built + "; no NVIDIA driver"};
+  const std::string found = absl::StrCat(
+      built, "; a driver for CUDA ", CudaRelease(driver->version), "; GPUs: ", driver->gpus.size());
+  if (build.version == 0)
+    return {"CUDA", found, If(!driver->gpus.empty(), "to use them, build with OFFLOADD_CUDA=1")};
+  for (int index = 0; index < std::ssize(driver->gpus); ++index) {
+    const std::string mismatch = CudaMismatch(build, *driver, index);
+    if (!mismatch.empty()) return {"CUDA", found, mismatch, true};
+  }
+  return {"CUDA", found,
+          If(driver->error != 0, absl::StrCat("the driver did not start, with error ",
+                                              driver->error, ": see what nvidia-smi says"))};
+}
+
 Findings CheckMachine() {
   const Headroom room = MemoryHeadroom("");
   const int64_t allowed = std::ssize(AllowedCpus()), usable = UsableCpus("");
@@ -72,7 +92,8 @@ Findings CheckMachine() {
               "NVMe will go through threads: allow it in the seccomp profile, and set "
               "kernel.io_uring_disabled=0")},
           CheckHugePages(),
-          CheckNuma()};
+          CheckNuma(),
+          CheckCuda()};
 }
 
 void CheckDaemon(const v1::GetStatusResponse& status, Findings& findings) {

@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "client/device/cuda_driver.h"
 #include "client/device/device.h"
 #include "kernels/move_cuda.h"
 #include "proto/log.h"
@@ -168,10 +169,14 @@ class CudaDevice final : public Device {
 StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index, bool pins) {
   int count = 0;
   const Status status = Check(cudaGetDeviceCount(&count), "looking for a GPU");
-  if (!status.ok()) {
-    return Invalid(status.message(), " (this library needs a driver for CUDA ",
-                   CUDART_VERSION / 1000, ")");
+  // A runtime that works has loaded the driver. One that has failed may have unloaded it again.
+  if (const auto driver = ReadCudaDriver(/*load=*/!status.ok())) {
+    const std::string mismatch = CudaMismatch(ThisCudaBuild(), *driver, index);
+    if (!mismatch.empty()) return Invalid(mismatch);
+  } else if (!status.ok()) {
+    return Invalid("there is no NVIDIA driver here: libcuda.so.1 could not be loaded");
   }
+  if (!status.ok()) return Invalid(status.message());
   if (index < 0 || index >= count) return Invalid("there is no CUDA device ", index, " of ", count);
   return std::make_unique<CudaDevice>(index, pins);
 }

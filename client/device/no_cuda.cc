@@ -3,9 +3,7 @@
 namespace offloadd {
 
 StatusOr<std::unique_ptr<Device>> NewCudaDevice(int /*index*/, bool /*pins*/) {
-  return Invalid(
-      "this liboffload was built on a machine with no GPU and no CUDA toolkit: build it again "
-      "here, or with OFFLOADD_CUDA=1");
+  return Invalid("this liboffload was built without CUDA: build it again with OFFLOADD_CUDA=1");
 }
 
 }  // namespace offloadd

@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
-# pack.sh NAME: puts into NAME.tar.gz all that check.sh needs beside the driver, Python and torch.
+# pack.sh NAME: puts into NAME.tar.gz all that check.sh needs beside the driver, Python, torch and
+# transformers. The folders are the checkout's, but the product is only the wheel.
 set -euo pipefail
 out=$1
-[[ -x bazel-bin/tests/gpu/gpu_test ]] || { echo "packing needs the CUDA toolkit and NCCL's header" >&2; exit 1; }
 rm -rf "$out"
-mkdir -p "$out"/{bin,site}
+mkdir -p "$out"/{bin,wheels}
 install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{stall_cuda,update},examples/train_cuda} "$out/bin"
-cp -r client/python/offloadd "$out/site"
-cp -r tests/python "$out/tests"
+git ls-files --cached --others --exclude-standard tests/python examples deploy proto/'*.proto' \
+  client/'offload*.h' docs/'*.md' README.md pyproject.toml | xargs cp --parents -t "$out"
 cp tests/gpu/{check.sh,train_step.py} "$out"
-"$PYTHON" -m pip install -q --no-compile --target "$out/site" pytest hjson safetensors
-find "$out" -name __pycache__ -prune -exec rm -r {} +
+cp build/dist/*.whl "$out/wheels"
+"$PYTHON" -m pip download -q --only-binary=:all: -d "$out/wheels" hjson pytest pytest-timeout pytest-xdist
 tar -C "$(dirname "$out")" -czf "$out.tar.gz" "$(basename "$out")"
 rm -r "$out"
 size=$(du -m "$out.tar.gz" | cut -f1)
+((size < 60)) || { echo "$out.tar.gz has $size MiB, and the limit is 60" >&2; exit 1; }
 echo "$out.tar.gz has $size MiB. Unpack it on the GPU machine and run its check.sh."
-((size < 60))

@@ -22,6 +22,7 @@ cc_library(
         "//kernels:move_cuda.cu",
     ],
     deps = [
+        "//client:cuda_driver",
         "//client:device",
         "//kernels:move_cuda_header",
     ],

@@ -16,6 +16,8 @@ namespace {
 
 constexpr char kReceipt[] = "receipt-";
 constexpr char kFailure[] = "failure-";
+// Long enough for a short save to end, and no great loss if its process is suspended.
+constexpr Seconds kLockPatience{2};
 
 void RemoveFolder(const std::string& path) {
   for (const std::string& name : ListFolder(path).value_or(std::vector<std::string>())) {
@@ -40,10 +42,40 @@ StatusOr<std::string> CheckpointWriter::CommittedName() const {
   return Manifest::FolderIn(head);
 }
 
-void CheckpointWriter::Prune(const std::function<bool(const std::string&)>& goes) const {
-  for (const std::string& name : ListFolder(folder_).value_or(std::vector<std::string>())) {
-    if (SaveNumberOf(name) > 0 && goes(name)) RemoveFolder(absl::StrCat(folder_, "/", name));
+StatusOr<std::vector<std::string>> CheckpointWriter::OtherSaves() const {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder_));
+  std::erase_if(names, [&](const auto& name) { return SaveNumberOf(name) == 0 || name == name_; });
+  return names;
+}
+
+bool CheckpointWriter::IsEarlier(const std::string& name) const {
+  return std::pair(SaveNumberOf(name), name) < std::pair(SaveNumberOf(name_), name_);
+}
+
+// An earlier save that has written its manifest loses it here. One that has not yet done so will
+// see this save's folder in Commit.
+Status CheckpointWriter::SupersedeEarlierSaves() const {
+  ASSIGN_OR_RETURN(std::vector<std::string> earlier, OtherSaves());
+  std::erase_if(earlier, [&](const std::string& name) { return !IsEarlier(name); });
+  for (const std::string& name : earlier) {
+    const std::string path = absl::StrCat(folder_, "/", name, "/", kManifestName);
+    if (Files::Get().Remove(path) != 0 && errno != ENOENT && errno != ENOTDIR)
+      return FileError(errno, "remove", path);
   }
+  ASSIGN_OR_RETURN(const std::string committed, CommittedName());
+  // Those before the committed one stay, in case the commit is not durable.
+  for (const std::string& name : earlier) {
+    if (SaveNumberOf(name) > SaveNumberOf(committed))
+      RemoveFolder(absl::StrCat(folder_, "/", name));
+  }
+  return {};
+}
+
+Status CheckpointWriter::CheckNotSuperseded() const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> others, OtherSaves());
+  if (std::ranges::all_of(others, [&](const std::string& name) { return IsEarlier(name); }))
+    return {};
+  return Error(kFileError, "a later save to ", Quoted(folder_), " has taken the place of this one");
 }
 
 StatusOr<std::string> CheckpointWriter::Begin() {
@@ -51,19 +83,20 @@ StatusOr<std::string> CheckpointWriter::Begin() {
   ASSIGN_OR_RETURN(unsynced_folders_, MakeFolders(folder_));
   UniqueFd lock(Files::Get().Open(folder_, O_RDONLY | O_DIRECTORY, 0));
   if (!lock.valid()) return FileError(errno, "open", folder_);
-  if (!LockFile(lock.get(), patience_.count())) {
-    return Error(kFileError, "another save has held ", Quoted(folder_), " for ", patience_.count(),
-                 " s");
-  }
-  lock_ = std::move(lock);
+  if (LockFile(lock.get(), std::min(patience_, kLockPatience).count())) lock_ = std::move(lock);
+  ASSIGN_OR_RETURN(const std::vector<std::string> others, OtherSaves());
   ASSIGN_OR_RETURN(const std::string committed, CommittedName());
-  // Later ones are of interrupted saves. Earlier ones stay, in case the commit is not durable.
-  const int64_t number = SaveNumberOf(committed);
-  Prune([&](const std::string& name) { return SaveNumberOf(name) > number; });
+  int64_t number = SaveNumberOf(committed);
+  for (const std::string& name : others) number = std::max(number, SaveNumberOf(name));
   std::random_device random;
   const std::string name = DataFolderName(number + 1, uint64_t{random()} << 32 | random());
   RETURN_IF_ERROR(MakeFolders(folder_ + "/" + name).status());
-  return name_ = name;
+  name_ = name;
+  if (const Status status = SupersedeEarlierSaves(); !status.ok()) {
+    RemoveFolder(PathOf(""));
+    return status;
+  }
+  return name;
 }
 
 Status CheckpointWriter::Join(const std::string& name) {
@@ -151,13 +184,16 @@ Status CheckpointWriter::Commit() {
   RETURN_IF_ERROR(WriteWholeFile(PathOf(kManifestName), manifest.ToString()));
   unsynced_folders_.push_back(folder_);  // The data folder's entry comes before the manifest's.
   for (const std::string& folder : unsynced_folders_) RETURN_IF_ERROR(SyncFolder(folder));
+  RETURN_IF_ERROR(CheckNotSuperseded());
   renaming_ = true;
   RETURN_IF_ERROR(Rename(PathOf(kManifestName), folder_ + "/" + kManifestName));
   RETURN_IF_ERROR(SyncFolder(folder_));
   for (const std::string& name : ListFolder(PathOf("")).value_or(std::vector<std::string>())) {
     if (name.starts_with(kReceipt)) Files::Get().Remove(PathOf(name));
   }
-  Prune([&](const std::string& name) { return name != name_; });
+  for (const std::string& name : OtherSaves().value_or(std::vector<std::string>())) {
+    if (IsEarlier(name)) RemoveFolder(absl::StrCat(folder_, "/", name));
+  }
   return {};
 }
 
@@ -188,7 +224,12 @@ void CheckpointWriter::Withdraw(const Status& why) {
 Status CheckpointWriter::Conclude(const Status& mine) {
   if (mine.ok() && !leads()) return AwaitCommit();
   Status status = mine.ok() ? Commit() : mine;
-  if (!status.ok()) Withdraw(status);
+  if (status.ok()) return status;
+  // Missing files are then only the symptom.
+  if (status.code() == kFileError && !name_.empty() && access(PathOf("").c_str(), F_OK) != 0) {
+    if (Status cause = CheckNotSuperseded(); !cause.ok()) status = std::move(cause);
+  }
+  Withdraw(status);
   return status;
 }
 

@@ -3,6 +3,9 @@
 // Each save has a data folder of its own, so it never touches the one before. A rank syncs its
 // files there and then leaves a receipt. The leader joins the receipts into a manifest, renames
 // that into place, which is the commit, and only then removes the earlier data.
+//
+// Of two saves to one folder at once, the later wins and the earlier fails, wherever either is
+// suspended. The folder's lock only lets a short one finish first.
 #ifndef STORAGE_CHECKPOINT_WRITER_H_
 #define STORAGE_CHECKPOINT_WRITER_H_
 
@@ -22,12 +25,12 @@ class CheckpointWriter {
     std::vector<int64_t> stage_sizes;  // The ranks in each stage.
   };
 
-  // `patience` bounds each wait for other ranks, or for another job's save to this folder.
+  // `patience` bounds each wait for other ranks.
   CheckpointWriter(std::string folder, Seat seat, Seconds patience)
       : folder_(std::move(folder)), seat_(std::move(seat)), patience_(patience) {}
   ~CheckpointWriter();
 
-  // The leader locks the folder, makes a data folder in it and returns its name. Others return "".
+  // The leader makes a data folder and returns its name. Others return "".
   StatusOr<std::string> Begin();
 
   // Every rank then joins the leader's data folder.
@@ -51,7 +54,10 @@ class CheckpointWriter {
   bool leads() const { return seat_.stage == 0 && seat_.rank == 0; }
   std::string PathOf(const std::string& file) const { return folder_ + "/" + name_ + "/" + file; }
   StatusOr<std::string> CommittedName() const;
-  void Prune(const std::function<bool(const std::string& name)>& goes) const;
+  StatusOr<std::vector<std::string>> OtherSaves() const;  // The names of their data folders.
+  bool IsEarlier(const std::string& name) const;
+  Status SupersedeEarlierSaves() const;
+  Status CheckNotSuperseded() const;
 
   using Ready = std::function<StatusOr<bool>(const std::vector<std::string>& names)>;
   Status Await(const std::string& what, const Ready& ready) const;

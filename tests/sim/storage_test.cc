@@ -250,6 +250,75 @@ StatusOr<int> StepIn(const std::string& folder) {
   return reader.manifest().steps;
 }
 
+Status SaveAlone(const std::string& folder, int step) {
+  CheckpointWriter writer(folder, {0, 0, {1}}, Seconds(0.001));
+  ASSIGN_OR_RETURN(const std::string name, writer.Begin());
+  Manifest part = {.steps = step, .stages = {{.tensors = {{}}, .tensor_steps = {step}}}};
+  part.stages[0].settings.set_loss_scale(1);
+  wire::Tensor& tensor = part.stages[0].tensors[0];
+  tensor.set_name("w");
+  tensor.set_dtype(1);
+  tensor.add_shape(1);
+  Status status = writer.Join(name);
+  if (status.ok()) status = writer.StartFiles({{"w", 0, 1}}, 3);
+  for (int s = 0; s < 3 && status.ok(); ++s)
+    status = writer.Append(s, {reinterpret_cast<char*>(&step), 4});
+  if (status.ok()) status = writer.FinishFiles(part, "");
+  return writer.Conclude(status);
+}
+
+// Runs a function before one call, as if the caller were suspended there meanwhile.
+class SuspendingFiles : public Files {
+ public:
+  SuspendingFiles(int calls, std::function<void()> meanwhile)
+      : calls_(calls), meanwhile_(std::move(meanwhile)) {
+    Replace(this);
+  }
+  ~SuspendingFiles() override { Replace(nullptr); }
+
+  int Open(const std::string& path, int flags, mode_t mode) override {
+    return Count(), Files::Open(path, flags, mode);
+  }
+  int Sync(int /*fd*/) override { return Count(), 0; }
+  int Rename(const std::string& from, const std::string& to) override {
+    return Count(), Files::Rename(from, to);
+  }
+  int Remove(const std::string& path) override { return Count(), Files::Remove(path); }
+  int MakeFolder(const std::string& path) override { return Count(), Files::MakeFolder(path); }
+  int List(const std::string& folder, std::vector<std::string>& names) override {
+    return Count(), Files::List(folder, names);
+  }
+
+ private:
+  void Count() {
+    if (calls_-- == 0) meanwhile_();
+  }
+
+  int calls_;
+  std::function<void()> meanwhile_;
+};
+
+TEST(SuspendedSave, AtAnyCallNeitherBlocksNorHarmsItsSuccessor) {
+  int calls = 0;
+  for (bool suspended = true; std::exchange(suspended, false); ++calls) {
+    SCOPED_TRACE(calls);
+    const std::string folder = NewFolder();
+    bool had_begun = false;
+    const SuspendingFiles files(calls, [&] {
+      suspended = true;
+      had_begun = !fs::is_empty(folder);
+      EXPECT_TRUE(SaveAlone(folder, 2).ok());
+    });
+    const Status woken = SaveAlone(folder, 1);
+    Files::Replace(nullptr);
+    CheckpointReader reader = CheckpointReader::Open(folder).value();
+    ASSERT_EQ(reader.SelectStage(0), Status()) << woken;
+    ASSERT_TRUE(reader.Verify(0, 3, 0, 1).ok());
+    EXPECT_EQ(reader.manifest().steps, had_begun || !woken.ok() ? 2 : 1);
+  }
+  EXPECT_GT(calls, 25);
+}
+
 TEST(PowerCut, AtAnyCallLeavesAWholeCheckpointNoOlderThanTheLastAcknowledged) {
   const fs::path root = NewFolder();
   const fs::path images = NewFolder();

@@ -51,6 +51,7 @@ cc_unit(
     srcs = [
         "checked_file.cc",
         "checkpoint_reader.cc",
+        "checkpoint_records.cc",
         "checkpoint_writer.cc",
         "json.h",
         "manifest.cc",
@@ -59,6 +60,7 @@ cc_unit(
     hdrs = [
         "checked_file.h",
         "checkpoint_reader.h",
+        "checkpoint_records.h",
         "checkpoint_writer.h",
         "manifest.h",
         "safetensors.h",

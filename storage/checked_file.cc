@@ -11,6 +11,17 @@ constexpr int64_t kSpan = FileDigest::kSpanBytes;
 
 }  // namespace
 
+StatusOr<FileDigest> DigestOf(const File& file) {
+  FileDigest digest = {file.size()};
+  std::string span;
+  for (int64_t at = 0; at < file.size(); at += kSpan) {
+    span.resize(std::min(kSpan, file.size() - at));
+    RETURN_IF_ERROR(file.Read(span.data(), std::ssize(span), at));
+    digest.checksums.push_back(Checksum(span));
+  }
+  return digest;
+}
+
 Status CacheLimiter::Wrote(const File& file, int64_t offset, int64_t bytes) {
   // A failure that is reported here would not be reported again by the final sync.
   const auto write_back = [&](int64_t from, int64_t size, bool wait) {

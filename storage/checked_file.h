@@ -14,6 +14,9 @@ struct FileDigest {
   std::vector<uint64_t> checksums;  // One for each span. The last span may be short.
 };
 
+// Reads a file that is already written.
+StatusOr<FileDigest> DigestOf(const File& file);
+
 // Keeps what a stream of writes leaves in the page cache within a bound, since a cgroup counts it.
 class CacheLimiter {
  public:

@@ -39,7 +39,8 @@ constexpr Form kForms[] = {
       --stage N           the slice's model-parallel rank
 )"},
     {"export", 2, 2,
-     R"(  export SOURCE TARGET    write the whole weights of a checkpoint's folder, or of a JOB, to
+     R"(  export SOURCE TARGET    write the whole weights of a JOB, or of the latest checkpoint in a folder
+                          that an optimizer, an engine or Trainer has saved to, to
                           TARGET/model.safetensors, or to TARGET if it ends in .safetensors
       --dtype DTYPE       float32, bfloat16 or float16 (default: the model's)
       --stage N           only those of one model-parallel rank

@@ -9,6 +9,7 @@
 #include "client/transport/shard_reader.h"
 #include "proto/limits.h"
 #include "storage/checkpoint_reader.h"
+#include "storage/checkpoint_records.h"
 
 namespace offloadd {
 namespace {
@@ -20,7 +21,9 @@ StatusOr<std::pair<int, int>> StagesOf(const ExportOptions& options, int count) 
 }
 
 StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file) {
-  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(options.source));
+  ASSIGN_OR_RETURN(const std::string folder, FindCheckpoint(options.source));
+  ASSIGN_OR_RETURN(CheckpointReader reader,
+                   CheckpointReader::Open(folder.empty() ? options.source : folder));
   const std::vector<Stage>& stages = reader.manifest().stages;
   ASSIGN_OR_RETURN(const auto chosen, StagesOf(options, static_cast<int>(stages.size())));
   std::vector<wire::Tensor> tensors;
@@ -163,7 +166,8 @@ StatusOr<Exported> Export(const ExportOptions& options) {
   std::error_code ignored;
   const std::filesystem::path source = options.source;
   StatusOr<LiveShards> shards = absl::NotFoundError("");
-  if (!std::filesystem::exists(source / kManifestName, ignored)) {
+  // A job may have the name of a folder that holds its older checkpoints, and is then meant.
+  if (!IsCheckpoint(options.source)) {
     shards = FindShards(options);
     const bool is_path = exists(source, ignored) || source.has_parent_path();
     if (!shards.ok() && !is_path) return shards.status();

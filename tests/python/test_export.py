@@ -110,4 +110,5 @@ def test_a_terminal_gets_a_progress_bar_and_a_failure_leaves_no_file(tmp_path):
     assert result.returncode == 1
     assert "master-0-0.safetensors' is damaged" in result.stderr
     assert list((tmp_path / "second").iterdir()) == []
-    assert "no checkpoint in" in run("offloadctl", "export", tmp_path, tmp_path / "x").stderr
+    (empty := tmp_path / "empty").mkdir()
+    assert "no checkpoint in" in run("offloadctl", "export", empty, tmp_path / "x").stderr

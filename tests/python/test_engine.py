@@ -257,20 +257,22 @@ def test_a_checkpoint_holds_all_and_a_failed_save_leaves_the_last(tmp_path, monk
         start(Gpt(width=8)).load_checkpoint(tmp_path)
 
 
-def test_an_engines_checkpoint_of_version_1_loads():
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_engines_checkpoint_of_each_version_loads(version):
     engine = start(line(2), scheduler=WARMUP, optimizer={"type": "SGD"})
-    _, client = engine.load_checkpoint(Path(__file__).parent / "data" / "engine_v1")
+    _, client = engine.load_checkpoint(Path(__file__).parent / "data" / f"engine_v{version}")
     # Three steps of SGD from ones, on gradients of 0.5, at rates of 0, 0 and a third.
     assert (client["note"], engine.global_steps, engine.global_samples) == ("kept", 3, 12)
     assert engine.lr_scheduler.last_batch_iteration == 2
     assert torch.allclose(engine.module.weight.cpu(), torch.tensor(1 - 0.5 / 3))
 
 
-def test_an_engine_resumes_a_live_step_of_version_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_engine_resumes_a_live_step_of_each_version(version):
     model = line(2).to(own_device())
     earlier = offloadd.SGD(model.named_parameters(), lr=1, job="step-v1")
     model.weight.sum().backward()
-    earlier.step(extra=(Path(__file__).parent / "data" / "engine_step_v1.pt").read_bytes())
+    earlier.step(extra=(Path(__file__).parent / "data" / f"engine_step_v{version}.pt").read_bytes())
     earlier.synchronize()
     del earlier, model
     gc.collect()

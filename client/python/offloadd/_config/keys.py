@@ -85,6 +85,7 @@ _HONOURED = {
     },
     "offloadd.job": Key(text),
     "offloadd.resume": Key(flag_or_text, False),
+    "offloadd.save_on_sigterm": Key(flag_or_text, False),
     "offloadd.address": Key(text),
     "offloadd.weights": Key(text),
 }

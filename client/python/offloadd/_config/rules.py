@@ -37,6 +37,15 @@ def bucket_size(config: "Config") -> int:
     return min(max(asked, keys.SMALLEST_BUCKET), keys.LARGEST_BUCKET)
 
 
+def sigterm_folder(config: "Config") -> str | None:
+    """Where an engine saves on SIGTERM. Trainer has a folder of its own."""
+    setting = config["offloadd.save_on_sigterm"]
+    folder = config["offloadd.resume"] if setting is True else setting
+    if setting and not isinstance(folder, str):
+        raise ConfigError("offloadd.save_on_sigterm needs a folder, there or in offloadd.resume")
+    return folder or None
+
+
 def names_device(path: str) -> bool:
     path = os.path.normpath(path)
     return path.startswith("/dev/") and not (path + "/").startswith("/dev/shm/")

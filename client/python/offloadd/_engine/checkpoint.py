@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
-import re
-import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._errors import ConfigError, StorageError
-from . import pickles, weights
+from .._errors import ConfigError
+from . import checked_files, checkpoint_folder, pickles, weights
+from .checked_files import Digest
+from .checkpoint_folder import Data
 from .collectives import gather, together
 from .deepspeed_files import DeepSpeedCheckpoint
 from .progress import Progress
@@ -23,44 +22,7 @@ from .progress import Progress
 if TYPE_CHECKING:
     from .engine import Engine
 
-FORMAT_VERSION = 1
-POINTER = "offloadd-engine.json"
-_DATA = re.compile(r"engine-[0-9a-f]{16}")
 _log = logging.getLogger("offloadd")
-
-
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        write(partial)
-        weights.sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    weights.sync(path.parent)
-
-
-def find(folder: Any, tag: object) -> Path | None:
-    """The tag's folder, or with no tag the latest one's, if there is any."""
-    if tag is not None:
-        return Path(folder, str(tag))
-    latest = Path(folder, "latest")
-    return Path(folder, latest.read_text("utf-8-sig").strip()) if latest.exists() else None
-
-
-def data_folder(tagged: Path) -> Path | None:
-    """None if offloadd has not written this checkpoint."""
-    if not (path := tagged / POINTER).exists():
-        return None
-    try:
-        pointer = json.loads(path.read_bytes())
-        if pointer["version"] > FORMAT_VERSION:
-            raise StorageError(f"{str(path)!r} has format {pointer['version']}: upgrade offloadd")
-        if not _DATA.fullmatch(pointer["folder"]):
-            raise ValueError("it names a folder that no save makes")
-    except (ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{str(path)!r} is damaged: {error!r}") from error
-    return tagged / str(pointer["folder"])
 
 
 def _names(engine: "Engine", exclude_frozen: bool) -> list[str]:
@@ -71,35 +33,50 @@ def _names(engine: "Engine", exclude_frozen: bool) -> list[str]:
     ]
 
 
-def _write_own_part(engine: "Engine", data: Path, state: dict[str, Any], names: list[str]) -> None:
+def _write_own_part(
+    engine: "Engine", data: Path, state: bytes, names: list[str]
+) -> dict[str, Digest]:
     seat = engine._placement.seat
     tensors = engine._placement.whole(names)
     try:
-        path = data / f"state-{seat.stage}-{seat.data.rank()}.pt"
-        _replace(path, lambda partial: partial.write_bytes(pickles.dumps(state)))
-        if unknown := pickles.load(path)[1]:
+        name = f"state-{seat.stage}-{seat.data.rank()}.pt"
+        files = {name: checked_files.write(data / name, [state])}
+        if unknown := pickles.load(data / name)[1]:
             _log.warning(
                 "offloadd: the checkpoint has objects of %s. Loading gives only their data, unless "
                 "torch.serialization.add_safe_globals allows them",
                 ", ".join(unknown),
             )
         if seat.data.rank() == 0:
-            weights.write(data / f"model-{seat.stage}", tensors)
+            model = f"model-{seat.stage}"
+            files |= {f"{model}/{n}": d for n, d in weights.write(data / model, tensors).items()}
+        return files
     finally:
         for _ in tensors:  # The other ranks wait in these gathers.
             pass
 
 
-def _commit(root: Path, tag: str, data: Path, latest: bool) -> None:
-    for folder in (data, data.parent, root, root.parent):
-        weights.sync(folder)
-    pointer = json.dumps({"version": FORMAT_VERSION, "folder": data.name})
-    _replace(data.parent / POINTER, lambda partial: partial.write_text(pointer))
-    if latest:
-        _replace(root / "latest", lambda partial: partial.write_text(tag))
-    for other in data.parent.iterdir():
-        if other != data and _DATA.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
+def _state_of(engine: "Engine", client_state: Mapping[str, Any] | None, has_frozen: bool) -> bytes:
+    return pickles.dumps(
+        {
+            "progress": dataclasses.asdict(engine._progress),
+            "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
+            "client_state": dict(client_state or {}),
+            "ranks": engine._placement.seat.data.size(),
+            "extra_state": engine._placement.extra_state(),
+            "has_frozen": has_frozen,
+        }
+    )
+
+
+def _agree_on_folder(engine: "Engine", save_dir: Any, tag: object) -> tuple[Path, str, Path]:
+    """The root, the tag and the new data folder."""
+    tag = f"global_step{engine.global_steps}" if tag is None else tag
+    everyone = gather(lambda: (str(tag), checkpoint_folder.new_name()))
+    if other := next((theirs for theirs, _ in everyone if theirs != everyone[0][0]), None):
+        raise ConfigError(f"the ranks' tags differ: {everyone[0][0]!r} and {other!r}")
+    root = together(lambda: Path(save_dir))
+    return root, everyone[0][0], root.joinpath(*everyone[0])
 
 
 def save(
@@ -111,32 +88,36 @@ def save(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Replaces a checkpoint of the same tag only once the new one is whole. Collective."""
-    tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    everyone = gather((tag, f"engine-{secrets.token_hex(8)}"))
-    if other := next((theirs for theirs, _ in everyone if theirs != everyone[0][0]), None):
-        raise ConfigError(f"the ranks' tags differ: {everyone[0][0]!r} and {other!r}")
-    data, leads = Path(save_dir, *everyone[0]), engine.global_rank == 0
-    state = {
-        "progress": dataclasses.asdict(engine._progress),
-        "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
-        "client_state": dict(client_state or {}),
-        "ranks": engine._placement.seat.data.size(),
-        "extra_state": engine._placement.extra_state(),
-        "has_frozen": not exclude_frozen_parameters,
-    }
+    root, name, data = _agree_on_folder(engine, save_dir, tag)
+    leads = engine.global_rank == 0
+    state = together(lambda: _state_of(engine, client_state, not exclude_frozen_parameters))
     names = _names(engine, exclude_frozen_parameters)
-    together(lambda: data.mkdir(parents=True) if leads else None)
+    earlier = together(lambda: checkpoint_folder.begin(data) if leads else [])
     try:
         if engine.optimizer:
             # A step's extra is of the moment before it, and this checkpoint says more.
             engine.optimizer._last = dataclasses.replace(engine.optimizer._last, extra=None)
             engine.optimizer.save(data)
-        together(lambda: _write_own_part(engine, data, state, names))
+        parts = gather(lambda: _write_own_part(engine, data, state, names))
     except Exception:
         shutil.rmtree(data, ignore_errors=True)
         raise
-    together(lambda: _commit(Path(save_dir), tag, data, save_latest) if leads else None)
+
+    def commit() -> None:
+        files = {file: digest for part in parts for file, digest in part.items()}
+        checkpoint_folder.commit(root, Data(data, files), earlier)
+        if save_latest:
+            checkpoint_folder.set_latest(root, name)
+
+    together(lambda: commit() if leads else None)
     return True
+
+
+def open_own(tagged: Path, engine: "Engine") -> "OwnCheckpoint | None":
+    """Checks all its files but the optimizer's. For use inside `together`."""
+    data = together(lambda: Data.of(tagged))
+    together(lambda: data.check_own_share() if data else None)
+    return OwnCheckpoint(data.path, engine) if data else None
 
 
 class OwnCheckpoint:
@@ -169,9 +150,13 @@ def load(
     _has_optimizer: bool = False,
 ) -> tuple[str | None, dict[str, Any] | None]:
     """Takes offloadd's checkpoints and DeepSpeed's, at any number of ranks. Collective."""
-    if custom_load_fn is not None:
-        raise ConfigError("custom_load_fn is not supported")
-    tagged = gather(together(lambda: find(load_dir, tag)))[0]
+
+    def find() -> Path | None:
+        if custom_load_fn is not None:
+            raise ConfigError("custom_load_fn is not supported")
+        return checkpoint_folder.find(load_dir, tag)
+
+    tagged = gather(find)[0]
     if tagged is None:
         _log.warning("offloadd: nothing was loaded, as %r has no file 'latest'", str(load_dir))
         return None, None
@@ -179,8 +164,7 @@ def load(
     whole = engine.optimizer is not None and load_optimizer_states and not load_module_only
 
     def open_and_check() -> tuple[Any, dict[str, str]]:
-        data = data_folder(tagged)
-        saved = OwnCheckpoint(data, engine) if data else DeepSpeedCheckpoint(tagged, placement.seat)
+        saved = open_own(tagged, engine) or DeepSpeedCheckpoint(tagged, placement.seat)
         needed = _names(engine, not saved.has_frozen) if load_module_strict else []
         return saved, placement.match(saved.weights, repr(str(tagged)), needed)
 
@@ -195,7 +179,7 @@ def load(
         tensors = placement.tensors()
         keys = {n: key for n, key in keys.items() if not job or id(tensors[n]) not in job.bindings}
     placement.fill(saved.weights, keys)
-    placement.set_extra_state(saved.extra_state)
+    together(lambda: placement.set_extra_state(saved.extra_state))
     if not load_module_only:
         engine._progress = saved.progress
     if whole:
@@ -220,20 +204,26 @@ def with_empty_groups(state: Any, scheduler: Any) -> Any:
 @contextlib.contextmanager
 def _scheduled(scheduler: Any, state: Any) -> Iterator[None]:
     """Loads the scheduler first, since it may refuse, and puts it back if the rest fails."""
-    if scheduler is None or state is None:
-        yield
-        return
-    before = scheduler.state_dict()
-    if ("last_batch_iteration" in before) != ("last_batch_iteration" in state):
-        raise ConfigError(
-            f"the saved scheduler is not a {type(scheduler).__name__}: load with "
-            "load_lr_scheduler_states=False"
-        )
-    scheduler.load_state_dict(with_empty_groups(state, scheduler))
+    before = None
+
+    def load() -> None:
+        nonlocal before
+        if scheduler is None or state is None:
+            return
+        before = scheduler.state_dict()
+        if ("last_batch_iteration" in before) != ("last_batch_iteration" in state):
+            raise ConfigError(
+                f"the saved scheduler is not a {type(scheduler).__name__}: load with "
+                "load_lr_scheduler_states=False"
+            )
+        scheduler.load_state_dict(with_empty_groups(state, scheduler))
+
     try:
+        together(load)
         yield
     except Exception:
-        scheduler.load_state_dict(before)
+        if before is not None:
+            scheduler.load_state_dict(before)
         raise
 
 
@@ -251,7 +241,9 @@ def save_weights(
     def write() -> None:
         if engine.global_rank == 0:
             os.makedirs(save_dir, exist_ok=True)
-            _replace(Path(save_dir, save_filename), lambda partial: torch.save(state, partial))
+            checked_files.replace(
+                Path(save_dir, save_filename), lambda partial: torch.save(state, partial)
+            )
 
     together(write)
     return True

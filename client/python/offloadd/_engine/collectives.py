@@ -7,8 +7,8 @@ everything here first takes the weights in.
 
 import itertools
 import weakref
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 # In the order in which they were made, which all ranks share.
 _optimizers: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_ALL_KNOW = "_offloadd_all_ranks_know"
 
 
 def enrol(optimizer: Optimizer) -> None:
@@ -33,33 +34,65 @@ def settle() -> None:
             optimizer.synchronize()
 
 
-def _exchange(mine: T) -> list[T]:
-    everyone = [mine] * dist.get_world_size()
+def own_share(items: Iterable[T]) -> list[T]:
+    """Deals work out, so that the ranks do all of it once between them."""
+    return list(items)[dist.get_rank() :: dist.get_world_size()]
+
+
+def _exchange(value: Any, failure: Exception | None) -> list[Any]:
+    """A rank that has failed can answer any exchange with that, and then all raise."""
+    report = None
+    if isinstance(failure, Error):
+        report = type(failure), str(failure)
+    elif failure is not None:
+        report = Error, f"{type(failure).__name__}: {failure}"
+    everyone = [(value, report)] * dist.get_world_size()
     if len(everyone) > 1:
-        dist.all_gather_object(everyone, mine)
-    return everyone
+        try:
+            dist.all_gather_object(everyone, (value, report))
+        except Exception as error:  # A rank has gone, which this one's own failure may explain.
+            failure = failure or error
+    for rank, (_, report) in enumerate(everyone):
+        if report and failure is None:
+            failure = report[0](f"rank {rank}: {report[1]}")
+    if failure is not None:
+        vars(failure)[_ALL_KNOW] = True
+        try:
+            raise failure
+        finally:
+            del failure  # Its traceback leads here, and that cycle would keep a job open.
+    return [value for value, _ in everyone]
 
 
-def gather(mine: T) -> list[T]:
-    settle()
-    return _exchange(mine)
+def _attempt(action: Callable[[], T]) -> tuple[Any, Exception | None]:
+    try:
+        settle()
+        return action(), None
+    except Exception as error:
+        if _ALL_KNOW in vars(error):
+            raise
+        if not isinstance(error, OSError):
+            return None, error
+        failure = StorageError(str(error))
+        failure.__cause__ = error
+        return None, failure
+
+
+def gather(action: Callable[[], T]) -> list[T]:
+    """Runs `action` on each rank, and returns all their results. Fails as `together` does."""
+    return _exchange(*_attempt(action))
 
 
 def together(action: Callable[[], T]) -> T:
-    """Runs `action` on each rank. If one fails, all raise, so that none is left waiting."""
-    failure: Exception | None = None
-    try:
-        settle()
-        result = action()
-    except OSError as error:
-        failure = StorageError(str(error))
-    except Exception as error:
-        failure = error
-    kind = type(failure) if isinstance(failure, Error) else Error
-    reports = _exchange(None if failure is None else (kind, str(failure)))
-    if failure is not None:
-        raise failure
-    for rank, report in enumerate(reports):
-        if report:
-            raise report[0](f"rank {rank}: {report[1]}")
-    return result
+    """Runs `action` on each rank. If one fails, all raise, so that none is left waiting.
+
+    `action` may call the functions here. Before any other collective it must call meet().
+    """
+    results: list[T] = []
+    gather(lambda: results.append(action()))
+    return results[0]
+
+
+def meet() -> None:
+    """Raises if another rank has failed inside the `together` that this one is in."""
+    together(lambda: None)

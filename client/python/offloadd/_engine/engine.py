@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +17,10 @@ from .._config.config import Config
 from .._config.keys import ZERO
 from .._data_parallel import DataParallel
 from .._errors import ConfigError
+from .._sigterm import EXIT_STATUS, SigtermWatch
 from .._streaming import Streamer
 from . import checkpoint, resume
-from .collectives import together
+from .collectives import meet, together
 from .launch import local_rank
 from .monitor import Monitor
 from .optimizers import Managed
@@ -50,15 +53,19 @@ class Engine(torch.nn.Module):
         self._norm: float | None = None
         self._loss: torch.Tensor | float = 0.0  # Of this step, for the monitors.
         self._host_state: Callable[[], object] = lambda: None  # Kept with a named job's steps.
+        self._told_of_buffers = False
+        self._sigterm: SigtermWatch | None = None
         self._run: Callable[..., Any] = placement.model.__call__
 
     def _start(self, folder: Any = None) -> object:
         """Opens the job. If that resumes live state, returns what `_host_state` gave with it."""
         optimizer = self.optimizer
         if optimizer is None:
+            self._placement.broadcast()
             return None
         found = resume.arrange(self, folder)
         bucket = rules.bucket_size(self._config)
+        meet()
         self._run = DataParallel(self.module, optimizer, bucket, broadcast_buffers=False).__call__
         optimizer.register_step_pre_hook(self._before_update)
         optimizer.register_step_post_hook(self._after_update)
@@ -130,6 +137,25 @@ class Engine(torch.nn.Module):
         if self._applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**(lr_kwargs or {}))
         self._report()
+        if self._sigterm and self._sigterm.arrived():
+            self._save_and_exit(self._sigterm)
+
+    def _watch_for_sigterm(self) -> None:
+        if self.optimizer and rules.sigterm_folder(self._config):
+            self._sigterm = SigtermWatch()
+            weakref.finalize(self, self._sigterm.close).atexit = False  # type: ignore[misc]
+
+    def _save_and_exit(self, watch: SigtermWatch) -> None:
+        folder = rules.sigterm_folder(self._config)
+        self.save_checkpoint(folder)
+        watch.close()
+        self._exit_after_saving(folder)
+
+    def _exit_after_saving(self, folder: object) -> None:
+        if self.global_rank == 0:
+            told = "offloadd: stopping on SIGTERM, with step %d saved in %r"
+            logging.getLogger("offloadd").warning(told, self.global_steps, folder)
+        raise SystemExit(EXIT_STATUS)
 
     def _divisor(self, optimizer: Managed) -> float:
         """For what scale() has not divided by."""
@@ -267,3 +293,5 @@ class Engine(torch.nn.Module):
         self.monitor.close()
         if self.optimizer:
             self.optimizer.close()
+        if self._sigterm:
+            self._sigterm.close()

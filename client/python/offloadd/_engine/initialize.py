@@ -13,6 +13,7 @@ from .._config import rules
 from .._config.config import Config
 from .._errors import ConfigError
 from . import launch, optimizers
+from .collectives import together
 from .engine import Engine
 from .placement import Placement
 
@@ -78,6 +79,44 @@ def _scheduler(given: Any, config: Config, optimizer: torch.optim.Optimizer | No
     return given
 
 
+def _engine(
+    model: torch.nn.Module,
+    settings: Config,
+    optimizer: Any,
+    model_parameters: Iterable[Any] | None,
+    lr_scheduler: Any,
+    mpu: Any,
+    weights: str | os.PathLike[str] | None,
+) -> Engine:
+    seat = launch.Seat.of(mpu)
+    passes = rules.batch_sizes(settings, seat.data.size())[1]
+
+    # Whatever can be refused is, before the model is changed.
+    _shards.reshard(model)
+    params = list(model.parameters() if model_parameters is None else model_parameters)
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        optimizer = optimizer(params) if callable(optimizer) else optimizer
+    recipe = None if optimizer is None else optimizers.from_caller(optimizer)
+    if recipe is None and settings.optimizer:
+        recipe = optimizers.from_config(settings, optimizers.groups_of(params))
+    if recipe:
+        rules.sigterm_folder(settings)
+        settings.need_filled("gradient_clipping")
+        if lr_scheduler is None:
+            settings.section("scheduler.params.")
+        if not any(p.requires_grad for group in recipe.groups for p in group["params"]) and not mpu:
+            raise ConfigError("the optimizer has no trainable parameter")
+
+    device = launch.own_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    placement = Placement(model, settings, seat, device, weights)
+    ours = optimizers.build(recipe, settings, placement, passes > 1) if recipe else None
+    engine = Engine(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
+    engine._start()
+    return engine
+
+
 def initialize(
     args: Any = None,
     model: torch.nn.Module | None = None,
@@ -102,37 +141,18 @@ def initialize(
             meta device. At stage 3 each rank reads only its own rows.
     """
     del dist_init_required
-    if not isinstance(model, torch.nn.Module):
-        raise ConfigError("initialize() needs model=, a torch.nn.Module")
-    if mesh_param is not None or type(model).__name__ == "PipelineModule":
-        raise ConfigError("DeepSpeed's sequence and pipeline parallelism are not supported")
-    settings = Config(_config_of(args, config, config_params))
+    # The ranks join first, so that all hear of whatever one of them refuses.
     launch.init_distributed(distributed_port=distributed_port)
-    settings.check(quiet=dist.get_rank() > 0)
-    seat = launch.Seat.of(mpu)
-    passes = rules.batch_sizes(settings, seat.data.size())[1]
 
-    # Whatever can be refused is, before the model is changed.
-    _shards.reshard(model)
-    params = list(model.parameters() if model_parameters is None else model_parameters)
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        optimizer = optimizer(params) if callable(optimizer) else optimizer
-    recipe = None if optimizer is None else optimizers.from_caller(optimizer)
-    if recipe is None and settings.optimizer:
-        recipe = optimizers.from_config(settings, optimizers.groups_of(params))
-    if recipe:
-        settings.need_filled("gradient_clipping")
-        if lr_scheduler is None:
-            settings.section("scheduler.params.")
-        if not any(p.requires_grad for group in recipe.groups for p in group["params"]) and not mpu:
-            raise ConfigError("the optimizer has no trainable parameter")
+    def make() -> tuple[Engine, Any, Any, Any]:
+        if not isinstance(model, torch.nn.Module):
+            raise ConfigError("initialize() needs model=, a torch.nn.Module")
+        if mesh_param is not None or type(model).__name__ == "PipelineModule":
+            raise ConfigError("DeepSpeed's sequence and pipeline parallelism are not supported")
+        settings = Config(_config_of(args, config, config_params)).check(quiet=dist.get_rank() > 0)
+        engine = _engine(model, settings, optimizer, model_parameters, lr_scheduler, mpu, weights)
+        loader = None if training_data is None else _loader(training_data, collate_fn, engine)
+        engine._watch_for_sigterm()
+        return engine, engine.optimizer, loader, engine.lr_scheduler
 
-    device = launch.own_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    placement = Placement(model, settings, seat, device, weights)
-    ours = optimizers.build(recipe, settings, placement, passes > 1) if recipe else None
-    engine = Engine(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
-    engine._start()
-    loader = None if training_data is None else _loader(training_data, collate_fn, engine)
-    return engine, ours, loader, engine.lr_scheduler
+    return together(make)

@@ -16,7 +16,7 @@ from .._errors import ConfigError
 from .._loss_scale import LossScale
 from .._optimizer import Optimizer
 from .._optimizers import SGD, Adagrad, Adam, AdamW, Lion
-from .collectives import enrol, together
+from .collectives import enrol, meet, together
 from .placement import Placement, nvme_folder
 
 _BY_TYPE = {"adam": Adam, "adamw": AdamW, "sgd": SGD, "adagrad": Adagrad, "lion": Lion}
@@ -183,6 +183,7 @@ def _take_state(theirs: Any) -> dict[str, Any] | None:
 
 def build(recipe: Recipe, config: Config, placement: Placement, accumulates: bool) -> Managed:
     """The caller's groups become the new optimizer's, so a scheduler of theirs drives both."""
+    meet()
     state = _take_state(recipe.theirs)
     names = {id(param): name for name, param in placement.model.named_parameters()}
     for number, group in enumerate(recipe.groups):

@@ -41,7 +41,7 @@ def move(params: list[Any]) -> None:
             f"cannot pin {len(memory)} bytes for the weights (CUDA error {status}): set "
             "zero_optimization.offload_param.pin_memory to false"
         )
-    weakref.finalize(memory, _unpin, runtime, address, os.getpid()).atexit = False
+    weakref.finalize(memory, _unpin, runtime, address, os.getpid()).atexit = False  # type: ignore[misc]
     for param, offset in zip(params, itertools.accumulate(sizes, initial=0), strict=False):
         old = _shards.local(param)
         flat = torch.frombuffer(memory, dtype=old.dtype, count=old.numel(), offset=offset)

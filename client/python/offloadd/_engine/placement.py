@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .. import _ranks, _shards
@@ -15,7 +16,7 @@ from .._config.config import Config
 from .._config.keys import WEIGHTS, ZERO
 from .._errors import ConfigError
 from . import pinned_shards, pretrained, weights
-from .collectives import settle, together
+from .collectives import gather, meet, settle, together
 from .launch import Seat
 from .weight_file import WeightFile
 
@@ -40,13 +41,13 @@ def _dtype_of(config: Config) -> torch.dtype | None:
     return getattr(torch, config["data_types.param_dtype"] or chosen, None)
 
 
-def _mention(names: list[str]) -> str:
+def mention(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(map(repr, names[:5])) + more
 
 
 class Placement:
-    """Making one is collective. Data-parallel ranks then have the first rank's weights."""
+    """Making one is collective, and is done inside `together`."""
 
     def __init__(
         self, model: nn.Module, config: Config, seat: Seat, device: torch.device, folder: Any = None
@@ -61,15 +62,52 @@ class Placement:
         shards = config[ZERO + "stage"] == 3 and not any(map(_shards.is_sharded, params.values()))
         nvme = together(lambda: nvme_folder(config, WEIGHTS))
         source, keys = together(lambda: self._find_source(folder or config["offloadd.weights"]))
+        self._check_alike(shards)
         self.sharded = shards or any(map(_shards.is_sharded, params.values()))
         self._place_buffers(getattr(torch, config["data_types.buffer_dtype"] or "", None), keys)
         if shards:
             self._shard(config, nvme)
+        meet()
         for name, old in params.items():
             self._place(name, old, shards)
         if source:
             together(lambda: self._copy(source, keys))
         self.rest()
+
+    def _check_alike(self, shards: bool) -> None:
+        """A broadcast between tensors that differ would hang, or mix up their bytes."""
+
+        def outline() -> dict[str, str]:
+            tensors = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+            shapes = {
+                f"the shape of {name!r}": str(list(tensor.shape))
+                for name, tensor in tensors.items()
+                if not nn.parameter.is_lazy(tensor)
+            }
+            return {"stage 3": "on" if shards else "off", "the dtype": str(self.dtype), **shapes}
+
+        mine, ranks = together(outline), dist.get_process_group_ranks(self.seat.data)
+        # Only the first rank's is sent, since all ranks' together would grow with their square.
+        first = gather(lambda: mine if dist.get_rank() == ranks[0] else None)[ranks[0]] or {}
+
+        def compare() -> None:
+            for what in first | mine:
+                if first.get(what) != mine.get(what):
+                    raise ConfigError(
+                        f"the ranks' models or configs differ: {what} is "
+                        f"{first.get(what, 'missing')} on rank {ranks[0]}, and "
+                        f"{mine.get(what, 'missing')} on rank {dist.get_rank()}"
+                    )
+
+        together(compare)
+
+    def broadcast(self) -> None:
+        """For a model without an optimizer, which would otherwise do this."""
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        # Megatron marks each rank's own experts with allreduce = False.
+        shared = [t for t in tensors if not _shards.is_sharded(t) and getattr(t, "allreduce", True)]
+        meet()
+        _ranks.broadcast(self.seat.data, shared)
 
     def _cast_of(self, tensor: torch.Tensor) -> torch.dtype:
         castable = tensor.is_floating_point() and tensor.element_size() > 1
@@ -92,6 +130,7 @@ class Placement:
 
         from . import sharding
 
+        sharding.check_device(self.device)
         olds = dict(self.model.named_parameters())
         self._scalars = {name for name, old in olds.items() if old.dim() == 0}
         for old in olds.values():
@@ -185,7 +224,7 @@ class Placement:
         if folder is None:
             if empty:
                 raise ConfigError(
-                    f"{_mention(empty)} are on the meta device: name a folder of safetensors files "
+                    f"{mention(empty)} are on the meta device: name a folder of safetensors files "
                     "with weights=, or with offloadd.weights in the config"
                 )
             return None, {}
@@ -230,7 +269,7 @@ class Placement:
         if missing := [name for name in needed if name not in keys]:
             tied = getattr(self.model, "_tied_weights_keys", None) or ()
             hint = ". If it is tied, call model.tie_weights()" if missing[0] in tied else ""
-            raise ConfigError(f"{where} lacks {_mention(missing)}{hint}")
+            raise ConfigError(f"{where} lacks {mention(missing)}{hint}")
         return keys
 
     def _copy(self, source: weights.Source, keys: dict[str, str]) -> None:

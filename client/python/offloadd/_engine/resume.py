@@ -1,38 +1,108 @@
 """The config's `offloadd.resume`: going on from the daemon's live state, or from a checkpoint."""
 
+import contextlib
 import dataclasses
+import logging
 import os
+import pickle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from .. import _capi
 from .._errors import ConfigError
-from . import checkpoint, pickles, weights
+from . import checkpoint, checkpoint_folder, pickles, weights
 from .collectives import gather, together
+from .placement import mention
 from .progress import Progress
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-FORMAT_VERSION = 1
-_MOST_BUFFER_BYTES = 8 << 20
+FORMAT_VERSION = 2
+_MOST_BYTES = 8 << 20  # Of buffers and extra state, which are copied at every step.
+_EXTRA_STATE = "the modules' extra state"
+_log = logging.getLogger("offloadd")
+
+
+def _model_state(engine: "Engine") -> tuple[dict[str, torch.Tensor], bytes | None, list[str]]:
+    """The smallest buffers and the extra state, as far as they fit, and the names of the rest."""
+    kept, lost, room = {}, [], _MOST_BYTES
+    buffers = engine._placement.saved_buffers()
+    for name in sorted(buffers, key=lambda name: buffers[name].nbytes):
+        buffer = buffers[name]
+        if buffer.nbytes > room:
+            lost.append(name)
+            continue
+        room -= buffer.nbytes
+        # Pickling a view would take all that it is a view of.
+        kept[name] = buffer.clone() if buffer.untyped_storage().nbytes() > buffer.nbytes else buffer
+    extra_state = None
+    if state := engine._placement.extra_state():
+        with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+            extra_state = pickles.dumps(state)
+        if extra_state is None or len(extra_state) > room:
+            extra_state = None
+            lost.append(_EXTRA_STATE)
+    return kept, extra_state, lost
 
 
 def extra_of(engine: "Engine") -> bytes:
     """What is kept with a step, from before it is counted and the schedule advances."""
     scheduler = engine.lr_scheduler
-    buffers = engine._placement.saved_buffers()
+    buffers, extra_state, lost = _model_state(engine)
+    if lost and not engine._told_of_buffers and engine.global_rank == 0:
+        engine._told_of_buffers = True
+        _log.warning(
+            "offloadd: a live job keeps only %d MiB of buffers, so resuming it would not bring "
+            "back %s. A checkpoint does. Register a constant buffer with persistent=False",
+            _MOST_BYTES >> 20,
+            mention(lost),
+        )
     return pickles.dumps(
         {
             "engine": FORMAT_VERSION,
             "progress": dataclasses.asdict(engine._progress),
             "scheduler": None if scheduler is None else scheduler.state_dict(),
-            "buffers": buffers
-            if sum(b.nbytes for b in buffers.values()) < _MOST_BUFFER_BYTES
-            else {},
+            "buffers": buffers,
+            "extra_state": extra_state,
             "host": engine._host_state(),
         }
     )
+
+
+def _restore_model(engine: "Engine", kept: dict[str, Any], found: Path | None) -> None:
+    """What was not kept with the step comes from the latest checkpoint, if there is one."""
+    placement = engine._placement
+    buffers = weights.InMemory(kept["buffers"])
+    placement.fill(buffers, placement.match(buffers, "the live job", ()))
+    lost = [name for name in placement.saved_buffers() if name not in kept["buffers"]]
+    extra_state, unknown = (
+        pickles.load(kept["extra_state"]) if kept.get("extra_state") else ({}, [])
+    )
+    if extra_state and not unknown:
+        placement.set_extra_state(extra_state)
+    elif placement.extra_state():
+        lost.append(_EXTRA_STATE)
+    if not any(gather(lambda: lost)):
+        return
+    origin = "as the script has made them"
+    if saved := checkpoint.open_own(found, engine) if found else None:
+        keys = placement.match(saved.weights, repr(str(found)), ())
+        placement.fill(saved.weights, {name: keys[name] for name in lost if name in keys})
+        placement.set_extra_state(saved.extra_state if _EXTRA_STATE in lost else {})
+        if saved.progress.global_steps == engine.global_steps:
+            return
+        origin = f"as they were at step {saved.progress.global_steps}, in {str(found)!r}"
+    if lost and placement.seat.data.rank() == 0:
+        _log.warning(
+            "offloadd: the job resumes at step %d, but these buffers were not kept with it, and "
+            "are %s: %s",
+            engine.global_steps,
+            origin,
+            mention(lost),
+        )
 
 
 def arrange(engine: "Engine", folder: Any) -> Path | None:
@@ -41,10 +111,10 @@ def arrange(engine: "Engine", folder: Any) -> Path | None:
     if not setting:
         return None
     folder = folder or (None if setting is True else setting)
-    found = gather(together(lambda: checkpoint.find(folder, None) if folder else None))[0]
-    data = together(lambda: checkpoint.data_folder(found) if found else None)
+    found = gather(lambda: checkpoint_folder.find(folder) if folder else None)[0]
+    data = together(lambda: checkpoint_folder.Data.of(found) if found else None)
     optimizer = engine._trainer()
-    resume = os.fsencode(data.absolute()) if data else bool(engine._config["offloadd.job"])
+    resume = os.fsencode(data.path.absolute()) if data else bool(engine._config["offloadd.job"])
     optimizer._link.settings = dataclasses.replace(optimizer._link.settings, resume=resume)
     optimizer._resume_due = optimizer._link.means_to_resume = bool(resume)
     return found
@@ -64,12 +134,11 @@ def finish(engine: "Engine", found: Path | None) -> object:
                 "folder of its checkpoint"
             )
         return None
-    if kept.get("engine") != FORMAT_VERSION:
+    if kept.get("engine") not in range(1, FORMAT_VERSION + 1):
         raise ConfigError("the live job is not an engine's, or is of a later release")
-    buffers = weights.InMemory(kept["buffers"])
-    engine._placement.fill(buffers, engine._placement.match(buffers, "the live job", ()))
     engine._progress = Progress.of(kept["progress"])
     engine._progress.count_step(engine.train_batch_size(), optimizer.overflow)
+    _restore_model(engine, kept, found)
     if engine.lr_scheduler is not None and kept["scheduler"] is not None:
         engine.lr_scheduler.load_state_dict(kept["scheduler"])
         optimizer._opt_called = True  # type: ignore[attr-defined]

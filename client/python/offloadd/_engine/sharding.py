@@ -162,6 +162,13 @@ def _call(_model: nn.Module, function: Callable[..., Any], /, *args: Any, **kwar
     return output
 
 
+def check_device(device: torch.device) -> None:
+    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise ConfigError(
+            f"in torch {torch.__version__}, FSDP2 runs only on GPUs: use stage 2, or a later torch"
+        )
+
+
 def shard(
     model: nn.Module,
     group: dist.ProcessGroup,

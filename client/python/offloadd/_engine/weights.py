@@ -1,5 +1,6 @@
 """Weights in safetensors files, read and written a tensor at a time."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 from .._errors import StorageError
+from . import checked_files
 
 _FILE_BYTES = 256 << 20
 
@@ -76,32 +78,56 @@ class Folder:
         return values  # type: ignore[no-any-return]
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _batches(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
     batch, held = {}, 0
     for name, tensor in tensors:
         batch[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        if not batch[name].data_ptr() and tensor.numel():  # A wrapper, as quantized weights are.
+            raise StorageError(f"{name!r} is a {type(tensor).__name__}, which a file cannot hold")
         if (held := held + tensor.nbytes) >= _FILE_BYTES:
             yield batch
             batch, held = {}, 0
     yield batch
 
 
-def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    """What safetensors calls it."""
+    try:
+        sample = safetensors.torch.save({"": torch.empty(0, dtype=dtype, device="cpu")})
+    except (KeyError, safetensors.SafetensorError) as error:
+        raise StorageError(f"safetensors cannot hold a tensor of {dtype}") from error
+    return str(json.loads(sample[8:])[""]["dtype"])
+
+
+def _write_file(path: Path, tensors: dict[str, torch.Tensor]) -> checked_files.Digest:
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # So each is aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {
+            "dtype": _name_of(tensor.dtype),
+            "shape": tensor.shape,
+            "data_offsets": span,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return checked_files.write(
+        path, [len(text).to_bytes(8, "little"), text, *map(tensors.__getitem__, names)]
+    )
+
+
+def write(
+    folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]
+) -> dict[str, checked_files.Digest]:
     """Makes the folder, durably. It holds one file's tensors in memory at a time."""
     folder.mkdir()
+    digests = {}
     for number, batch in enumerate(_batches(tensors)):
-        path = folder / f"{number:05}.safetensors"
-        try:
-            safetensors.torch.save_file(batch, path, {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise StorageError(f"cannot write {str(path)!r}: {error}") from error
-        sync(path)
-    sync(folder)
+        name = f"{number:05}.safetensors"
+        digests[name] = _write_file(folder / name, batch)
+        batch.clear()
+    checked_files.sync(folder)
+    return digests

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import logging
+import math
 import os
 import tempfile
 import weakref
@@ -13,17 +14,19 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import rotate_checkpoints
 
 from .. import _shards
-from .._engine import checkpoint, launch, optimizers, pickles, pretrained
-from .._engine.collectives import settle, together
+from .._engine import checkpoint, checkpoint_folder, launch, optimizers, pickles, pretrained
+from .._engine.collectives import gather, settle, together
 from .._engine.engine import Engine
 from .._engine.initialize import scheduler_of
 from .._engine.placement import Placement
 from .._errors import ConfigError
-from . import _arguments, _generators, _settings
+from .._sigterm import SigtermWatch
+from . import _arguments, _checkpoints, _generators, _settings
 from ._accelerator import Accelerator
+from ._clipping import Clipping
 
 # These only save the GPU's memory or time, which the daemon's AdamW does too.
 _ADAMW = [
@@ -37,6 +40,19 @@ _ADAMW = [
     "paged_adamw_32bit",
 ]
 _log = logging.getLogger("offloadd")
+
+
+@contextlib.contextmanager
+def _replacing(owner: object, **attributes: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -55,12 +71,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._owns_scheduler = False
         self._first_rates: list[float] = []
         self._resumed = False  # By the config's `offloadd.resume`.
-        super().__init__(model, args, *others, **named)
+        self._saved_step: int | None = None  # In this run.
+        self._sigterm: SigtermWatch | None = None
+        # Its own handler would save on each rank at another moment, even inside a step.
+        self._saves_on_sigterm = bool(getattr(args, "enable_jit_checkpoint", False))
+        with _replacing(args, enable_jit_checkpoint=False):
+            super().__init__(model, args, *others, **named)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator.trainer = weakref.proxy(self)
+        self.accelerator.clipping = Clipping()
 
     def _move_model_to_device(self, model: object, device: object) -> None:
         """The Trainer's own is cast and sharded first, when training or evaluation starts."""
@@ -69,14 +91,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
         settle()
-        self._place()
+        if self._placement is None or self._placement.model is not self.model:
+            self._join_ranks()
+            together(lambda: self._place().broadcast())
         return super().evaluation_loop(*arguments, **named)
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **named: Any) -> None:
-        control = self.control
+        control, stops = self.control, self._sigterm and self._sigterm.arrived()
+        if stops:
+            control.should_evaluate = False  # There may be only seconds left.
+            control.should_save = self._saved_step != self.state.global_step
         if control.should_evaluate or control.should_save or control.should_training_stop:
             settle()  # Callbacks follow, which often use the model on one rank alone.
         super()._maybe_log_save_evaluate(*arguments, **named)
+        if stops and self._engine:
+            self._engine._exit_after_saving(self.args.output_dir)
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Trainer, method)
@@ -85,14 +114,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
         return given or self._overrides("create_optimizer")
 
+    def _join_ranks(self) -> None:
+        launch.init_distributed("nccl" if self.args.device.type == "cuda" else "gloo")
+
     def _place(self) -> Placement:
         if self._placement is None or self._placement.model is not self.model:
             if self._engine:  # model_init has made another.
                 self._engine.destroy()
                 self._engine = None
-            launch.init_distributed("nccl" if self.args.device.type == "cuda" else "gloo")
+            self._join_ranks()
             device = self.args.device if self.args.device.type == "cuda" else torch.device("cpu")
-            self._placement = Placement(self.model, self._config, launch.Seat.of(None), device)
+            seat = launch.Seat.of(None)
+            self._placement = together(lambda: Placement(self.model, self._config, seat, device))
             if self.args.torch_compile:
                 self.model.compile(
                     backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode
@@ -160,15 +193,46 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         trainer = weakref.proxy(self)
         engine._host_state = lambda: trainer._live_state()
         kept = engine._start(folder)
+        self.optimizer.register_step_pre_hook(lambda *_: trainer._before_update())
         self.optimizer.register_step_post_hook(lambda *_: trainer._after_update())
         self._resumed = engine.global_steps > 0
         return kept
 
+    def _before_update(self) -> None:
+        """The stock loop asks for max_grad_norm by calling clip_grad_norm_, as a subclass may."""
+        limit = self.accelerator.clipping.limit
+        self.optimizer.max_grad_norm = limit if limit < math.inf else 0
+
     def _after_update(self) -> None:
-        if self.accelerator.grad_norm is not None:
-            self.accelerator.grad_norm.fill_(self.optimizer._last.grad_norm)
+        self.accelerator.clipping.finish(self.optimizer._last.grad_norm)
         if self._engine:
             self._engine._report()
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
+        folder = resume_from_checkpoint or None
+        self._join_ranks()
+        if folder is True:
+            folder = self._last_checkpoint(self.args.output_dir)
+            if folder is None:
+                raise ConfigError(f"there is no whole checkpoint in {self.args.output_dir!r}")
+        elif folder is not None:
+            together(lambda: _checkpoints.check_own_share(Path(folder)))
+        return super().train(folder, *arguments, **named)
+
+    def _last_checkpoint(self, output: str) -> str | None:
+        quiet = self.args.process_index > 0
+        folder = gather(lambda: _checkpoints.last_in(Path(output), quiet))[0]
+        together(lambda: _checkpoints.check_own_share(Path(folder)) if folder else None)
+        return folder
+
+    def _watch_for_sigterm(self) -> SigtermWatch | None:
+        setting, output = self._config["offloadd.save_on_sigterm"], self.args.output_dir
+        if isinstance(setting, str) and os.path.realpath(setting) != os.path.realpath(output):
+            raise ConfigError(
+                f"offloadd.save_on_sigterm is {setting!r}, but Trainer saves in its output_dir, "
+                f"{output!r}: write true"
+            )
+        return SigtermWatch() if setting or self._saves_on_sigterm else None
 
     def _inner_training_loop(
         self,
@@ -177,33 +241,30 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         resume_from_checkpoint: Any = None,
         **named: Any,
     ) -> Any:
-        self._train_batch_size, self._resumed = batch_size, False
-        steps = self.set_initial_training_values(args, self.get_train_dataloader())[-1]
+        self._train_batch_size, self._resumed, self._saved_step = batch_size, False, None
+        self.accelerator.clipping = Clipping()
         folder, setting = resume_from_checkpoint, self._config["offloadd.resume"]
-        if folder is None and isinstance(setting, str) and os.path.isdir(setting):
-            folder = get_last_checkpoint(setting)
-        kept = self._start(steps, folder)
+        steps = together(
+            lambda: self.set_initial_training_values(args, self.get_train_dataloader())
+        )[-1]
+        if folder is None and isinstance(setting, str):
+            folder = self._last_checkpoint(setting)
+        kept = together(lambda: self._start(steps, folder))
         source = self._as_checkpoint(kept) if kept else contextlib.nullcontext(folder)
-        with source as folder, self._without_creating():
+        # The stock loop calls these again, and a script's own may make new ones every time.
+        made = {"create_optimizer": self.optimizer, "create_scheduler": self.lr_scheduler}
+        creators = {name: lambda *_, it=it, **__: it for name, it in made.items()}
+        self._sigterm = self._watch_for_sigterm()
+        with (
+            self._sigterm or contextlib.nullcontext(),
+            source as folder,
+            _replacing(self, **creators),
+        ):
             output = super()._inner_training_loop(
                 batch_size, args=args, resume_from_checkpoint=folder, **named
             )
         settle()
         return output
-
-    @contextlib.contextmanager
-    def _without_creating(self) -> Iterator[None]:
-        """The stock loop calls these again, and a script's own may make new ones every time."""
-        made = {"create_optimizer": self.optimizer, "create_scheduler": self.lr_scheduler}
-        own = self.__dict__
-        before = {name: own[name] for name in made if name in own}
-        own.update({name: lambda *_, it=it, **__: it for name, it in made.items()})
-        try:
-            yield
-        finally:
-            for name in made:
-                del own[name]
-            own.update(before)
 
     def _live_state(self) -> dict[str, Any]:
         """As a checkpoint would have it after the step that is under way, less the log."""
@@ -229,6 +290,45 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _is_peft(self) -> bool:
         return bool(getattr(self.model, "peft_config", None))
+
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
+        """Older checkpoints are removed, and this one is uploaded, only once it is whole."""
+        args, output = self.args, self._get_output_dir(trial=trial)
+        folder, leads = (
+            Path(output, f"checkpoint-{self.state.global_step}"),
+            args.process_index == 0,
+        )
+        save_checkpoint, save_model, limit = (
+            super()._save_checkpoint,
+            self.save_model,
+            args.save_total_limit,
+        )
+
+        def save_model_together(*arguments: Any, **named: Any) -> None:
+            together(lambda: save_model(*arguments, **named))
+            args.save_total_limit = None  # Only now, since that has saved the arguments too.
+
+        def clear_up() -> None:
+            if args.push_to_hub:
+                self._push_from_checkpoint(str(folder))
+            if args.should_save:
+                rotate_checkpoints(
+                    output_dir=output,
+                    save_total_limit=limit,
+                    best_model_checkpoint=self.state.best_model_checkpoint,
+                    use_mtime=True,
+                )
+
+        self._join_ranks()
+        together(lambda: _checkpoints.begin(folder) if leads else None)
+        with (
+            _replacing(self, save_model=save_model_together, _push_from_checkpoint=lambda _: None),
+            _replacing(args, save_total_limit=limit),
+        ):
+            together(lambda: save_checkpoint(model, trial, *arguments, **named))
+        together(lambda: _checkpoints.finish(folder) if leads else None)
+        self._saved_step = self.state.global_step
+        together(clear_up)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self._engine:
@@ -257,7 +357,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_weights(self, folder: str) -> None:
         placement = self._place()
-        if checkpoint.find(folder, None) and self._engine:
+        if checkpoint_folder.find(folder) and self._engine:
             self._engine.load_checkpoint(folder, load_module_only=True)
             return
         source = together(lambda: pretrained.source_for(self.model, folder, placement.aliases()))
@@ -265,15 +365,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         placement.fill(source, placement.match(source, repr(folder), needed))
 
     def _load_best_model(self) -> None:
-        self._load_weights(self.state.best_model_checkpoint)
+        folder = self.state.best_model_checkpoint
+        together(lambda: _checkpoints.check_own_share(Path(folder)))
+        together(lambda: self._load_weights(folder))
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        together(lambda: self._load_training_state(folder))
+
+    def _load_training_state(self, folder: str | None) -> None:
         """Takes a checkpoint of this Trainer, of DeepSpeed's, or of the stock one."""
         if folder is None or self._engine is None:
             return
         if self._resumed:
             pass
-        elif checkpoint.find(folder, None):
+        elif checkpoint_folder.find(folder):
             self._engine.load_checkpoint(folder, load_module_strict=not self._is_peft())
         elif (stock := Path(folder, "optimizer.pt")).exists():
             state = pickles.load(stock)[0]

@@ -1,0 +1,103 @@
+"""Lets a training loop end at a whole step when a scheduler sends SIGTERM."""
+
+import os
+import signal
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _ranks
+from ._errors import ConfigError
+
+EXIT_STATUS = 128 + signal.SIGTERM  # What a shell reports for a process that the signal ended.
+
+_open: list["SigtermWatch"] = []
+_previous: Any = signal.SIG_DFL
+
+
+def _restore() -> None:
+    if signal.getsignal(signal.SIGTERM) is _handle:
+        signal.signal(signal.SIGTERM, _previous)
+
+
+def _handle(*_: object) -> None:
+    for watch in _open:
+        watch._received = True
+    if not _open:  # The last one was closed on another thread.
+        _restore()
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _serve_signals_in_child() -> None:
+    while True:
+        sender = signal.sigwaitinfo([signal.SIGTERM]).si_pid
+        if torch.utils.data.get_worker_info() is None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            signal.raise_signal(signal.SIGTERM)
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        elif sender == os.getppid():
+            os._exit(0)
+
+
+def _after_fork() -> None:
+    """A scheduler signals every process of a job. A DataLoader's worker that died of it would end
+    the step that is under way, so it obeys only its parent. Other children behave as ever."""
+    if not _open:
+        return
+    _open.clear()
+    _restore()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=_serve_signals_in_child, name="offloadd-sigterm", daemon=True).start()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class SigtermWatch:
+    """Holds SIGTERM back until close(), so that all ranks can save at the same step.
+
+    Args:
+        process_group: the ranks that stop together; by default, all.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
+        global _previous
+        _ranks.check_group("process_group", process_group)
+        if threading.current_thread() is not threading.main_thread():
+            raise ConfigError("only the main thread can watch for SIGTERM")
+        self._group = process_group
+        self._received = self._reported = False
+        _open.append(self)
+        if (previous := signal.signal(signal.SIGTERM, _handle)) is not _handle:
+            _previous = signal.SIG_DFL if previous is None else previous
+
+    def arrived(self) -> bool:
+        """Whether any rank has had the signal. Collective: call it right after each step()."""
+        # No rank leaves this before all have entered it, so on all it precedes the return of the
+        # step's weights, which need not be waited for.
+        found, group = self._received, self._group or _ranks.default_group()
+        if group is not None and group.size() > 1:
+            on_host = any(device.type == "cpu" for device in group._device_types)
+            votes = torch.tensor([found], dtype=torch.int32, device="cpu" if on_host else "cuda")
+            dist.all_reduce(votes, group=group)
+            found = bool(votes.item())
+        self._reported |= found
+        return found
+
+    def close(self) -> None:
+        """Gives SIGTERM its earlier effect, at once if one came that arrived() did not report."""
+        if self not in _open:
+            return
+        _open.remove(self)
+        if not _open and threading.current_thread() is threading.main_thread():
+            _restore()
+        if self._received and not self._reported:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def __enter__(self) -> "SigtermWatch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

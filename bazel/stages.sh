@@ -52,7 +52,7 @@ in_stages() {
   STAGES=()
 }
 
-# together FIRST SECOND: runs both commands at once. They print only to standard error.
+# together FIRST SECOND: runs both commands at once. The first prints only to standard error.
 together() {
   if planning; then
     ($1)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(config, items):
         keep([item for item in items if not item.get_closest_marker("cuda")])
     if half := config.getoption("half", None):
         keep(items[half - 1 :: 2])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would spend 0.3 s on the objects of imported modules.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,8 +11,14 @@ PARAMETERS = LAYERS * WIDTH * WIDTH  # 128M
 BUCKET = 2 * 2**23  # The default, in bytes of bf16.
 
 
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        """Its gradient has the full size, without a product that some CPUs emulate slowly."""
+        return x + self.weight[0]
+
+
 def make_model(device):
-    layers = (torch.nn.Linear(WIDTH, WIDTH, False, device, torch.bfloat16) for _ in range(LAYERS))
+    layers = (Layer(WIDTH, WIDTH, False, device, torch.bfloat16) for _ in range(LAYERS))
     return torch.nn.Sequential(*layers), torch.ones(1, WIDTH, device=device, dtype=torch.bfloat16)
 
 

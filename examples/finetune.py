@@ -231,7 +231,11 @@ def load(arguments: argparse.Namespace, dtype: str) -> tuple[Any, Any, torch.Ten
         raise ValueError(
             f"--length is over the model's {model.config.max_position_embeddings} tokens"
         )
-    return tokenizer, model.to(arguments.device, DTYPES[dtype]).train(), batches
+    model.to(arguments.device, DTYPES[dtype])
+    # Weights that needed no conversion still lie in the mapped file, where they may be misaligned.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    return tokenizer, model.train(), batches
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -39,6 +39,15 @@ def test_it_learns_a_users_text_as_torch_does(run, device, dtype, tmp_path):
     assert transformers.AutoConfig.from_pretrained("tuned").dtype == finetune.DTYPES[dtype]
 
 
+def test_it_takes_a_file_whose_weights_are_misaligned(run, tmp_path):
+    """As those of distilgpt2 are."""
+    path = tmp_path / "model.safetensors"
+    data = path.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + data[8:][:size] + b" " + data[8:][size:])
+    assert "offloadd: loss" in run("--device=cpu", "--dtype=fp32", "--steps=2")
+
+
 def test_only_fp16_scales_the_loss():
     for dtype, scale in ((torch.float16, 65536), (torch.bfloat16, 1), (torch.float32, 1)):
         optimizer = finetune.make_optimizer(torch.nn.Linear(2, 2, dtype=dtype), lr=1)

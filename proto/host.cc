@@ -58,14 +58,17 @@ Headroom MemoryHeadroom(const std::string& root) {
     const char *limit, *usage, *prefix;
   } versions[] = {{"memory.max", "memory.current", ""},
                   {"memory.high", "memory.current", ""},
-                  {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}};
+                  {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_"},
+                  {"memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes", "total_"}};
   for (const std::string& folder : CgroupFolders(root, "memory")) {
     for (const auto& names : versions) {
-      const auto limit = Number(Contents(folder + names.limit));
+      auto limit = Number(Contents(folder + names.limit));
       if (!limit) continue;
+      const std::string stat = Contents(folder + "memory.stat");
+      // Version 1 also tells of ancestors that a container's mount hides.
+      limit = std::min(*limit, Field(stat, "hierarchical_memory_limit").value_or(INT64_MAX));
       int64_t used = Number(Contents(folder + names.usage)).value_or(0);
       // The kernel drops cached files before it kills.
-      const std::string stat = Contents(folder + "memory.stat");
       for (const char* cache : {"active_file", "inactive_file"}) {
         used -= Field(stat, absl::StrCat(names.prefix, cache)).value_or(0);
       }
@@ -74,6 +77,17 @@ Headroom MemoryHeadroom(const std::string& root) {
     }
   }
   return least;
+}
+
+std::string CgroupsAboveTask(const std::string& root) {
+  std::string text;
+  std::istringstream lines(Contents(root + "/proc/self/cgroup"));
+  for (std::string line; std::getline(lines, line);) {
+    const size_t task = line.find("/task_", line.find("/step_"));
+    const bool innermost = task != std::string::npos && task == line.rfind('/');
+    absl::StrAppend(&text, innermost ? line.substr(0, task) : line, "\n");
+  }
+  return text;
 }
 
 std::vector<int> AllowedCpus() {

@@ -16,6 +16,10 @@ struct Headroom {
 // `root` is the folder that holds proc and sys: empty, but in tests.
 Headroom MemoryHeadroom(const std::string& root);
 
+// The text of /proc/self/cgroup, less the cgroups of Slurm's tasks. Slurm sets its limits on the
+// job and the step, and ends a step's processes together.
+std::string CgroupsAboveTask(const std::string& root);
+
 // Zero if there is no such folder.
 int64_t FreeBytesIn(const std::string& folder);
 

@@ -26,7 +26,11 @@ class Acceptor {
             poll(&listening, 1, 1000);
             UniqueFd fd(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
             if (!fd.valid() && (errno == EMFILE || errno == ENFILE)) poll(nullptr, 0, 100);
-            take(std::move(fd));
+            try {
+              take(std::move(fd));
+            } catch (const std::bad_alloc&) {
+              continue;  // That connection is closed.
+            }
           }
         }) {}
 

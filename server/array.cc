@@ -51,7 +51,7 @@ Status Array::Open(Bookkeeping books, Resources& resources) {
   if (file_.valid()) {
     const StoreShape shape = split_.disk();
     ASSIGN_OR_RETURN(buffers_,
-                     AllocateRegion("offloadd-buffers", Disk::BufferBytes(shape), resources.pool));
+                     AllocateRegion("offloadd-buffers", Disk::BufferBytes(shape), resources));
     ASSIGN_OR_RETURN(disk, resources.disk.OpenStore(shape, file_.get(), books.places,
                                                     buffers_.At<char>(0), books.seed));
   }

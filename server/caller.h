@@ -40,6 +40,7 @@ struct Caller {
   pid_t pid = 0;      // If it is known.
   std::string label;  // For logs and listings.
   bool takes_descriptors = false;
+  Status shortage;  // If set, the connection may serve jobs that exist, and make no new one.
 };
 
 }  // namespace offloadd

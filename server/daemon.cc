@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <filesystem>
+#include <future>
 
 #include "absl/strings/str_join.h"
 #include "kernels/update.h"
@@ -84,13 +85,29 @@ Status CheckFolders(const DaemonOptions& options) {
                      : Invalid("--nvme-dir ", Quoted(options.nvme_dir), ": ", status.message());
 }
 
+// As many as were asked for, or as the limits leave room for beside the daemon's other threads.
+StatusOr<int> CountWorkers(const DaemonOptions& options) {
+  const int wanted =
+      options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads);
+  // gRPC has one for each of the machine's CPUs, up to 32.
+  const auto cpus = static_cast<int>(sysconf(_SC_NPROCESSORS_CONF));
+  const int others = SocketServer::kSpareThreads + std::clamp(cpus, 2, 32) + 24;
+  const int possible = StartableThreads(wanted + others) - others;
+  if (possible >= wanted) return wanted;
+  RETURN_IF_ERROR(CheckAddressSpaceFor(Claimant::kSession));
+  if (possible < 1) return NoThreads();
+  // Trainers and their data loaders count against the same limits.
+  const int workers = (possible + 1) / 2;
+  Log("warning: updates get ", workers, " threads and not ", wanted, ", as ",
+      NoThreads().message());
+  return workers;
+}
+
 class RunningDaemon final : public Daemon {
  public:
-  explicit RunningDaemon(const DaemonOptions& options)
+  RunningDaemon(const DaemonOptions& options, int workers)
       : resources_(
-            options.memory_limit, [] { return MemoryHeadroom(""); },
-            options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads),
-            options.nvme_dir,
+            options.memory_limit, [] { return MemoryHeadroom(""); }, workers, options.nvme_dir,
             options.numa ? NumaNodes("", AllowedCpus()) : std::vector<NumaNode>()),
         registry_(resources_, options.keep_jobs) {}
 
@@ -99,9 +116,10 @@ class RunningDaemon final : public Daemon {
     registry_.Stop();
     metrics_.reset();
     // Together, since a session of either may be waiting for a reader of the other.
-    std::jthread other([this] { grpc_.reset(); });
+    // If no thread can start, it runs in `wait`.
+    const auto other = std::async([this] { grpc_.reset(); });
     sockets_.reset();
-    other.join();
+    other.wait();
     ticker_ = {};
     resources_.vault.Seal();
   }
@@ -110,10 +128,12 @@ class RunningDaemon final : public Daemon {
     if (options.supervised) RETURN_IF_ERROR(resources_.vault.MeetSupervisor());
     RETURN_IF_ERROR(claim_.Take(options.socket, resources_.vault.supervised()));
     RETURN_IF_ERROR(resources_.disk.Check());
+    resources_.pool.StartThreads();
     // Clients that connect now wait in the backlog, so whoever gets an answer finds both sockets.
     ASSIGN_OR_RETURN(UniqueFd listener,
                      ListenOn(DescriptorSocketPath(options.socket), options.socket_mode));
     registry_.Recover();
+    RETURN_IF_ERROR(CheckProcessLimitsFor(Claimant::kSession));
     ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(options, registry_));
     if (!options.metrics.empty()) {
       ASSIGN_OR_RETURN(metrics_, MetricsServer::Start(options.metrics, registry_));
@@ -131,6 +151,8 @@ class RunningDaemon final : public Daemon {
   }
 
   int tcp_port() const override { return grpc_->tcp_port(); }
+
+  bool HasTrainers() const override { return registry_.HasTrainers(); }
 
   bool RetireIfIdle(Seconds first_patience, Seconds patience) override {
     return registry_.RetireIfIdle(first_patience, patience);
@@ -198,9 +220,16 @@ StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   // of the gRPC transport's speed.
   mallopt(M_MMAP_THRESHOLD, 4 * kMaxPieceBytes);
   mallopt(M_TRIM_THRESHOLD, 16 * kMaxPieceBytes);
-  mallopt(M_ARENA_MAX, 4);  // Each may keep that much.
-  auto daemon = std::make_unique<RunningDaemon>(options);
-  RETURN_IF_ERROR(daemon->Listen(options));
+  // Each further arena would keep that much, beyond the reach of malloc_trim, and reserve 64 MiB of
+  // address space at any time. Workers' small blocks come from their own caches.
+  mallopt(M_ARENA_MAX, 1);
+  ASSIGN_OR_RETURN(const int workers, CountWorkers(options));
+  auto daemon = std::make_unique<RunningDaemon>(options, workers);
+  try {
+    RETURN_IF_ERROR(daemon->Listen(options));
+  } catch (const std::system_error&) {
+    return NoThreads();
+  }
   return daemon;
 }
 

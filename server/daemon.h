@@ -40,6 +40,8 @@ class Daemon {
 
   virtual int tcp_port() const = 0;
 
+  virtual bool HasTrainers() const = 0;
+
   // See Registry::RetireIfIdle.
   virtual bool RetireIfIdle(Seconds first_patience, Seconds patience) = 0;
 };

@@ -46,9 +46,12 @@ Status Check(const wire::Add& add, const Layout& layout) {
 
 Status WithAdvice(const Status& status, wire::Storage storage) {
   if (!absl::IsResourceExhausted(status) || storage != wire::STORAGE_RAM) return status;
-  return Error(status.code(), status.message(),
-               ". To keep state on NVMe, give the daemon --nvme-dir (or set OFFLOADD_NVME_DIR) and "
-               "the job storage=\"auto\"");
+  Status advised =
+      Error(status.code(), status.message(),
+            ". To keep state on NVMe, give the daemon --nvme-dir (or set OFFLOADD_NVME_DIR) and "
+            "the job storage=\"auto\"");
+  status.ForEachPayload([&](auto type, const auto& payload) { advised.SetPayload(type, payload); });
+  return advised;
 }
 
 }  // namespace
@@ -90,7 +93,7 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
                                                  bool accumulate, Placement placement,
                                                  Resources& resources) {
   RETURN_IF_ERROR(Check(add, layout));
-  RETURN_IF_ERROR(resources.vault.CheckRoom());
+  RETURN_IF_ERROR(resources.CheckDescriptors());
   auto extent = std::make_shared<Extent>();
   extent->seed_ = placement.seed;
   extent->Measure(add);
@@ -133,6 +136,7 @@ Status Extent::CreateSums(Split split, Resources& resources) {
 }
 
 Status Extent::AddSums(Placement& placement, Resources& resources) {
+  RETURN_IF_ERROR(CheckDescriptorsFor(Claimant::kNewJob));
   const Split split = Array::Place({1, elements_}, placement.storage, placement.room);
   auto grant =
       resources.budget.Admit(Array::MemoryBytes(split), "summing gradients over backward passes",

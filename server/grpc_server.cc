@@ -10,14 +10,17 @@
 #include <openssl/crypto.h>
 #include <openssl/pem.h>
 
+#include <list>
 #include <map>
 #include <optional>
 
 #include "proto/endpoint.h"
 #include "proto/limits.h"
+#include "proto/log.h"
 #include "proto/socket.h"
 #include "server/acceptor.h"
 #include "server/public_service.h"
+#include "server/tcp_listeners.h"
 
 namespace offloadd {
 namespace {
@@ -135,7 +138,7 @@ class Front {
     builder.RegisterService(public_.get())
         .RegisterService(health_.get())
         .RegisterService(&sessions_);
-    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxConnections));
+    builder.SetResourceQuota(quota_.SetMaxThreads(kMaxConnections));
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 16);
@@ -149,6 +152,9 @@ class Front {
     return server_ != nullptr;
   }
 
+  // gRPC receives a message whole before it looks at its size. Past `bytes` it ends streams.
+  void LimitBuffers(int64_t bytes) { quota_.Resize(bytes); }
+
   void Serve(UniqueFd connection) {
     if (server_) grpc::AddInsecureChannelFromFd(server_.get(), connection.Release());
   }
@@ -156,6 +162,7 @@ class Front {
  private:
   const std::unique_ptr<grpc::Service> public_, health_;
   SessionService sessions_;
+  grpc::ResourceQuota quota_;
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -193,68 +200,117 @@ StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(const DaemonOp
 }
 
 // gRPC does not tell a handler who is on a Unix socket. So connections are accepted here, and each
-// goes to a server that is only for its user.
+// goes to a server that is only for its user. Those over TCP are accepted here too: gRPC would let
+// them take every descriptor, and then stop listening for good.
 class RunningServer final : public GrpcServer {
  public:
   explicit RunningServer(Registry& registry) : registry_(registry) {}
 
   Status Listen(const DaemonOptions& options) {
-    if (!options.listen.empty()) {
-      ASSIGN_OR_RETURN(const auto credentials, TcpCredentials(options));
-      ASSIGN_OR_RETURN(const Tokens tokens, Tokens::Read(options));
-      if (!options.tls_cert_file.empty()) {
-        credentials->SetAuthMetadataProcessor(std::make_shared<ReflectionGate>(tokens));
-      }
-      grpc::ServerBuilder builder;
-      builder.AddListeningPort(options.listen, credentials, &port_);
-      if (!tcp_.emplace(registry_, tokens).Start(builder)) {
-        return Error(absl::StatusCode::kUnavailable, "cannot listen on ", Quoted(options.listen),
-                     ": the port is in use, or the address is not this machine's");
-      }
-    }
+    // gRPC ends the process if it cannot start, so it starts before there are jobs to lose.
+    if (FrontOf(geteuid()) == nullptr) return NoThreads();
+    if (!options.listen.empty()) RETURN_IF_ERROR(ListenOnTcp(options));
+    LimitBuffers();
     ASSIGN_OR_RETURN(UniqueFd listener, ListenOn(options.socket, options.socket_mode));
-    acceptor_.emplace(std::move(listener), [this](UniqueFd fd) { Take(std::move(fd)); });
+    acceptors_.emplace_back(std::move(listener), [this](UniqueFd fd) {
+      Front* front = Admit(fd, local_connections_) ? FrontOf(PeerOf(fd.get()).uid) : nullptr;
+      LimitBuffers();
+      if (front != nullptr) return front->Serve(std::move(fd));
+      shutdown(fd.get(), SHUT_RDWR);
+    });
     return {};
   }
 
   int tcp_port() const override { return port_; }
 
  private:
-  struct User {
-    std::optional<Front> front;
-    std::vector<UniqueFd> connections;  // Copies, to see when they end.
-  };
+  Status ListenOnTcp(const DaemonOptions& options) {
+    ASSIGN_OR_RETURN(const auto credentials, TcpCredentials(options));
+    ASSIGN_OR_RETURN(const Tokens tokens, Tokens::Read(options));
+    if (!options.tls_cert_file.empty()) {
+      credentials->SetAuthMetadataProcessor(std::make_shared<ReflectionGate>(tokens));
+    }
+    ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Parse(options.listen));
+    ASSIGN_OR_RETURN(TcpListeners listeners, TcpListeners::Open(endpoint));
+    port_ = listeners.port;
+    grpc::ServerBuilder builder;
+    tcp_entrance_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+    if (!tcp_.emplace(registry_, tokens).Start(builder)) {
+      return absl::UnavailableError("gRPC did not start on " + Quoted(options.listen));
+    }
+    for (UniqueFd& socket : listeners.sockets) {
+      const int listener = socket.get();
+      acceptors_.emplace_back(std::move(socket), [this, listener](UniqueFd fd) {
+        if (!Admit(fd, tcp_connections_)) return;
+        grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+        connection.listener_fd = listener;
+        connection.fd = fd.Release();
+        tcp_entrance_->HandleNewConnection(&connection);
+      });
+    }
+    return {};
+  }
 
-  void Take(UniqueFd fd) {
-    size_t connections = 0;
-    for (auto& [uid, user] : users_) {
-      std::erase_if(user.connections, [](const UniqueFd& connection) {
+  // Whether to serve `fd`, which may be invalid. If so it adds a copy to `connections`.
+  bool Admit(const UniqueFd& fd, std::vector<UniqueFd>& connections) {
+    const std::lock_guard lock(mutex_);
+    for (std::vector<UniqueFd>* copies : {&local_connections_, &tcp_connections_}) {
+      std::erase_if(*copies, [](const UniqueFd& connection) {
         pollfd ended = {connection.get(), POLLRDHUP, 0};
         return poll(&ended, 1, 0) > 0;
       });
-      connections += user.connections.size();
     }
-    if (!fd.valid() || connections >= kMaxConnections) return;
-    const uid_t uid = PeerOf(fd.get()).uid;
-    if (users_.size() == kMaxUsers && !users_.contains(uid)) return;
-    User& user = users_[uid];
-    if (!user.front) {
-      Caller caller = Caller::Local(uid, 0);
-      caller.label = absl::StrCat("user ", uid);
-      grpc::ServerBuilder builder;
-      user.front.emplace(registry_, [caller](const auto&) { return caller; }).Start(builder);
+    if (!fd.valid()) return false;
+    const Status room = connections.size() < kMaxConnections
+                            ? CheckProcessLimitsFor(Claimant::kGrpcConnection)
+                            : Invalid("the daemon already has ", kMaxConnections);
+    if (room.ok()) {
+      connections.emplace_back(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0));
+    } else if (Clock::now() >= next_warning_) {
+      next_warning_ = Clock::now() + std::chrono::minutes(1);
+      Log("warning: gRPC connections are being closed: ", room.message());
     }
-    user.connections.emplace_back(fcntl(fd.get(), F_DUPFD_CLOEXEC, 0));
-    user.front->Serve(std::move(fd));
+    return room.ok();
+  }
+
+  // To what no job has, and what jobs were promised for their requests.
+  void LimitBuffers() {
+    constexpr int64_t kLeast = 48 << 20, kMost = 4 * kMaxMessageBytes;
+    const Budget& budget = registry_.resources().budget;
+    const int64_t bytes = kLeast + budget.promised() + std::min(budget.Available().bytes, kMost);
+    if (tcp_) tcp_->LimitBuffers(bytes);
+    for (auto& [uid, front] : users_) front.LimitBuffers(bytes);
+  }
+
+  // Null if it cannot have one now.
+  Front* FrontOf(uid_t uid) {
+    if (const auto found = users_.find(uid); found != users_.end()) return &found->second;
+    // It needs one, and gRPC ends the process if that cannot start.
+    constexpr int kThreadsToSpare = 4;
+    if (users_.size() == kMaxUsers || StartableThreads(kThreadsToSpare) < kThreadsToSpare) {
+      return nullptr;
+    }
+    Caller caller = Caller::Local(uid, 0);
+    caller.label = absl::StrCat("user ", uid);
+    const Identify identify = [caller](const auto&) { return caller; };
+    Front& front = users_.try_emplace(uid, registry_, identify).first->second;
+    grpc::ServerBuilder builder;
+    front.Start(builder);
+    return &front;
   }
 
   static constexpr size_t kMaxUsers = 1024;
 
   Registry& registry_;
   int port_ = 0;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> tcp_entrance_;
   std::optional<Front> tcp_;
-  std::map<uid_t, User> users_;  // The accepting thread's.
-  std::optional<Acceptor> acceptor_;
+  std::map<uid_t, Front> users_;  // The thread's that accepts on the Unix socket.
+  std::mutex mutex_;              // For the three below.
+  std::vector<UniqueFd> local_connections_, tcp_connections_;  // Copies, to see when they end.
+  Clock::time_point next_warning_;
+  std::list<Acceptor> acceptors_;
 };
 
 }  // namespace

@@ -7,7 +7,8 @@
 
 namespace offloadd {
 
-// Keeps one serialized message in a memfd, after its 8-byte length, and grows as needed.
+// Keeps one serialized message in a memfd, after its 8-byte length, and grows as needed. Its
+// owner has the memory admitted, which is an eighth more than the largest message, in whole pages.
 class JournalEntry {
  public:
   // `id` is the field of a record that names the memfd.
@@ -15,21 +16,17 @@ class JournalEntry {
     id_ = &id;
     if (id == 0) return {};
     ASSIGN_OR_RETURN(region_, KeptRegion::Recover(id, resources));
-    grant_ = resources.budget.Assume(region_.size());
     return {};
   }
 
   // Makes room for a message of `bytes`, so that storing one cannot fail.
   Status MakeRoom(int64_t bytes, Resources& resources) {
     if (region_.size() >= bytes + kHeader) return {};
-    const int64_t size = WholePages(bytes + bytes / 4 + kHeader);
-    ASSIGN_OR_RETURN(grant_, resources.budget.Admit(size, "the step's record", [&]() -> Status {
-      ASSIGN_OR_RETURN(auto larger, KeptRegion::Create("offloadd-journal", size, resources));
-      std::copy_n(region_.At<char>(0), region_.size(), larger.At<char>(0));
-      Publish(*id_, larger.id());
-      region_ = std::move(larger);
-      return {};
-    }));
+    ASSIGN_OR_RETURN(auto larger, KeptRegion::Create("offloadd-journal",
+                                                     bytes + bytes / 8 + kHeader, resources));
+    std::copy_n(region_.At<char>(0), region_.size(), larger.At<char>(0));
+    Publish(*id_, larger.id());
+    region_ = std::move(larger);
     return {};
   }
 
@@ -49,12 +46,11 @@ class JournalEntry {
     message.ParseFromArray(region_.At<char>(kHeader), static_cast<int>(*region_.At<int64_t>(0)));
   }
 
-  int64_t granted_bytes() const { return Budget::BytesOf(grant_); }
+  int64_t capacity() const { return std::max<int64_t>(region_.size() - kHeader, 0); }
 
  private:
   static constexpr int64_t kHeader = 8;
   int64_t* id_ = nullptr;
-  Budget::Grant grant_;
   KeptRegion region_;
 };
 

@@ -1,15 +1,16 @@
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <csignal>
 #include <iostream>
+#include <optional>
 
 #include "proto/handles.h"
 #include "proto/limits.h"
 #include "proto/log.h"
 #include "proto/text.h"
 #include "server/command_line.h"
+#include "server/process_setup.h"
 
 namespace offloadd {
 namespace {
@@ -42,14 +43,30 @@ void LogTo(const std::string& path) {
   dup2(log.valid() ? log.get() : STDOUT_FILENO, STDERR_FILENO);
 }
 
+// A scheduler that preempts a job sends SIGTERM to its trainers and its own daemon alike. They may
+// want another step and a checkpoint, so that daemon waits for them to leave.
+void AwaitEnd(Daemon& daemon, bool on_demand, const sigset_t& signals) {
+  constexpr Seconds kTrainersPatience(600);
+  const timespec tick = {on_demand ? 0 : 60, 100'000'000};
+  for (std::optional<Clock::time_point> asked;;) {
+    const int got = sigtimedwait(&signals, nullptr, &tick);
+    if (got == SIGINT || (got == SIGTERM && !on_demand)) return;
+    if (got == SIGHUP) Log("warning: SIGHUP does nothing: restart the daemon to change settings");
+    if (got == SIGTERM && !asked) {
+      asked = Clock::now();
+      Log("SIGTERM: serving until the trainers have left, for up to ", kTrainersPatience.count(),
+          " s");
+    }
+    if (asked && (!daemon.HasTrainers() || Clock::now() - *asked > kTrainersPatience)) return;
+    if (on_demand && daemon.RetireIfIdle(Seconds(10), Seconds(0.5))) return;
+  }
+}
+
 int Run(const CommandLine& command) {
   const UniqueFd parent = command.on_demand ? Detach() : UniqueFd();
   umask(077);
-  rlimit files = {};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
-  (void)signal(SIGPIPE, SIG_IGN);
+  PrepareForLimits();
+  if (command.on_demand) DropBinding();
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, number);
@@ -68,11 +85,7 @@ int Run(const CommandLine& command) {
   }
   if (!daemon.ok()) return status;
 
-  const timespec tick = {command.on_demand ? 0 : 60, 100'000'000};
-  for (int got = 0; (got = sigtimedwait(&signals, nullptr, &tick)) != SIGTERM && got != SIGINT;) {
-    if (got == SIGHUP) Log("warning: SIGHUP does nothing: restart the daemon to change settings");
-    if (command.on_demand && (*daemon)->RetireIfIdle(Seconds(10), Seconds(0.5))) break;
-  }
+  AwaitEnd(**daemon, command.on_demand, signals);
   Log("stopping, once the steps in flight are over");
   if (command.on_demand) unlink(log.c_str());
   return 0;
@@ -82,6 +95,7 @@ int Run(const CommandLine& command) {
 }  // namespace offloadd
 
 int main(int argc, char** argv) {
+  offloadd::SecureStandardStreams();
   offloadd::logs_to_journal = offloadd::JournalHasStandardError();
   const auto command = offloadd::CommandLine::Parse(argc, argv);
   absl::Status status = command.status();

@@ -84,6 +84,25 @@ Pool::~Pool() {
   while (arena_->lanes > 0) std::this_thread::yield();
 }
 
+void Pool::StartThreads() {
+  // Each keeps its thread until all have one. Another Pool in the process may allow fewer.
+  const auto deadline = Clock::now() + std::chrono::seconds(2);
+  std::mutex mutex;
+  std::condition_variable all_here;
+  int here = 0;
+  const auto meet = [&](int64_t /*index*/, const std::shared_ptr<Work>& work) {
+    std::unique_lock lock(mutex);
+    const int index = here++;
+    if (here == threads_) all_here.notify_all();
+    all_here.wait_until(lock, deadline, [&] { return here == threads_; });
+    lock.unlock();
+    work->Finish(index, {});
+  };
+  const auto work = std::make_shared<Work>(threads_, meet);
+  Allow(work, threads_);
+  work->AwaitAll().IgnoreError();
+}
+
 void Pool::Allow(const std::shared_ptr<Work>& work, int64_t end) {
   const int64_t more = end - work->allowed_.exchange(end);
   for (int64_t lane = 0; lane < std::min<int64_t>(threads_, more); ++lane) Enqueue(work);

@@ -70,6 +70,10 @@ class Pool {
 
   int threads() const { return threads_; }
 
+  // Starts all threads now. TBB would start them as work comes, and end the process if it could
+  // not.
+  void StartThreads();
+
   // Lets the tasks before `end` start. One thread at a time for each Work, with a growing `end`.
   void Allow(const std::shared_ptr<Work>& work, int64_t end);
 

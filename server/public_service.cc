@@ -127,7 +127,11 @@ class PublicService final : public v1::Offloadd::Service {
   grpc::Status As(const grpc::ServerContext& context,
                   absl::FunctionRef<Status(const Caller&)> answer) const {
     const auto caller = identify_(context);
-    return ToGrpc(caller.ok() ? answer(*caller) : caller.status());
+    try {
+      return ToGrpc(caller.ok() ? answer(*caller) : caller.status());
+    } catch (const std::system_error&) {
+      return ToGrpc(NoThreads());
+    }
   }
 
   Registry& registry_;

@@ -122,6 +122,7 @@ Status Registry::MakeWay(const wire::Open& open, const Caller& caller, Shards& f
 
 StatusOr<std::shared_ptr<Shard>> Registry::Create(const wire::Open& open, const Caller& caller,
                                                   int64_t session) {
+  RETURN_IF_ERROR(caller.shortage);
   // Twice, so that what it replaces has given back its memory before the new shard asks for any.
   for (std::shared_ptr<Shard> shard;;) {
     {
@@ -265,7 +266,7 @@ Status Registry::AdmitAfterGrace(const wire::Open& open,
   for (const Clock::time_point start = Clock::now();;) {
     int64_t bytes = 0;
     for (const Awaited& each : awaited) bytes += each.bytes;
-    Status status = admit(bytes);
+    Status status = Budget::AdmitAmongDaemons([&] { return admit(bytes); });
     if (!absl::IsResourceExhausted(status) || awaited.empty()) return status;
     Log("job ", JobIdText(open.job_id()),
         " waits for the room of jobs that lost their connections");
@@ -321,6 +322,10 @@ bool Registry::TakesCommits() const {
   if (!stopping_) return true;
   drained_.wait(false);
   return false;
+}
+
+bool Registry::HasTrainers() const {
+  return std::ranges::any_of(All(), [](const auto& s) { return !s->tenancy().client().empty(); });
 }
 
 bool Registry::RetireIfIdle(Seconds first_patience, Seconds patience) {

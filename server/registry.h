@@ -26,6 +26,7 @@ class Registry {
 
   Resources& resources() const { return resources_; }
   Shards All() const;
+  bool HasTrainers() const;
   int64_t NewSession() { return ++sessions_; }
 
   // These follow wire::Mode. Attach returns null if there is no such shard.

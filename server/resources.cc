@@ -1,6 +1,16 @@
 #include "server/resources.h"
 
 namespace offloadd {
+namespace {
+
+Status PopulateOn(Pool& pool, const Region& region, int64_t offset, int64_t bytes) {
+  constexpr int64_t kPiece = 8 << 20;
+  return pool.Run(RoundUp(bytes, kPiece) / kPiece, [&](int64_t i) {
+    return region.Populate(offset + i * kPiece, std::min(kPiece, bytes - i * kPiece));
+  });
+}
+
+}  // namespace
 
 Resources::Resources(int64_t memory_limit, std::function<Headroom()> headroom, int threads,
                      const std::string& nvme_folder, const std::vector<NumaNode>& nodes)
@@ -34,17 +44,27 @@ Resources& Resources::For(const wire::Open& open) {
   return *this;
 }
 
+Status Resources::CheckDescriptors() const {
+  RETURN_IF_ERROR(vault.CheckRoom());
+  return CheckDescriptorsFor(Claimant::kNewJob);
+}
+
 StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Pool& pool) {
-  constexpr int64_t kPiece = 8 << 20;
   ASSIGN_OR_RETURN(Region region, Region::Create(name, bytes));
-  RETURN_IF_ERROR(pool.Run(RoundUp(region.size(), kPiece) / kPiece, [&](int64_t i) {
-    return region.Populate(i * kPiece, std::min(kPiece, region.size() - i * kPiece));
+  RETURN_IF_ERROR(PopulateOn(pool, region, 0, region.size()));
+  return region;
+}
+
+StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Resources& resources) {
+  ASSIGN_OR_RETURN(Region region, Region::Create(name, bytes));
+  RETURN_IF_ERROR(resources.budget.Touch(region.size(), [&](int64_t offset, int64_t count) {
+    return PopulateOn(resources.pool, region, offset, count);
   }));
   return region;
 }
 
 StatusOr<KeptRegion> KeptRegion::Create(const char* name, int64_t bytes, Resources& resources) {
-  ASSIGN_OR_RETURN(Region region, AllocateRegion(name, bytes, resources.pool));
+  ASSIGN_OR_RETURN(Region region, AllocateRegion(name, bytes, resources));
   Vault::Ticket ticket = resources.vault.Put(region.fd());
   return KeptRegion{std::move(region), std::move(ticket)};
 }

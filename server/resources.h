@@ -8,6 +8,7 @@
 #include "proto/numa.h"
 #include "server/budget.h"
 #include "server/pool.h"
+#include "server/process_limits.h"
 #include "server/vault.h"
 #include "storage/disk.h"
 
@@ -23,6 +24,9 @@ struct Resources {
 
   // Where a shard belongs: on its trainer's node if the daemon has CPUs there, or else on all.
   Resources& For(const wire::Open& open);
+
+  // Refuses if a new shard or extent would take descriptors that running jobs may need.
+  Status CheckDescriptors() const;
 
  private:
   std::optional<Budget> own_budget_;
@@ -41,6 +45,9 @@ struct Resources {
 
 // Creates a region and touches its pages on all threads.
 StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Pool& pool);
+
+// The same, by way of Budget::Touch.
+StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Resources& resources);
 
 // A region that a restarted daemon gets back, by its id.
 struct KeptRegion : Region {

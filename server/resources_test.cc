@@ -56,6 +56,30 @@ TEST_F(Host, ReadsCgroupV1InAContainerWhoseMountIsItsOwnGroup) {
   EXPECT_EQ(UsableCpus(root_), 1);
 }
 
+TEST_F(Host, ObeysCgroupV1sLimitWithSwapAndThatOfAHiddenAncestor) {
+  const std::string folder = "/sys/fs/cgroup/memory/memory.";
+  Write("/proc/self/cgroup", "4:memory:/job/container\n");
+  Write(folder + "limit_in_bytes", "9223372036854771712\n");
+  Write(folder + "usage_in_bytes", "1000\n");
+  Write(folder + "stat", "hierarchical_memory_limit 4000\n");
+  EXPECT_EQ(MemoryHeadroom(root_).bytes, 3000);
+  Write(folder + "memsw.limit_in_bytes", "4000\n");
+  Write(folder + "memsw.usage_in_bytes", "2500\n");
+  EXPECT_EQ(MemoryHeadroom(root_).bytes, 1500);
+}
+
+TEST_F(Host, TakesTheTasksOfOneSlurmStepForOneCgroup) {
+  const auto above = [&](const std::string& line) {
+    Write("/proc/self/cgroup", "1:pids:/\n" + line + "\n");
+    return CgroupsAboveTask(root_);
+  };
+  EXPECT_EQ(above("0::/a/job_7/step_0/user/task_12"), above("0::/a/job_7/step_0/user/task_3"));
+  EXPECT_EQ(above("4:memory:/slurm/job_7/step_0/task_1"), above("4:memory:/slurm/job_7/step_0"));
+  EXPECT_NE(above("0::/a/job_7/step_0/user/task_0"), above("0::/a/job_7/step_1/user/task_0"));
+  EXPECT_NE(above("0::/a/job_7/step_0/task_0/box_1"), above("0::/a/job_7/step_0/task_0/box_2"));
+  EXPECT_NE(above("0::/queue/task_0"), above("0::/queue/task_1"));
+}
+
 // A SIMULATION of two sockets with interleaved CPU numbers, and GPUs in the other order.
 class TwoSockets : public Host {
  protected:
@@ -145,6 +169,50 @@ TEST(Budget, DoesNotPromiseMemoryThatAnotherJobIsStillTouching) {
   const auto outer =
       budget.Admit(3 * kGiB, "a", [&] { return budget.Admit(3 * kGiB, "b", Succeed).status(); });
   EXPECT_THAT(std::string(outer.status().message()), HasSubstr("b needs"));
+}
+
+TEST(Budget, KeepsWhatItPromisedForLaterOutOfTheHostsMemory) {
+  Budget budget(0, [] { return Headroom{4 * kGiB, "on this host"}; });
+  auto first = budget.Admit(kGiB, "a", Succeed, kGiB);
+  Budget::Merge(*first, *budget.Admit(2 * kGiB, "a", Succeed, 2 * kGiB));
+  EXPECT_FALSE(budget.Admit(kGiB, "b", Succeed).ok());
+  first->reset();
+  EXPECT_TRUE(budget.Admit(3 * kGiB, "b", Succeed).ok());
+}
+
+// A SIMULATION of daemons under one limit, which all find room before any has touched a page.
+TEST(Budget, DaemonsThatAdmitTogetherNeverOvercommitAndOneIsAdmitted) {
+  constexpr int64_t kLimit = 100 * kGiB, kJob = 60 * kGiB;
+  constexpr int kDaemons = 8;
+  std::atomic<int64_t> used = 0;
+  std::atomic<int> admitted = 0;
+  std::latch checked(kDaemons), failed(kDaemons);
+  const auto daemon = [&] {
+    Budget budget(0, [&] { return Headroom{kLimit - used, "here"}; });
+    int tries = 0;
+    const auto allocate = [&] {
+      if (++tries == 1) checked.arrive_and_wait();
+      int64_t mine = 0;
+      const Status status = budget.Touch(kJob, [&](int64_t offset, int64_t count) {
+        EXPECT_EQ(offset, std::exchange(mine, mine + count));
+        EXPECT_LE(used += count, kLimit);
+        std::this_thread::yield();
+        return Status();
+      });
+      if (tries == 1) failed.arrive_and_wait();  // Nobody gains by another's failure.
+      if (!status.ok()) used -= mine;
+      return status;
+    };
+    const Status status =
+        Budget::AdmitAmongDaemons([&] { return budget.Admit(kJob, "a job", allocate).status(); });
+    admitted += status.ok() ? 1 : 0;
+    EXPECT_TRUE(status.ok() || absl::IsResourceExhausted(status));
+  };
+  std::vector<std::jthread> daemons(kDaemons);
+  for (std::jthread& each : daemons) each = std::jthread(daemon);
+  daemons.clear();
+  EXPECT_EQ(admitted, 1);
+  EXPECT_EQ(used, kJob);
 }
 
 TEST(Pool, RunsOnAllItsThreadsAndReportsOnlyLeadingTasksAsDone) {

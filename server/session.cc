@@ -10,8 +10,7 @@ namespace {
 
 constexpr int64_t kMaxOpenBytes = 16 << 10;
 
-// A shard's admission covers requests up to these sizes.
-constexpr int64_t kOrdinaryBytes = kMaxBatchBytes + kMaxPieceBytes / 2;
+// Parsing may add this much to a request without being admitted.
 constexpr int64_t kOrdinaryGrowth = 16 << 20;
 
 // A bound on what parsing adds to the bytes themselves: an empty message of two bytes becomes an
@@ -44,8 +43,11 @@ int64_t GrowthOf(std::string_view bytes, const google::protobuf::Descriptor& typ
 }  // namespace
 
 StatusOr<Budget::Grant> Session::MakeRoom(int64_t bytes) const {
-  if (bytes <= (trains_ ? kOrdinaryBytes : kMaxOpenBytes)) return Budget::Grant();
+  if (bytes <= (trains_ ? kOrdinaryRequestBytes : kMaxOpenBytes)) return Budget::Grant();
   if (!trains_) return Invalid("a request of ", bytes, " bytes came before a shard was open");
+  // With the few bytes that wrap a Prepare.
+  if (const auto shard = shard_.lock(); shard && bytes <= shard->step_bytes() + 16)
+    return Budget::Grant();
   return registry_.resources().budget.Admit(2 * bytes, "a request", [] { return Status(); });
 }
 
@@ -214,9 +216,10 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcom
 Status Session::Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outcome) {
   ASSIGN_OR_RETURN(const auto shard, registry_.FindToRead(open, caller_));
   const bool trainer = open.epoch() != 0;  // Its window was admitted with the shard.
-  Budget& budget = registry_.resources().budget;
-  ASSIGN_OR_RETURN(Budget::Grant grant, budget.Admit(trainer ? 0 : kFetchWindowBytes, "a read",
-                                                     [] { return Status(); }));
+  if (!trainer) RETURN_IF_ERROR(CheckDescriptorsFor(Claimant::kNewJob));
+  const int64_t bytes = trainer ? 0 : kFetchWindowBytes;
+  ASSIGN_OR_RETURN(Budget::Grant grant, registry_.resources().budget.Admit(
+                                            bytes, "a read", [] { return Status(); }, bytes));
   ASSIGN_OR_RETURN(auto reader, shard->Lend(trainer, *reply.mutable_standing()));
   if (caller_.takes_descriptors) {
     ASSIGN_OR_RETURN(const int window, reader->OpenWindow());

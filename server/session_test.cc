@@ -5,6 +5,10 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
+#include <fstream>
+#include <sstream>
+
+#include "absl/strings/match.h"
 #include "server/test_requests.h"
 
 namespace offloadd {
@@ -124,6 +128,32 @@ TEST_F(SessionTest, ARequestThatWouldSwellInParsingIsRefused) {
   EXPECT_THAT(std::string(session_.MakeRoom(kMaxMessageBytes).status().message()),
               HasSubstr("needs"));
   EXPECT_FALSE(Session(registry_, {}).MakeRoom(1 << 20).ok());
+}
+
+TEST_F(SessionTest, MemoryThatOthersTakeDuringAnAdmissionEndsItAndItIsTriedOnceMore) {
+  // Other processes leave nothing from the moment that the state exists, this many times.
+  int times = 0;
+  const auto headroom = [&] {
+    std::stringstream maps;
+    maps << std::ifstream("/proc/self/maps").rdbuf();
+    const bool taken = absl::StrContains(maps.str(), "offloadd-state") && times-- > 0;
+    return Headroom{taken ? 0 : int64_t{1} << 40, "here"};
+  };
+  Expect({"close {}"});
+  Resources resources(0, headroom, 1, "");
+  Registry registry(resources, Seconds(0));
+  Session session(registry, {.label = "test"});
+  const auto add = Parse(R"(add { tensors { name: "a" shape: 1048576 dtype: 1 slot_dtype: 1 }
+                                  segments { count: 1048576 } exchange_bytes: 4194304 })");
+  session.Handle(Parse(kOpen), reply_);
+  const int64_t granted = resources.budget.granted();
+  times = 100;
+  session.Handle(add, reply_);
+  EXPECT_THAT(reply_.error(), HasSubstr("other processes have just taken what was available here"));
+  EXPECT_EQ(resources.budget.granted(), granted);
+  times = 1;
+  session.Handle(add, reply_);
+  EXPECT_EQ(reply_.error(), "");
 }
 
 TEST_F(SessionTest, ShardsPastTheLimitAreRefused) {

@@ -21,6 +21,16 @@ Status CheckOpen(const wire::Open& open, const Resources& resources) {
   return CheckJobName(open.name());
 }
 
+// The Prepare that every shard has room for: one with 1 MiB of `extra` and notes.
+int64_t UsualStepBytes(int64_t tensors, int64_t segments, int64_t groups) {
+  return (1 << 20) + (64 << 10) + 16 * tensors + 4 * segments + 96 * groups;
+}
+
+// Two prepares and two commits; and the request, as it arrives and as it is parsed.
+int64_t MemoryForSteps(int64_t request_bytes) {
+  return request_bytes / 2 * 5 + (request_bytes > kOrdinaryRequestBytes ? 2 * request_bytes : 0);
+}
+
 // Apart from `number`.
 bool LaidOutAlike(const wire::Add& ours, wire::Add theirs) {
   theirs.set_number(ours.number());
@@ -42,7 +52,7 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
                                                Resources& machine) {
   Resources& resources = machine.For(open);
   RETURN_IF_ERROR(CheckOpen(open, resources));
-  RETURN_IF_ERROR(resources.vault.CheckRoom());
+  RETURN_IF_ERROR(resources.CheckDescriptors());
   auto shard = std::make_shared<Shard>(resources);
   shard->open_ = open;
   const auto described = static_cast<int>(open.ByteSizeLong());
@@ -52,7 +62,8 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
     ASSIGN_OR_RETURN(region, AllocateRegion("offloadd-shard", bytes, resources.pool));
     return {};
   };
-  ASSIGN_OR_RETURN(shard->grant_, resources.budget.Admit(bytes + kSessionBytes, "a job", allocate));
+  ASSIGN_OR_RETURN(shard->grant_,
+                   resources.budget.Admit(bytes + kSessionBytes, "a job", allocate, kSessionBytes));
   *region.At<ShardRecord>(0) = {.layout_version = ShardRecord::kLayoutVersion,
                                 .tenancy = {.owner = owner},
                                 .open_bytes = described,
@@ -78,10 +89,17 @@ StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources
   auto shard = std::make_shared<Shard>(resources.For(open));
   shard->records_ = std::move(records);
   shard->open_ = std::move(open);
-  shard->grant_ = resources.budget.Assume(shard->records_.size() + kSessionBytes);
+  shard->grant_ = resources.budget.Assume(shard->records_.size() + kSessionBytes, kSessionBytes);
   if (record.layout_version < 3) record.since_3 = {};
   RETURN_IF_ERROR(shard->OpenRecords());
   Publish(record.layout_version, ShardRecord::kLayoutVersion);
+  const Layout& layout = shard->layout();
+  shard->step_bytes_ = std::max(
+      {UsualStepBytes(std::ssize(layout.tensors), std::ssize(layout.segments), layout.groups),
+       shard->prepares_[0].capacity(), shard->prepares_[1].capacity()});
+  const int64_t for_steps = MemoryForSteps(shard->step_bytes_);
+  shard->step_grant_ = resources.budget.Assume(for_steps, for_steps);
+  shard->UpdateSummary();
   if (record.settled != record.sequence) shard->StartUpdate();
   shard->interrupted_ = !shard->update_blocks_.empty();
   return shard;
@@ -122,6 +140,20 @@ Shard::~Shard() {
   if (update_) update_->AwaitAll().IgnoreError();
 }
 
+// What is admitted stays so, and so a job never loses the room for a step that it has once made.
+Status Shard::AdmitSteps(int64_t request_bytes) {
+  if (request_bytes <= step_bytes_) return {};
+  request_bytes += request_bytes / 8;
+  const int64_t more = MemoryForSteps(request_bytes) - Budget::BytesOf(step_grant_);
+  ASSIGN_OR_RETURN(Budget::Grant grant,
+                   resources_.budget.Admit(
+                       more, "the step's record", [] { return Status(); }, more));
+  Budget::Merge(step_grant_, std::move(grant));
+  step_bytes_ = request_bytes;
+  UpdateSummary();
+  return {};
+}
+
 Placement Shard::PlacementFor(RamShare share) const {
   const bool confined = resources_.disk.folder().empty() && open_.storage() == wire::STORAGE_AUTO;
   // What is kept back is for the trainers, and for what the job asks for later.
@@ -142,13 +174,19 @@ StatusOr<int> Shard::Add(const wire::Add& add, RamShare share) {
   if (extents == kMaxExtents) {
     return Invalid("tensors may be added to a job ", kMaxExtents, " times");
   }
-  // Room for the commit comes first: by the time it arrives, other ranks may have gone ahead.
-  for (JournalEntry& entry : commits_) {
-    const int64_t bytes = std::ssize(layout().tensors) + add.tensors_size() + 64;
-    RETURN_IF_ERROR(entry.MakeRoom(bytes, resources_));
-  }
   ASSIGN_OR_RETURN(const auto extent, Extent::Create(add, layout(), record().accumulating != 0,
                                                      PlacementFor(share), resources_));
+  const int64_t tensors = std::ssize(layout().tensors) + add.tensors_size();
+  int64_t groups = layout().groups;
+  for (const wire::Tensor& tensor : add.tensors())
+    groups = std::max<int64_t>(groups, tensor.group() + 1);
+  RETURN_IF_ERROR(AdmitSteps(
+      UsualStepBytes(tensors, std::ssize(layout().segments) + add.segments_size(), groups)));
+  // A commit must not fail: by the time it arrives, other ranks may have gone ahead.
+  for (JournalEntry& entry : commits_) RETURN_IF_ERROR(entry.MakeRoom(tensors + 64, resources_));
+  for (JournalEntry& entry : prepares_) RETURN_IF_ERROR(entry.MakeRoom(0, resources_));
+  // Again, now that it has its descriptors, since others may have been admitted meanwhile.
+  RETURN_IF_ERROR(CheckDescriptorsFor(Claimant::kNewJob));
   Publish(record().prepared, 0);
   Publish(extents == 0 ? record().first_extent_id : layout().extents.back()->record().next_id,
           extent->id());
@@ -239,7 +277,7 @@ StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& s
 
 void Shard::UpdateSummary() {
   ShardSummary summary = {.parameters = layout().parameters,
-                          .memory_bytes = Budget::BytesOf(grant_),
+                          .memory_bytes = Budget::BytesOf(grant_) + Budget::BytesOf(step_grant_),
                           .steps = record().steps[now()],
                           .skipped_steps = record().skipped_steps[now()],
                           .has_state = record().sequence > 0 || record().restored != 0,
@@ -250,9 +288,6 @@ void Shard::UpdateSummary() {
   for (const auto& extent : layout().extents) {
     summary.memory_bytes += extent->memory_bytes();
     summary.disk_bytes += extent->disk_bytes();
-  }
-  for (const int i : {0, 1}) {
-    summary.memory_bytes += prepares_[i].granted_bytes() + commits_[i].granted_bytes();
   }
   const std::lock_guard lock(summary_mutex_);
   const double seconds = update_ ? update_->seconds() : 0;

@@ -13,6 +13,9 @@
 
 namespace offloadd {
 
+// kSessionBytes covers requests up to this size.
+inline constexpr int64_t kOrdinaryRequestBytes = kMaxBatchBytes + kMaxPieceBytes / 2;
+
 struct ShardSummary {
   int64_t parameters = 0;
   int64_t memory_bytes = 0;
@@ -67,6 +70,7 @@ class Shard {
   StatusOr<Snapshot> Snap();
   std::timed_mutex& inspection_turn() { return inspection_turn_; }
   const std::shared_ptr<History>& history() const { return history_; }
+  int64_t step_bytes() const { return step_bytes_; }  // A request of this size is already admitted.
   int64_t returned() const { return returned_; }  // The last step whose weights were all asked for.
 
   // The rest are the trainer's requests, and need this lock.
@@ -115,6 +119,7 @@ class Shard {
 
   // shard.cc
   Status OpenRecords();
+  Status AdmitSteps(int64_t request_bytes);
   Placement PlacementFor(RamShare share) const;
   int64_t LastingExtents() const;  // Those that neither a Retract nor a take-over drops.
   void KeepExtents(int64_t count);
@@ -155,7 +160,8 @@ class Shard {
   Resources& resources_;
   wire::Open open_;
   bool interrupted_ = false;
-  Budget::Grant grant_;
+  Budget::Grant grant_, step_grant_;
+  std::atomic<int64_t> step_bytes_ = 0;
   KeptRegion records_;
   Tenancy tenancy_;
   std::shared_ptr<Leases> leases_;

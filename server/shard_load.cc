@@ -15,6 +15,7 @@ Status Shard::BeginLoad(const wire::BeginLoad& begin) {
   if (begin.restore_bytes() < 0 || begin.restore_bytes() > kMaxMessageBytes) {
     return Invalid("a load cannot end with a message of ", begin.restore_bytes(), " bytes");
   }
+  RETURN_IF_ERROR(AdmitSteps(begin.restore_bytes()));
   RETURN_IF_ERROR(prepares_[now()].MakeRoom(begin.restore_bytes(), resources_));
   // A new record each time, so that one store replaces the folder. kSessionBytes covers it.
   ASSIGN_OR_RETURN(
@@ -48,7 +49,9 @@ Status Shard::Restore(const wire::Restore& restore) {
   }
   RETURN_IF_ERROR(CheckPrepare(restore.settings(), 0));
   ShardRecord& shard = record();
-  RETURN_IF_ERROR(prepares_[now()].MakeRoom(restore.settings().ByteSizeLong(), resources_));
+  const auto bytes = static_cast<int64_t>(restore.settings().ByteSizeLong());
+  RETURN_IF_ERROR(AdmitSteps(bytes));
+  RETURN_IF_ERROR(prepares_[now()].MakeRoom(bytes, resources_));
   RETURN_IF_ERROR(commits_[now()].MakeRoom(0, resources_));
   NoteLoadWrites();
   Publish(shard.overwritten, shard.sequence + 1);

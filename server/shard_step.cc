@@ -178,7 +178,9 @@ Status Shard::Prepare(const wire::Prepare& prepare, wire::Reply& reply) {
   RETURN_IF_ERROR(CheckNoOpenLoad());
   RETURN_IF_ERROR(CheckPrepare(prepare, layout().groups));
   JournalEntry& entry = prepares_[1 - now()];
-  RETURN_IF_ERROR(entry.MakeRoom(prepare.ByteSizeLong(), resources_));
+  const auto bytes = static_cast<int64_t>(prepare.ByteSizeLong());
+  RETURN_IF_ERROR(AdmitSteps(bytes));
+  RETURN_IF_ERROR(entry.MakeRoom(bytes, resources_));
   Publish(record().prepared, 0);
   RETURN_IF_ERROR(entry.Store(prepare, resources_));
   Publish(record().prepared, prepare.sequence());

@@ -8,28 +8,40 @@
 #include "proto/socket.h"
 #include "server/acceptor.h"
 #include "server/session.h"
+#include "server/spare_threads.h"
 
 namespace offloadd {
 
-// Serves sessions on the descriptor socket, a thread for each, until destroyed.
+// Serves sessions on the descriptor socket, a thread for each, until destroyed. A save needs a new
+// connection, so when the process runs short, those that have sent no request give way to it.
 class SocketServer {
  public:
+  // For sessions of jobs that exist, when no thread can be started.
+  static constexpr int kSpareThreads = 8;
+
   SocketServer(UniqueFd listener, Registry& registry);
   ~SocketServer();
 
  private:
+  enum class Stage { kSilent, kSpeaking, kDropped, kOver };
   struct Connection {
     explicit Connection(UniqueFd fd) : socket(std::move(fd)) {}
     MessageSocket socket;
-    std::atomic<bool> over = false;
+    const Clock::time_point accepted = Clock::now();
+    std::atomic<Stage> stage = Stage::kSilent;
+    Status shortage;  // Why it is on a spare thread.
     std::jthread thread;
   };
 
   void Take(UniqueFd fd);
-  void Serve(MessageSocket& socket);
+  Status StartThread(Connection& connection);
+  void DropSilent(bool wait);
+  void Run(Connection& connection);
+  void Serve(Connection& connection);
 
   Registry& registry_;
   std::list<Connection> connections_;  // The accepting thread's.
+  SpareThreads spares_{kSpareThreads};
   std::optional<Acceptor> acceptor_;
 };
 

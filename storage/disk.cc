@@ -9,6 +9,7 @@
 #include "proto/text.h"
 #include "storage/disk_store.h"
 #include "storage/files.h"
+#include "storage/region.h"
 
 namespace offloadd {
 
@@ -38,6 +39,7 @@ StatusOr<UniqueFd> Disk::CreateFile(StoreShape shape) {
   // Asking for more than there is would fill the disk for a moment, and fail others' writes.
   errno = ENOSPC;
   if ((!known || bytes <= available) && Files::Get().Allocate(fd.get(), bytes) == 0) return fd;
+  if (errno == EFBIG) return OverFileSizeLimit(bytes);
   if (errno != ENOSPC && errno != EDQUOT) return FileError(errno, "reserve space in", folder_);
   return SystemError(errno, "the job needs ", FormatBytes(bytes), " (", bytes, " bytes) in ",
                      Quoted(folder_), ", which has ", FormatBytes(available), " (", available,
@@ -46,10 +48,18 @@ StatusOr<UniqueFd> Disk::CreateFile(StoreShape shape) {
 
 int64_t Disk::BufferBytes(StoreShape shape) { return Depth(shape) * SlotBytes(shape); }
 
-void Disk::StartIo() {
-  auto ring = NewRingIo();
-  if (!ring.ok()) Log(ring.status().message(), ", so NVMe goes through pread and pwrite threads");
-  io_ = ring.ok() ? *std::move(ring) : NewThreadIo();
+Status Disk::StartIo() {
+  const std::lock_guard lock(starting_);
+  if (io_) return {};
+  try {
+    auto ring = NewRingIo();
+    io_ = ring.ok() ? *std::move(ring) : NewThreadIo();
+    if (!ring.ok()) Log(ring.status().message(), ", so NVMe goes through pread and pwrite threads");
+  } catch (const std::system_error&) {
+    return absl::ResourceExhaustedError(
+        "the daemon cannot start threads for NVMe: raise ulimit -u, or its cgroup's pids.max");
+  }
+  return {};
 }
 
 // A killed daemon's writes may still be on their way to slots that this one takes for spare. They
@@ -71,7 +81,7 @@ StatusOr<UniqueFd> Disk::Reopen(int file) {
 StatusOr<std::unique_ptr<Store>> Disk::OpenStore(StoreShape shape, int file, BlockPlace* places,
                                                  char* buffers, uint64_t seed) {
   ASSIGN_OR_RETURN(UniqueFd fd, Reopen(file));
-  std::call_once(started_, [this] { StartIo(); });
+  RETURN_IF_ERROR(StartIo());
   return std::make_unique<DiskStore>(*this, shape, std::move(fd), places, buffers, seed);
 }
 

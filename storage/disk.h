@@ -69,11 +69,12 @@ class Disk {
 
   StatusOr<UniqueFd> CreateNamelessFile() const;
   StatusOr<UniqueFd> Reopen(int file);
-  void StartIo();
+  Status StartIo();
 
   const std::string folder_;
   const Post post_;
-  std::once_flag started_, warned_;
+  std::once_flag warned_;
+  std::mutex starting_;
   std::unique_ptr<Io> io_;
 };
 

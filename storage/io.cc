@@ -19,15 +19,22 @@ struct Request {
   Io::Done done;
 };
 
+int64_t TransferNow(const Transfer& t) {
+  const int64_t count = t.write ? Files::Get().Write(t.fd, t.data, t.size, t.offset)
+                                : Files::Get().Read(t.fd, t.data, t.size, t.offset);
+  return count < 0 ? -errno : count;
+}
+
 // One thread submits as well as reaps, since the kernel cancels the requests of a thread that ends.
 class RingIo final : public Io {
  public:
   ~RingIo() override {
-    if (!thread_.joinable()) return;
-    thread_.request_stop();
-    eventfd_write(wake_.get(), 1);
-    thread_.join();
-    io_uring_queue_exit(&ring_);
+    if (thread_.joinable()) {
+      thread_.request_stop();
+      eventfd_write(wake_.get(), 1);
+      thread_.join();
+    }
+    if (has_ring_) io_uring_queue_exit(&ring_);
   }
 
   Status Open() {
@@ -36,11 +43,9 @@ class RingIo final : public Io {
     if (const int result = io_uring_queue_init(kEntries, &ring_, 0); result < 0) {
       return SystemError(-result, "io_uring");
     }
+    has_ring_ = true;
     // This feature came with the plain read and write operations, in Linux 5.6.
-    if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0) {
-      io_uring_queue_exit(&ring_);
-      return SystemError(ENOSYS, "io_uring");
-    }
+    if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0) return SystemError(ENOSYS, "io_uring");
     thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
     return {};
   }
@@ -80,7 +85,9 @@ class RingIo final : public Io {
         io_uring_cqe_seen(&ring_, entry);
         if (request) {
           --in_flight_;
-          request->done(result);
+          // The kernel gives up so on a request for which it cannot start a thread.
+          const bool undone = result == -ECANCELED || result == -EAGAIN;
+          request->done(undone ? TransferNow(request->transfer) : result);
         } else {
           eventfd_t ignored = 0;
           eventfd_read(wake_.get(), &ignored);
@@ -92,6 +99,7 @@ class RingIo final : public Io {
 
   const UniqueFd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   io_uring ring_ = {};
+  bool has_ring_ = false;
   int in_flight_ = 0;
   std::mutex mutex_;
   std::deque<std::unique_ptr<Request>> queue_;
@@ -120,9 +128,7 @@ class ThreadIo final : public Io {
       const auto [t, done] = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
-      const int64_t count = t.write ? Files::Get().Write(t.fd, t.data, t.size, t.offset)
-                                    : Files::Get().Read(t.fd, t.data, t.size, t.offset);
-      done(count < 0 ? -errno : count);
+      done(TransferNow(t));
     }
   }
 

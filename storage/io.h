@@ -33,6 +33,7 @@ class Io {
   virtual void Submit(const Transfer& transfer, Done done) = 0;
 };
 
+// Both throw std::system_error if their threads cannot start.
 StatusOr<std::unique_ptr<Io>> NewRingIo();
 std::unique_ptr<Io> NewThreadIo();
 

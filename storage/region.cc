@@ -1,9 +1,23 @@
 #include "storage/region.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
+#include "proto/text.h"
+
 namespace offloadd {
+
+Status OverFileSizeLimit(int64_t bytes) {
+  rlimit limit = {};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  return Error(absl::StatusCode::kResourceExhausted, "the job needs a file of ", FormatBytes(bytes),
+               ", which is more than ",
+               limit.rlim_cur < static_cast<rlim_t>(bytes)
+                   ? "the daemon's file size limit (ulimit -f) of " +
+                         FormatBytes(static_cast<int64_t>(limit.rlim_cur))
+                   : "its file system allows");
+}
 
 StatusOr<Region> Region::Create(const char* name, int64_t bytes) {
   const int64_t size = WholePages(bytes);
@@ -11,6 +25,7 @@ StatusOr<Region> Region::Create(const char* name, int64_t bytes) {
   region.fd_ = UniqueFd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!region.fd_.valid() || ftruncate(region.fd(), size) != 0 ||
       fcntl(region.fd(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    if (errno == EFBIG) return OverFileSizeLimit(size);
     return SystemError(errno, "cannot create ", size, " bytes of shared memory");
   }
   ASSIGN_OR_RETURN(region.mapping_, Mapping::Create(region.fd(), size));

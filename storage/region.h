@@ -15,6 +15,9 @@ inline void Publish(int64_t& field, int64_t value) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
+// For EFBIG. The limit on the size of files also holds for shared memory.
+Status OverFileSizeLimit(int64_t bytes);
+
 // A mapped memfd, zero at first, whose size is sealed so that no holder can make an access fault.
 class Region {
  public:

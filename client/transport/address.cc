@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "proto/endpoint.h"
+#include "proto/host.h"
 #include "proto/limits.h"
 #include "proto/text.h"
 
@@ -49,13 +50,14 @@ std::vector<std::string> OnDemandFlags(std::string nvme_dir) {
   return flags;
 }
 
-// A daemon dies with its cgroup and is charged to it, so two batch jobs must not share one.
+// A daemon dies with its cgroup and is charged to it, so two batch jobs must not share one. The
+// tasks of one Slurm step do, so that they divide its memory and cores.
 std::string DaemonName(const std::vector<std::string>& flags) {
   utsname host = {};
   uname(&host);
   std::error_code ignored;
   const std::string identity = absl::StrCat(
-      kVersion, host.nodename, ReadSmallFile("/proc/self/cgroup").value_or(""),
+      kVersion, host.nodename, CgroupsAboveTask(""),
       fs::read_symlink("/proc/self/ns/cgroup", ignored).string(), absl::StrJoin(flags, "\n"));
   return absl::StrCat(absl::Hex(std::hash<std::string>()(identity), absl::kZeroPad16), ".sock");
 }

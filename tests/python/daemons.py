@@ -70,13 +70,14 @@ def run(program, *arguments, **options):
 
 
 class Daemon:
-    def __init__(self, *flags):
+    def __init__(self, *flags, program=(NATIVE / "offloadd",)):
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # A socket's path must be short.
+        os.chmod(self._folder.name, 0o1777)  # The daemon may be another user's.
         self.socket = Path(self._folder.name) / "d.sock"
         self.address = f"unix:{self.socket}"
         self._log = Path(self._folder.name) / "log"
         with self._log.open("w") as log:
-            command = [NATIVE / "offloadd", "--socket", self.socket, *flags]
+            command = [*program, "--socket", self.socket, *flags]
             self.process = subprocess.Popen(command, stderr=log)
         self.pid = self.process.pid
         wait_until(lambda: "serves" in self.log or self.process.poll() is not None)

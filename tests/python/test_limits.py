@@ -30,16 +30,13 @@ def connect(daemon):
     return connection
 
 
-def test_connections_past_the_limit_are_told_so():
+def test_silent_connections_give_way_at_the_limit_of_connections():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with Daemon() as daemon:
-        with contextlib.ExitStack() as stack:
-            for _ in range(2048):
-                stack.enter_context(connect(daemon))
-            with pytest.raises(offloadd.CapacityError, match="already has 2048 connections"):
-                offloadd.AdamW(parameters((1,)), address=daemon.address)
-        wait_until(lambda: len(daemon.descriptors()) < 100)
+    with Daemon() as daemon, contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(connect(daemon)) for _ in range(2048)]
         offloadd.AdamW(parameters((1,)), address=daemon.address).close()
+        assert silent[0].recv(1) == b""
+        wait_until(lambda: len(daemon.descriptors()) < 100)
 
 
 @pytest.mark.parametrize(

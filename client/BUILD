@@ -67,6 +67,12 @@ cc_library(
     alwayslink = True,
 )
 
+cc_library(
+    name = "patience",
+    hdrs = ["transport/patience.h"],
+    deps = ["//proto:base"],
+)
+
 cc_unit(
     name = "collective",
     srcs = [
@@ -77,6 +83,7 @@ cc_unit(
     deps = [
         ":device",
         ":headers",
+        ":patience",
     ],
 )
 
@@ -117,6 +124,7 @@ cc_unit(
     ],
     deps = [
         ":channel",
+        ":patience",
         "//proto:checks",
         "//proto:session_grpc",
         "//proto:socket",

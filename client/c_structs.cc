@@ -45,12 +45,12 @@ StatusOr<T> Unpack(const T* array, int64_t index, const char* type) {
 std::string Text(const char* text) { return text == nullptr ? "" : text; }
 
 StatusOr<std::unique_ptr<Collective>> MakeCollective(const offload_collective* given, bool reduces,
-                                                     bool cuda, Seconds timeout) {
+                                                     bool cuda, Patience patience) {
   if (given == nullptr) return NewOneRank();
   ASSIGN_OR_RETURN(const auto group, Unpack(given, 0, "offload_collective"));
   if (group.nccl_comm != nullptr) {
     if (!cuda) return Invalid("an NCCL communicator needs device = OFFLOAD_CUDA");
-    return NewNccl(group.nccl_comm, timeout);
+    return NewNccl(group.nccl_comm, patience);
   }
   if (reduces && group.size > 1 && group.reduce_scatter == nullptr) {
     return Invalid("the data-parallel group needs a reduce_scatter callback");
@@ -74,11 +74,12 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
   if (!wire::Algorithm_IsValid(given.optimizer))
     return Invalid("unknown optimizer ", given.optimizer);
   const bool presharded = given.presharded != 0;
-  const Seconds timeout(given.timeout_seconds > 0 ? given.timeout_seconds : 1800);
+  const Patience patience = {Seconds(given.timeout_seconds > 0 ? given.timeout_seconds : 1800),
+                             given.cancel};
   const auto* data_group = given.data_parallel;
   const auto* model_group = given.model_parallel;
-  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, !presharded, cuda, timeout));
-  ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, timeout));
+  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, !presharded, cuda, patience));
+  ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, patience));
   if (data_group != nullptr && model_group != nullptr && data_group->nccl_comm != nullptr &&
       data_group->nccl_comm == model_group->nccl_comm) {
     return Invalid("the data-parallel and model-parallel groups are the same");
@@ -100,7 +101,7 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
   }
   if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
   return std::make_unique<Job>(std::make_unique<Rig>(std::move(device), std::move(data),
-                                                     std::move(model), timeout, presharded),
+                                                     std::move(model), patience, presharded),
                                std::move(job));
 }
 

@@ -1,8 +1,38 @@
 #include "client/council.h"
 
 #include <algorithm>
+#include <random>
+
+#include "storage/checksum.h"
 
 namespace offloadd {
+namespace {
+
+// Returns whether any rank begins a pass.
+StatusOr<bool> JudgeAnnouncements(const std::vector<std::string>& all) {
+  using Intent = Council::Intent;
+  constexpr const char* kNames[] = {"runs a backward pass", "steps", "reads the optimizer's state",
+                                    "adds tensors",         "saves", "loads"};
+  const auto intent_of = [&](size_t rank) {
+    return static_cast<Intent>(std::clamp<int>(all[rank][0], 0, std::size(kNames) - 1));
+  };
+  const auto trains = [&](size_t rank) { return intent_of(rank) <= Intent::kStep; };
+  bool pass = false;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (intent_of(rank) != intent_of(0) && !(trains(rank) && trains(0))) {
+      return Invalid("rank 0 ", kNames[static_cast<int>(intent_of(0))], " while rank ", rank, " ",
+                     kNames[static_cast<int>(intent_of(rank))],
+                     ": all ranks must make that call together");
+    }
+    if (all[rank][1] != all[0][1]) {
+      return Invalid("only one of ranks 0 and ", rank, " has discarded this step's gradients");
+    }
+    pass |= intent_of(rank) == Intent::kPass;
+  }
+  return pass;
+}
+
+}  // namespace
 
 Status Council::Start() {
   if (rig_.data().size() == 1 && rig_.model().size() == 1) return {};
@@ -11,21 +41,52 @@ Status Council::Start() {
 }
 
 StatusOr<std::vector<std::string>> Council::Gather(Collective& group, std::string_view mine) {
+  return GatherThrough({static_cast<char*>(scratch_.get()), kScratchBytes}, group, mine);
+}
+
+StatusOr<std::vector<std::string>> Council::GatherInBuffers(Collective& group,
+                                                            std::string_view mine) {
+  const std::span<char> buffers = rig_.all_buffers();
+  return buffers.size() > kScratchBytes ? GatherThrough(buffers, group, mine) : Gather(group, mine);
+}
+
+// When a peer dies, NCCL lets the stream go on and leaves the buffer as it was, or partly filled.
+// So each part ends in a checksum that is seeded with the round's number and the sender's rank.
+StatusOr<std::vector<std::string>> Council::GatherThrough(std::span<char> scratch,
+                                                          Collective& group,
+                                                          std::string_view mine) {
   if (group.size() == 1) return std::vector{std::string(mine)};
+  RETURN_IF_ERROR(rig_.MayBlock());
+  constexpr int64_t kStampBytes = sizeof(uint64_t);
+  const int64_t most =
+      std::max<int64_t>(std::ssize(scratch) / group.size() / 16 * 16, 16) - kStampBytes;
+  const Stream stream = rig_.work_stream();
   std::vector<std::string> all(group.size());
-  char* scratch = static_cast<char*>(scratch_.get());
-  const int64_t most = std::max<int64_t>(kScratchBytes / group.size() / 16 * 16, 1);
-  std::string round;
+  std::string parts;
   for (int64_t at = 0; at < std::ssize(mine); at += most) {
-    const int64_t part = std::min(most, std::ssize(mine) - at);
-    const Stream stream = rig_.work_stream();
-    round.resize(part * group.size());
-    RETURN_IF_ERROR(rig_.CopyAndAwait(scratch + group.rank() * part, &mine[at], part, stream));
-    RETURN_IF_ERROR(group.AllGather(scratch, part, stream));
-    RETURN_IF_ERROR(rig_.CopyAndAwait(round.data(), scratch, std::ssize(round), stream));
-    // NCCL lets the stream go on when a peer has failed, and leaves the buffer as it was.
+    RETURN_IF_ERROR(rig_.CheckCancelled());
+    const uint64_t round = ++rounds_[&group];
+    const auto stamp = [&](std::string_view bytes, int rank) {
+      return Checksum(bytes, round * group.size() + rank);
+    };
+    const std::string_view own = mine.substr(at, most);
+    const int64_t part = std::ssize(own) + kStampBytes;
+    parts = own;
+    AppendBytes(parts, stamp(own, group.rank()));
+    // The others are waiting by now, so no failure is one that the job survives.
+    RETURN_IF_ERROR(
+        Fatal(rig_.CopyAndAwait(&scratch[group.rank() * part], parts.data(), part, stream)));
+    RETURN_IF_ERROR(group.AllGather(scratch.data(), part, stream));
+    parts.resize(part * group.size());
+    RETURN_IF_ERROR(
+        Fatal(rig_.CopyAndAwait(parts.data(), scratch.data(), std::ssize(parts), stream)));
     RETURN_IF_ERROR(group.Poll());
-    for (int rank = 0; rank < group.size(); ++rank) all[rank].append(round, rank * part, part);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      const std::string_view theirs(&parts[rank * part], own.size());
+      std::string_view tail(theirs.end(), kStampBytes);
+      if (TakeBytes<uint64_t>(tail) != stamp(theirs, rank)) return NothingArrived(rank);
+      all[rank] += theirs;
+    }
   }
   return all;
 }
@@ -61,6 +122,14 @@ StatusOr<Council::Grid> Council::GatherAll(std::string mine) {
   return grid;
 }
 
+StatusOr<uint64_t> Council::DrawId() {
+  std::string mine;
+  AppendBytes(mine, uint64_t{std::random_device()()} << 32 | std::random_device()());
+  ASSIGN_OR_RETURN(const auto all, Gather(rig_.data(), mine));
+  std::string_view first = all[0];
+  return TakeBytes<uint64_t>(first);
+}
+
 Status Council::Agree(Collective& group, const Status& mine) {
   if (absl::IsAborted(mine)) return mine;  // The others cannot be reached.
   std::string text;
@@ -77,27 +146,15 @@ Status Council::Agree(Collective& group, const Status& mine) {
 }
 
 StatusOr<bool> Council::Announce(Intent intent, bool has_passes) {
-  constexpr const char* kNames[] = {"runs a backward pass", "steps", "reads the optimizer's state",
-                                    "adds tensors",         "saves", "loads"};
-  ASSIGN_OR_RETURN(const auto all,
-                   Gather(rig_.data(), std::string{static_cast<char>(intent), has_passes}));
-  const auto intent_of = [&](size_t rank) {
-    return static_cast<Intent>(std::clamp<int>(all[rank][0], 0, std::size(kNames) - 1));
-  };
-  const auto trains = [&](size_t rank) { return intent_of(rank) <= Intent::kStep; };
-  bool pass = false;
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (intent_of(rank) != intent_of(0) && !(trains(rank) && trains(0))) {
-      return Invalid("rank 0 ", kNames[static_cast<int>(intent_of(0))], " while rank ", rank, " ",
-                     kNames[static_cast<int>(intent_of(rank))],
-                     ": all ranks must make that call together");
-    }
-    if (all[rank][1] != all[0][1]) {
-      return Invalid("only one of ranks 0 and ", rank, " has discarded this step's gradients");
-    }
-    pass |= intent_of(rank) == Intent::kPass;
+  while (true) {
+    ASSIGN_OR_RETURN(const auto all,
+                     Gather(rig_.data(), std::string{static_cast<char>(intent), has_passes}));
+    auto pass = JudgeAnnouncements(all);
+    if (pass.ok()) return pass;
+    const bool abandoned = IsSet(abandoned_);
+    ASSIGN_OR_RETURN(const auto leaving, Gather(rig_.data(), abandoned ? "1" : "0"));
+    if (abandoned || std::ranges::count(leaving, "1") == 0) return pass;
   }
-  return pass;
 }
 
 Status Council::Compare(Collective& group, const std::vector<std::string>& lines) {

@@ -2,6 +2,7 @@
 #ifndef CLIENT_COUNCIL_H_
 #define CLIENT_COUNCIL_H_
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -37,8 +38,14 @@ class Council {
   StatusOr<std::vector<std::string>> Gather(Collective& group, std::string_view mine);
   StatusOr<std::vector<std::string>> GatherUneven(Collective& group, std::string mine);
 
+  // Gather for long messages, through the bucket buffers, which must be free.
+  StatusOr<std::vector<std::string>> GatherInBuffers(Collective& group, std::string_view mine);
+
   // Returns `mine` if it is a failure, else the first other rank's failure with that rank named.
   Status Agree(Collective& group, const Status& mine);
+
+  // A random number that the data-parallel ranks share.
+  StatusOr<uint64_t> DrawId();
 
   // These two span both groups. GatherAll is indexed by model-parallel and then data-parallel rank.
   using Grid = std::vector<std::vector<std::string>>;
@@ -52,12 +59,22 @@ class Council {
   enum class Intent : char { kPass, kStep, kRead, kAdd, kSave, kLoad };
   StatusOr<bool> Announce(Intent intent, bool has_passes = false);
 
+  // While `*flag` is set, the caller has stopped waiting for the call that is running, as after
+  // Ctrl-C. If other ranks announce something else, that call is refused, and theirs goes on to
+  // meet this rank's next one.
+  void WatchAbandoned(const volatile int* flag) { abandoned_ = flag; }
+
   // Refuses with the first line on which two ranks differ.
   Status Compare(Collective& group, const std::vector<std::string>& lines);
 
  private:
+  StatusOr<std::vector<std::string>> GatherThrough(std::span<char> scratch, Collective& group,
+                                                   std::string_view mine);
+
   Rig& rig_;
   Owned scratch_;
+  std::map<const Collective*, uint64_t> rounds_;  // The all-gathers so far.
+  const volatile int* abandoned_ = nullptr;
 };
 
 }  // namespace offloadd

@@ -4,6 +4,11 @@
 #include <map>
 
 namespace offloadd {
+namespace {
+
+constexpr char kUnpacked[] = "a layer's weights to be unpacked";
+
+}  // namespace
 
 void Inbound::Start(Flags updated, bool ready) {
   updated_ = std::move(updated);
@@ -75,8 +80,11 @@ Status Inbound::Finish(size_t position) {
   const Stream stream = rig_.work_stream();
   RETURN_IF_ERROR(
       rig_.device().WaitOnStream(stream, buffer.handoff.get(), "weights to reach the device"));
-  if (rig_.lockstep())
+  if (rig_.lockstep()) {
     RETURN_IF_ERROR(rig_.data().AllGather(buffer.data, bucket.slice.bytes, stream));
+    // A collective on the host is over when it returns, and has said whether it failed.
+    if (!rig_.device().IsHost() || position + 1 == queue_.size()) RETURN_IF_ERROR(arrival_.Queue());
+  }
   std::map<DType, std::vector<Move>> moves;
   for (const int64_t index : bucket.pieces) {
     if (!IsUpdated(index)) continue;
@@ -94,23 +102,33 @@ Status Inbound::Finish(size_t position) {
 Status Inbound::FinishThrough(size_t position) {
   if (!rig_.lockstep()) return rig_.AwaitTicket(tickets_[position]);
   for (; finished_ <= position; ++finished_) {
+    RETURN_IF_ERROR(rig_.MayBlock());
     RETURN_IF_ERROR(rig_.AwaitTicket(tickets_[finished_]));
-    RETURN_IF_ERROR(Finish(finished_));
+    RETURN_IF_ERROR(Fatal(Finish(finished_)));
     PostFetch(finished_ + kBuffers);
   }
   return {};
 }
 
-Status Inbound::Wait(int64_t tensor, Stream stream) {
-  if (queue_.empty() || updated_[tensor] == 0 || plan_.PiecesOf(tensor).empty()) return {};
+StatusOr<const Owned*> Inbound::FinishTensor(int64_t tensor) {
+  if (queue_.empty() || updated_[tensor] == 0 || plan_.PiecesOf(tensor).empty()) return nullptr;
   const size_t position =
       std::ranges::lower_bound(queue_, plan_.PiecesOf(tensor).back().bucket) - queue_.begin();
   RETURN_IF_ERROR(FinishThrough(position));
   // If the buffer has moved on, its event stands for a later bucket: safe, but a longer wait.
-  if (position < unpacked_) return {};
-  return rig_.device().WaitOnStream(stream,
-                                    rig_.buffer(static_cast<int>(position % kBuffers)).done.get(),
-                                    "a layer's weights to be unpacked");
+  return position < unpacked_ ? nullptr : &rig_.buffer(static_cast<int>(position % kBuffers)).done;
+}
+
+Status Inbound::Wait(int64_t tensor, Stream stream) {
+  ASSIGN_OR_RETURN(const Owned* unpacked, FinishTensor(tensor));
+  if (unpacked == nullptr) return {};
+  return Fatal(rig_.device().WaitOnStream(stream, unpacked->get(), kUnpacked));
+}
+
+Status Inbound::Await(int64_t tensor) {
+  ASSIGN_OR_RETURN(const Owned* unpacked, FinishTensor(tensor));
+  if (unpacked != nullptr) RETURN_IF_ERROR(Fatal(rig_.AwaitEvent(*unpacked, kUnpacked)));
+  return Fatal(arrival_.Verify());
 }
 
 Status Inbound::Drain() {
@@ -118,10 +136,11 @@ Status Inbound::Drain() {
   const auto span = rig_.TrainerSpan("wait for all");
   const size_t last = queue_.size() - 1;
   RETURN_IF_ERROR(FinishThrough(last));
-  RETURN_IF_ERROR(rig_.AwaitEvent(rig_.buffer(static_cast<int>(last % kBuffers)).done,
-                                  "all weights to be unpacked"));
+  RETURN_IF_ERROR(Fatal(rig_.AwaitEvent(rig_.buffer(static_cast<int>(last % kBuffers)).done,
+                                        "all weights to be unpacked")));
+  RETURN_IF_ERROR(Fatal(arrival_.Verify()));
   queue_.clear();
-  return rig_.data().Poll();
+  return {};
 }
 
 }  // namespace offloadd

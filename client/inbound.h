@@ -2,6 +2,7 @@
 #ifndef CLIENT_INBOUND_H_
 #define CLIENT_INBOUND_H_
 
+#include "client/arrival_check.h"
 #include "client/plan.h"
 #include "client/weight_watch.h"
 
@@ -12,13 +13,21 @@ namespace offloadd {
 // otherwise the courier does.
 class Inbound {
  public:
-  Inbound(Rig& rig, const Plan& plan, WeightWatch& watch) : rig_(rig), plan_(plan), watch_(watch) {}
+  Inbound(Rig& rig, const Plan& plan, WeightWatch& watch)
+      : rig_(rig), plan_(plan), watch_(watch), arrival_(rig) {}
+  Status Open() { return arrival_.Start(); }
 
   // Call after a commit, with the buffers free and the work stream behind the caller's.
   // `ready`: the slots hold the weights already, and no update is waited for.
   void Start(Flags updated, bool ready = false);
 
+  // After a failure of one of the next three, the weights are of no one step.
+  //
+  // Makes later work on `stream` wait for the tensor's weights.
   Status Wait(int64_t tensor, Stream stream);
+
+  // Returns when the tensor's weights are in place, so that any stream may use them.
+  Status Await(int64_t tensor);
 
   // Returns when all weights are in place and the buffers are free.
   Status Drain();
@@ -32,9 +41,13 @@ class Inbound {
   Status Finish(size_t position);
   Status FinishThrough(size_t position);
 
+  // Queues the unpacking of the tensor. Returns the event that ends it, or null if it is over.
+  StatusOr<const Owned*> FinishTensor(int64_t tensor);
+
   Rig& rig_;
   const Plan& plan_;
   WeightWatch& watch_;
+  ArrivalCheck arrival_;
 
   Flags updated_;
   std::vector<int64_t> queue_;  // Buckets with an updated tensor. Empty once drained.

@@ -60,6 +60,7 @@ Job::Job(std::unique_ptr<Rig> rig, JobOptions options)
 Status Job::Open(Tensors tensors) {
   RETURN_IF_ERROR(rig_->Start());
   RETURN_IF_ERROR(council_.Start());
+  RETURN_IF_ERROR(inbound_.Open());
   RETURN_IF_ERROR(CompareOptions());
   if (options_.attach || !options_.resume_folder.empty()) return Resume(std::move(tensors));
   return OpenNew(std::move(tensors), wire::MODE_CREATE);
@@ -104,12 +105,12 @@ Status Job::Connect(wire::Mode mode) {
   identity_.set_storage(options_.storage);
   identity_.set_algorithm(options_.algorithm);
   identity_.set_bucket_elements(plan_.bucket_elements());
-  identity_.set_timeout_seconds(rig_->timeout().count());
+  identity_.set_timeout_seconds(rig_->patience().timeout.count());
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
   const std::optional<int> node = rig_->device().NearestNode();
   if (node && !address.socket.empty()) identity_.set_numa_node(*node);
   ASSIGN_OR_RETURN(auto transport,
-                   offloadd::Connect(address, identity_, rig_->device(), rig_->timeout()));
+                   offloadd::Connect(address, identity_, rig_->device(), rig_->patience()));
   rig_->set_transport(std::move(transport));
   return {};
 }
@@ -117,11 +118,12 @@ Status Job::Connect(wire::Mode mode) {
 void Job::Close(std::unique_ptr<Job> job, Ending ending) {
   if (job->saving_) {
     if (ending == Ending::kBroken) job->saving_->Cancel();
-    job->saving_->Wait().IgnoreError();
+    job->saving_->Wait(job->rig_->patience()).IgnoreError();
   }
   if (ending != Ending::kBroken && job->rig_->connected()) {
     wire::Request request;
     request.mutable_close()->set_keep(ending == Ending::kKeep);
+    request.mutable_close()->set_clean(ending == Ending::kKeep);
     // A script should not hang at its end because the service was stopped.
     if (job->rig_->AwaitCourier().ok()) {
       job->rig_->transport().line().set_restart_patience(Seconds(5));
@@ -193,22 +195,27 @@ Status Job::Add(Tensors tensors, Stream stream) {
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->AwaitCourier());
   RETURN_IF_ERROR(council_.Announce(Council::Intent::kAdd).status());
-  RETURN_IF_ERROR(rig_->FollowCaller(stream));
-  RETURN_IF_ERROR(ScanForEdits());
-  RETURN_IF_ERROR(council_.Agree(rig_->data(), CheckTensors(tensors)));
+  Status status = ScanForEdits(stream);
+  status.Update(CheckTensors(tensors));
+  RETURN_IF_ERROR(council_.Agree(rig_->data(), status));
   RETURN_IF_ERROR(CompareTensors(*tensors));
 
   const int64_t first = plan_.tensor_count();
   RETURN_IF_ERROR(Extend(*std::move(tensors)));
+  // The shard has grown, and without their weights its new tensors are of no use.
+  return council_.Agree(rig_->data(), Fatal(TakeNewWeights(first)));
+}
+
+Status Job::TakeNewWeights(int64_t first) {
   PlanGrew();
   RETURN_IF_ERROR(watch_.Scan(edited_));
   WriteBatch batch(*rig_);
   for (int64_t tensor = first; tensor < plan_.tensor_count(); ++tensor) {
     plan_index_.push_back(tensor);
-    RETURN_IF_ERROR(Fatal(state_.TakeWeights(tensor, false, batch)));
+    RETURN_IF_ERROR(state_.TakeWeights(tensor, false, batch));
     edited_[tensor] = 0;
   }
-  return Fatal(batch.Flush());
+  return batch.Flush();
 }
 
 void Job::PlanGrew() {
@@ -234,9 +241,16 @@ Status Job::Extend(std::vector<TensorSpec> tensors) {
   return status;
 }
 
-Status Job::ScanForEdits() {
-  RETURN_IF_ERROR(watch_.Scan(edited_));
+Status Job::ScanForEdits(Stream stream) {
+  RETURN_IF_ERROR(rig_->FollowCaller(stream));
+  RETURN_IF_ERROR(Fatal(watch_.Scan(edited_)));  // Half a scan would leave its sums wrong.
   for (size_t t = 0; has_stepped_ && t < edited_.size(); ++t) ever_edited_[t] |= edited_[t];
+  return {};
+}
+
+Status Job::SkipNextScan(int64_t tensor) {
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+  watch_.SkipOnce(tensor);
   return {};
 }
 
@@ -274,8 +288,7 @@ Status Job::MergeEdits(const Flags& edited) {
 
 Status Job::Refresh(Stream stream) {
   RETURN_IF_ERROR(inbound_.Drain());
-  RETURN_IF_ERROR(rig_->FollowCaller(stream));
-  RETURN_IF_ERROR(ScanForEdits());
+  RETURN_IF_ERROR(ScanForEdits(stream));
   RETURN_IF_ERROR(CheckEdits());
   if (!watch_.enabled()) std::ranges::fill(edited_, 1);
   return Fatal(MergeEdits(Flags(edited_)));
@@ -288,6 +301,16 @@ Status Job::Rebind(int64_t tensor, void* weights) {
   RETURN_IF_ERROR(inbound_.Drain());
   plan_.set_weights(tensor, weights);
   return {};
+}
+
+Status Job::AgreeOn(Council::Intent intent, bool spans_model, const Status& mine) {
+  if (intent == Council::Intent::kRead && !rig_->lockstep()) return mine;
+  if (rig_->lockstep() && outbound_.in_pass())
+    return Invalid("this cannot be done inside a backward pass");
+  RETURN_IF_ERROR(inbound_.Drain());
+  Status status = council_.Announce(intent).status();
+  if (status.ok()) status = council_.Agree(rig_->data(), mine);
+  return spans_model ? council_.Agree(rig_->model(), status) : status;
 }
 
 Status Job::CheckValues(int64_t tensor, const float* values) const {
@@ -310,7 +333,7 @@ Status Job::Write(int64_t tensor, wire::State state, const float* values) {
   RETURN_IF_ERROR(inbound_.Drain());
   if (state == wire::STATE_MASTER) master_written_[tensor] = 1;
   just_resumed_ = false;
-  return state_.Write(tensor, state, values);
+  return Fatal(state_.Write(tensor, state, values));
 }
 
 StatusOr<int64_t> Job::Count(const wire::Count& count) {

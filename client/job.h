@@ -50,6 +50,7 @@ class Job {
 
   const JobOptions& options() const { return options_; }
   int states() const { return StatesOf(options_.algorithm); }
+  bool cancelled() const { return rig_->patience().cancelled(); }
   bool presharded() const { return rig_->presharded(); }
 
   // Whether the shard has state from an earlier trainer.
@@ -64,12 +65,23 @@ class Job {
   Status Discard(int64_t tensor);
   Status Step(StatusOr<StepOptions> options);
   Status Wait(int64_t tensor, Stream stream);
+  Status Await(int64_t tensor);
   Status Synchronize();
   Status Refresh(Stream stream);
   Status Rebind(int64_t tensor, void* weights);
   Status Read(int64_t tensor, wire::State state, float* values);
   Status Write(int64_t tensor, wire::State state, const float* values);
   StatusOr<int64_t> Count(const wire::Count& count);
+
+  // These serve client/binding_api.h, which states their contracts.
+  Status AgreeOn(Council::Intent intent, bool spans_model, const Status& mine);
+  Status RefuseStep(const Status& why, bool data_ranks_know);
+  Status BeginWrites();
+  Status EndWrites(StatusOr<StepOptions> given);
+  bool left_cleanly() const { return left_cleanly_; }
+  Status SkipNextScan(int64_t tensor);
+  StatusOr<bool> RunBriefly(absl::FunctionRef<Status()> call) { return rig_->RunBriefly(call); }
+  void WatchAbandoned(const volatile int* flag) { council_.WatchAbandoned(flag); }
 
   // Without `settings`, with those of the last step.
   StatusOr<std::shared_ptr<Saving>> Save(const char* folder,
@@ -92,16 +104,18 @@ class Job {
   Status CompareTensors(const std::vector<TensorSpec>& tensors);
   Status CheckAlgorithm(wire::Algorithm theirs, const std::string& source) const;
   Status Extend(std::vector<TensorSpec> tensors);
+  Status TakeNewWeights(int64_t first);
   void PlanGrew();
   StatusOr<int64_t> IndexOf(int64_t tensor) const;
   Status CheckArray(const TensorSpec& tensor, const char* role, const void* array,
                     DType dtype) const;
   Status CheckValues(int64_t tensor, const float* values) const;
-  Status ScanForEdits();
+  Status ScanForEdits(Stream stream);
   Status CheckEdits() const;
   Status MergeEdits(const Flags& edited);
 
   // job_step.cc
+  Ballot BallotOf(const Status& failure) const;
   StatusOr<Ballot> Poll(const StatusOr<StepOptions>& options);
   StatusOr<Ballot> PrepareAndVote(const StatusOr<StepOptions>& options);
   void Complete(wire::Prepare& settings) const;
@@ -120,18 +134,22 @@ class Job {
   Status VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const;
   StatusOr<wire::Standing> TakeOver(const Survey& survey);
   Status Attach(std::vector<TensorSpec> tensors, wire::Standing standing);
+  Status FinishLoad(const std::string& folder);
   Status RollForward(const Survey& survey);
   Status AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents);
   void Report(const std::string& line) const;
 
   // job_checkpoint.cc
   struct Loading {
+    std::string folder;
     CheckpointReader reader;
     std::vector<int64_t> saved_index;  // For each of our tensors.
   };
   Status BeginCheckpointCall(Council::Intent intent);
   StatusOr<Loading> OpenCheckpoint(const char* folder, std::span<const TensorSpec> tensors) const;
   Status Verify(Loading& loading, wire::Restore& restore);
+  Status BeginLoad(const std::string& folder, size_t restore_bytes);
+  Status AbandonLoad();
   Status Overwrite(Loading& loading);
   StatusOr<wire::Standing> Restock(bool take_over);
   Status ReturnWeights(wire::Standing standing, offload_source source);
@@ -151,6 +169,7 @@ class Job {
   std::vector<int64_t> plan_index_;  // For each of the caller's. They differ after attaching.
   wire::Open identity_;
   bool attached_ = false;
+  bool left_cleanly_ = false;  // The trainer before this one did.
   bool has_stepped_ = false;   // Since it was opened or loaded.
   bool just_resumed_ = false;  // No step has followed, and nothing has been loaded on purpose.
   offload_source source_ = OFFLOAD_FRESH;

@@ -30,7 +30,7 @@ Status Job::BeginCheckpointCall(Council::Intent intent) {
   }
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->AwaitCourier());
-  if (saving_) std::exchange(saving_, nullptr)->Wait().IgnoreError();
+  if (saving_) std::exchange(saving_, nullptr)->Wait(rig_->patience()).IgnoreError();
   return council_.Agree(rig_->model(), council_.Announce(intent).status());
 }
 
@@ -47,7 +47,8 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
   CheckpointWriter::Seat seat = {rig_->model().rank(), rig_->data().rank()};
   ASSIGN_OR_RETURN(const Council::Grid ranks, council_.GatherAll(""));
   for (const auto& stage : ranks) seat.stage_sizes.push_back(std::ssize(stage));
-  auto writer = std::make_unique<CheckpointWriter>(*folder, std::move(seat), rig_->timeout());
+  auto writer =
+      std::make_unique<CheckpointWriter>(*folder, std::move(seat), rig_->patience().timeout);
   const auto begun = writer->Begin();
   RETURN_IF_ERROR(council_.AgreeAll(begun.status()));
   ASSIGN_OR_RETURN(const Council::Grid names, council_.GatherAll(*begun));
@@ -55,7 +56,7 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
   wire::Open mine = identity_;
   mine.set_epoch(rig_->transport().epoch());
   status = writer->Join(names[0][0]);
-  auto reader = ShardReader::Open(rig_->transport().line().address(), mine, rig_->timeout());
+  auto reader = ShardReader::Open(rig_->transport().line().address(), mine, rig_->patience());
   status.Update(reader.status());
   status = council_.AgreeAll(SaveFailure(*folder, status));
   if (!status.ok()) return writer->Conclude(status);
@@ -63,7 +64,7 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
                                             std::move(settings), *folder);
 }
 
-Status Job::FinishSave() { return council_.AgreeAll(saving_->Wait()); }
+Status Job::FinishSave() { return council_.AgreeAll(saving_->Wait(rig_->patience())); }
 
 StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
                                            std::span<const TensorSpec> tensors) const {
@@ -79,7 +80,7 @@ StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
   RETURN_IF_ERROR(CheckAlgorithm(stage.algorithm, source));
   ASSIGN_OR_RETURN(auto index, MatchTensors(tensors, stage.tensors, source, &stage.tensor_steps));
   RETURN_IF_ERROR(reader.SelectStage(rig_->model().rank()));
-  return Loading{std::move(reader), std::move(index)};
+  return Loading{folder, std::move(reader), std::move(index)};
 }
 
 // Reads all that this rank will load, so that damage is found while the job is still untouched.
@@ -100,7 +101,8 @@ Status Job::Verify(Loading& loading, wire::Restore& restore) {
     restore.add_tensor_steps(stage.tensor_steps[saved]);
     const int64_t first = plan_.tensor(tensor).first_element();
     RETURN_IF_ERROR(
-        state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) {
+        state_.ForEachRun(tensor, [&](int64_t, int64_t, int64_t element, int64_t count) -> Status {
+          RETURN_IF_ERROR(rig_->CheckCancelled());
           return loading.reader.Verify(saved, states(), first + element, count);
         }));
   }
@@ -131,13 +133,62 @@ Status Job::Overwrite(Loading& loading) {
   return batch.Flush();
 }
 
+Status Job::BeginLoad(const std::string& folder, size_t restore_bytes) {
+  wire::Request request;
+  request.mutable_begin_load()->set_folder(folder);
+  request.mutable_begin_load()->set_restore_bytes(static_cast<int64_t>(restore_bytes));
+  return rig_->Call(request).status();
+}
+
+Status Job::AbandonLoad() {
+  wire::Request request;
+  request.mutable_abandon_load();
+  return rig_->Call(request).status();
+}
+
+Status Job::BeginWrites() {
+  RETURN_IF_ERROR(inbound_.Drain());
+  const Status begun = council_.Agree(rig_->data(), BeginLoad("", 0));
+  if (IsRefusal(begun)) AbandonLoad().IgnoreError();
+  return begun;
+}
+
+Status Job::EndWrites(StatusOr<StepOptions> given) {
+  wire::Request request;
+  wire::Restore& restore = *request.mutable_restore();
+  const auto describe = [&]() -> Status {
+    RETURN_IF_ERROR(given.status());
+    *restore.mutable_settings() = given->prepare;
+    Complete(*restore.mutable_settings());
+    restore.set_steps(last_step_.number);
+    wire::Request which;
+    for (int64_t extent = 0; restore.tensor_steps_size() < plan_.tensor_count(); ++extent) {
+      which.mutable_describe()->set_extent(extent);
+      ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(which));
+      restore.mutable_tensor_steps()->MergeFrom(reply.tensor_steps());
+    }
+    return {};
+  };
+  RETURN_IF_ERROR(council_.Agree(rig_->data(), describe()));
+  ASSIGN_OR_RETURN(const uint64_t id, council_.DrawId());
+  restore.set_load_id(id);
+  RETURN_IF_ERROR(council_.Agree(rig_->data(), Fatal(rig_->Call(request).status())));
+  settings_ = std::move(given->prepare);
+  return {};
+}
+
 Status Job::Load(const char* folder, Stream stream) {
   RETURN_IF_ERROR(BeginCheckpointCall(Council::Intent::kLoad));
   auto loading = OpenCheckpoint(folder, plan_.tensors());
   wire::Request request;
   RETURN_IF_ERROR(council_.AgreeAll(loading.ok() ? Verify(*loading, *request.mutable_restore())
                                                  : loading.status()));
-  RETURN_IF_ERROR(outbound_.Discard(0, plan_.tensor_count()));
+  ASSIGN_OR_RETURN(const uint64_t id, council_.DrawId());
+  request.mutable_restore()->set_load_id(id);
+  const Status begun = council_.AgreeAll(BeginLoad(loading->folder, request.ByteSizeLong()));
+  if (IsRefusal(begun)) AbandonLoad().IgnoreError();
+  RETURN_IF_ERROR(begun);
+  RETURN_IF_ERROR(Fatal(outbound_.Discard(0, plan_.tensor_count())));
   Status status = Overwrite(*loading);
   if (IsRefusal(status)) {
     status =
@@ -146,8 +197,7 @@ Status Job::Load(const char* folder, Stream stream) {
   }
   RETURN_IF_ERROR(council_.AgreeAll(status));
   RETURN_IF_ERROR(council_.AgreeAll(Fatal(rig_->Call(request).status())));
-  RETURN_IF_ERROR(rig_->FollowCaller(stream));
-  RETURN_IF_ERROR(watch_.Scan(edited_));
+  RETURN_IF_ERROR(Fatal(ScanForEdits(stream)));
   ASSIGN_OR_RETURN(wire::Standing standing, Restock(false));
   return ReturnWeights(std::move(standing), OFFLOAD_CHECKPOINT);
 }

@@ -16,11 +16,20 @@ Status Job::Resume(Tensors tensors) {
   RETURN_IF_ERROR(council_.AgreeAll(CheckAgainstRunning(*tensors)));
   ASSIGN_OR_RETURN(Survey survey, SurveyDaemons());
   ASSIGN_OR_RETURN(const Found found, FindCheckpoint());
+  if (survey.usable() && !survey.unfinished_load.empty()) {
+    const Status whole = council_.AgreeAll(VerifyWhole({survey.unfinished_load}, *tensors));
+    if (!whole.ok() && !IsRefusal(whole)) return whole;
+    if (!whole.ok()) {
+      survey.flaw = absl::StrCat("its last trainer died in a load, which cannot be made again (",
+                                 whole.message(), ")");
+    }
+  }
   auto standing = survey.usable() ? TakeOver(survey) : wire::Standing();
   if (absl::IsDataLoss(standing.status())) survey.flaw = std::string(standing.status().message());
   if (survey.usable()) {
     RETURN_IF_ERROR(standing.status());
     RETURN_IF_ERROR(Attach(*std::move(tensors), *std::move(standing)));
+    RETURN_IF_ERROR(FinishLoad(survey.unfinished_load));
   } else {
     RETURN_IF_ERROR(StartOver(std::move(tensors), survey, found));
   }
@@ -42,6 +51,14 @@ Status Job::Resume(Tensors tensors) {
   return {};
 }
 
+Status Job::FinishLoad(const std::string& folder) {
+  if (folder.empty()) return {};
+  Report("finishes the load from " + Quoted(folder) + ", in which its last trainer died");
+  RETURN_IF_ERROR(Load(folder.c_str(), options_.stream));
+  source_ = OFFLOAD_LIVE;  // The next trainer could not find that folder by itself.
+  return {};
+}
+
 // A script that could not take the job over must not fence out the trainer that is running it.
 Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
   if (!options_.attach) return {};
@@ -50,7 +67,7 @@ Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
   which.set_rank(rig_->data().rank());
   which.set_model_parallel_rank(rig_->model().rank());
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
-  auto reader = ShardReader::Open(address, which, rig_->timeout());
+  auto reader = ShardReader::Open(address, which, rig_->patience());
   if (!reader.ok() || !reader->standing().has_trainer() || !reader->standing().has_state())
     return {};
   const std::string source = "the running job " + Quoted(options_.name);
@@ -109,6 +126,7 @@ StatusOr<Job::Found> Job::FindCheckpoint() {
 Status Job::VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const {
   ASSIGN_OR_RETURN(Loading loading, OpenCheckpoint(found.folder.c_str(), tensors));
   for (size_t t = rig_->data().rank(); t < tensors.size(); t += rig_->data().size()) {
+    RETURN_IF_ERROR(rig_->CheckCancelled());
     ASSIGN_OR_RETURN(const int64_t count, CheckTensor(tensors[t].description));
     RETURN_IF_ERROR(loading.reader.Verify(loading.saved_index[t], states(), 0, count));
   }
@@ -142,6 +160,7 @@ Status Job::StartOver(Tensors tensors, const Survey& survey, const Found& found)
 Status Job::RollForward(const Survey& survey) {
   const wire::Standing mine = rig_->transport().line().greeting().standing();
   sequence_ = mine.sequence();
+  if (survey.abandons_load) return Fatal(AbandonLoad());
   if (!survey.lagging) return {};
   const bool lags = sequence_ < survey.leader.sequence();
   ASSIGN_OR_RETURN(const auto all, council_.GatherUneven(rig_->data(), lags ? mine.prepared().sent()
@@ -164,6 +183,7 @@ Status Job::Attach(std::vector<TensorSpec> tensors, wire::Standing standing) {
   RETURN_IF_ERROR(council_.AgreeAll(CheckAlgorithm(
       standing.open().algorithm(), "the live state of job " + Quoted(options_.name))));
   identity_.set_job_id(standing.open().job_id());
+  left_cleanly_ = standing.left_cleanly();
   if (standing.merged()) {
     Log("warning: the weights of rank ", rig_->data().rank(),
         " already have some or all of the changes that the script made to them after step ",

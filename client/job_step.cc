@@ -108,11 +108,8 @@ void Job::Complete(wire::Prepare& settings) const {
 // the norm to finish the step, whatever becomes of its trainer.
 StatusOr<Ballot> Job::Poll(const StatusOr<StepOptions>& options) {
   RETURN_IF_ERROR(outbound_.Flush());
-  if (options.ok()) {
-    RETURN_IF_ERROR(rig_->FollowCaller(options->stream));
-    RETURN_IF_ERROR(ScanForEdits());
-  }
-  ASSIGN_OR_RETURN(Ballot ballot, PrepareAndVote(options));
+  const Status scanned = options.ok() ? ScanForEdits(options->stream) : Status();
+  ASSIGN_OR_RETURN(Ballot ballot, scanned.ok() ? PrepareAndVote(options) : PrepareAndVote(scanned));
   RETURN_IF_ERROR(ballot.status);
   if (Any(ballot.late)) {
     RETURN_IF_ERROR(outbound_.SendLate(ballot.late));
@@ -125,15 +122,21 @@ StatusOr<Ballot> Job::Poll(const StatusOr<StepOptions>& options) {
   return ballot;
 }
 
+Ballot Job::BallotOf(const Status& failure) const {
+  return {.status = failure, .sum_squares = std::vector<double>(plan_.tensor_count())};
+}
+
+Status Job::RefuseStep(const Status& why, bool data_ranks_know) {
+  if (!data_ranks_know) return Step(why);
+  return VoteOnNorm(*rig_, council_, plan_, BallotOf(why), 1, false).status();
+}
+
 Status Job::Step(StatusOr<StepOptions> options) {
   RETURN_IF_ERROR(Synchronize());
   const Clock::time_point start = Clock::now();
   const auto span = rig_->TrainerSpan("step", sequence_ + 1);
   auto polled = Poll(options);
-  const Ballot ballot = polled.ok()
-                            ? *std::move(polled)
-                            : Ballot{.status = polled.status(),
-                                     .sum_squares = std::vector<double>(plan_.tensor_count())};
+  const Ballot ballot = polled.ok() ? *std::move(polled) : BallotOf(polled.status());
   const double unscale =
       1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->buckets().size());
   ASSIGN_OR_RETURN(const double norm,
@@ -178,6 +181,13 @@ Status Job::Wait(int64_t tensor, Stream stream) {
   const Stopwatch watch(last_step_.wait_seconds);
   const auto span = rig_->TrainerSpan("wait", tensor);
   return inbound_.Wait(tensor, stream);
+}
+
+Status Job::Await(int64_t tensor) {
+  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+  const Stopwatch watch(last_step_.wait_seconds);
+  const auto span = rig_->TrainerSpan("wait", tensor);
+  return inbound_.Await(tensor);
 }
 
 Status Job::Synchronize() {

@@ -36,6 +36,8 @@ enum {
   /* A collective failed or a wait timed out. The library has called ncclCommAbort on the
    * communicators that it borrowed: do not use or destroy them. */
   OFFLOAD_PEER_LOST = 5,
+  /* The flag in offload_options.cancel was set. The communicators are aborted, as above. */
+  OFFLOAD_CANCELLED = 8,
   OFFLOAD_FAILED = 6 /* Anything else, such as a CUDA error. */
 };
 
@@ -111,6 +113,10 @@ typedef struct offload_options {
    * that are averaged already. All ranks send the same tensors. Weights, gradients and the values
    * of offload_read and offload_write are then those of the part. */
   int64_t presharded;
+  /* A flag that a signal handler or any thread may set, or NULL. It must outlive the job. Within a
+   * second of its becoming nonzero, a call that waits returns OFFLOAD_CANCELLED, as every later one
+   * does. A named job stays in the daemon at a whole step. A callback that blocks is not ended. */
+  const volatile int* cancel;
 } offload_options;
 
 /* A model-parallel group counts a tensor in the norm once for each name and shape, unless: */
@@ -213,7 +219,9 @@ offload_status offload_step(offload_job* job, const offload_step_options* option
  * rank has waited for this tensor or a later one, or has synchronized or sent. */
 offload_status offload_wait(offload_job* job, int64_t tensor, void* stream);
 
-/* Blocks until all weights are current. Collective in the sense of offload_wait. */
+/* Blocks until all weights are current. Unlike offload_wait, it also finds out whether a rank was
+ * lost while they came, so call it before you save them. Collective in the sense of offload_wait.
+ */
 offload_status offload_synchronize(offload_job* job);
 
 /* The result of the last step, with the times as they are now. */

@@ -38,14 +38,23 @@ Status Outbound::JoinPass() {
 }
 
 Status Outbound::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
-  if (!rig_.lockstep() && sent_[tensor] != 0) RETURN_IF_ERROR(ReserveAccumulators());
-  RETURN_IF_ERROR(BeginPass());
-  sent_[tensor] = 1;
   const TensorSpec& spec = plan_.tensor(tensor);
-  for (int64_t piece = spec.end_piece - 1; piece >= spec.first_piece; --piece) {
-    const int64_t offset = plan_.pieces()[piece].tensor_offset * SizeOf(dtype);
-    RETURN_IF_ERROR(SendPiece(piece, static_cast<const char*>(grad) + offset, dtype, stream));
+  if (sending_.tensor != tensor) {
+    if (!rig_.lockstep() && sent_[tensor] != 0) RETURN_IF_ERROR(ReserveAccumulators());
+    RETURN_IF_ERROR(BeginPass());
+    sent_[tensor] = 1;
+    sending_ = {tensor, spec.end_piece};
   }
+  RETURN_IF_ERROR(Fatal(DepartFull()));
+  while (sending_.end_piece > spec.first_piece) {
+    const int64_t piece = sending_.end_piece - 1;
+    const int64_t offset = plan_.pieces()[piece].tensor_offset * SizeOf(dtype);
+    RETURN_IF_ERROR(
+        Fatal(SendPiece(piece, static_cast<const char*>(grad) + offset, dtype, stream)));
+    sending_.end_piece = piece;
+    RETURN_IF_ERROR(Fatal(DepartFull()));
+  }
+  sending_ = {};
   return {};
 }
 
@@ -67,13 +76,20 @@ Status Outbound::SendPiece(int64_t index, const char* grad, DType dtype, Stream 
   RETURN_IF_ERROR(rig_.Order(stream, rig_.buffer(state.buffer).handoff, rig_.work_stream(),
                              "a gradient to be packed"));
   MarkFilled(index);
+  return {};
+}
 
-  if (!rig_.lockstep()) return IsFull(piece.bucket) ? Depart(piece.bucket) : Status();
+Status Outbound::DepartFull() {
+  if (!rig_.lockstep()) {
+    const auto full = std::ranges::find_if(open_, [&](int64_t bucket) { return IsFull(bucket); });
+    return full == open_.end() ? Status() : Depart(*full);
+  }
   while (next_ < order_.size() && IsFull(order_[next_])) RETURN_IF_ERROR(DepartNext());
   return {};
 }
 
 Status Outbound::KeepLate(int64_t index, const char* grad, DType dtype, Stream stream) {
+  RETURN_IF_ERROR(rig_.MayBlock());
   const int64_t count = plan_.pieces()[index].count;
   std::vector<char> copy(count * SizeOf(dtype));
   RETURN_IF_ERROR(rig_.CopyAndAwait(copy.data(), grad, std::ssize(copy), stream));
@@ -188,6 +204,7 @@ Status Outbound::Depart(int64_t index) {
 }
 
 Status Outbound::DepartNext() {
+  RETURN_IF_ERROR(rig_.MayBlock());
   const int64_t bucket = order_[next_++];
   buckets_[bucket].left = true;
   return Depart(bucket);
@@ -195,8 +212,9 @@ Status Outbound::DepartNext() {
 
 Status Outbound::EndPass() {
   RETURN_IF_ERROR(BeginPass());
-  while (rig_.lockstep() && next_ < order_.size()) RETURN_IF_ERROR(DepartNext());
-  while (!open_.empty()) RETURN_IF_ERROR(Depart(open_.front()));
+  sending_ = {};
+  while (rig_.lockstep() && next_ < order_.size()) RETURN_IF_ERROR(Fatal(DepartNext()));
+  while (!open_.empty()) RETURN_IF_ERROR(Fatal(Depart(open_.front())));
   for (; next_ > 0; --next_) buckets_[order_[next_ - 1]].left = false;
   in_pass_ = false;
   ++passes_;
@@ -235,6 +253,10 @@ Flags Outbound::LateBuckets() const {
 
 Status Outbound::SendLate(const Flags& buckets) {
   RETURN_IF_ERROR(ReserveAccumulators());
+  return Fatal(DepartLate(buckets));
+}
+
+Status Outbound::DepartLate(const Flags& buckets) {
   for (const int64_t index : order_) {
     if (buckets[index] == 0) continue;
     const Bucket& bucket = plan_.buckets()[index];

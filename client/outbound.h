@@ -21,7 +21,8 @@ class Outbound {
   // Call after the plan has grown, between passes.
   void PlanGrew();
 
-  // The buffers must be free of returning weights.
+  // The buffers must be free of returning weights. A Send that Rig::RunBriefly has stopped goes on
+  // when it is called again.
   Status Send(int64_t tensor, const void* grad, DType dtype, Stream stream);
   Status EndPass();
   Status Discard(int64_t begin_tensor, int64_t end_tensor);
@@ -72,6 +73,8 @@ class Outbound {
   Status ZeroMissing(int64_t bucket);
   Status Depart(int64_t bucket);
   Status DepartNext();
+  Status DepartFull();
+  Status DepartLate(const Flags& buckets);
 
   Rig& rig_;
   Council& council_;
@@ -88,6 +91,11 @@ class Outbound {
   int64_t arrivals_ = 0;
   int64_t deliveries_ = 0;  // The courier's.
 
+  struct Sending {
+    int64_t tensor = -1;
+    int64_t end_piece = 0;  // Those from here on are packed.
+  };
+  Sending sending_;
   bool in_pass_ = false;
   int64_t passes_ = 0;  // Ended in this step.
   uint64_t history_ = 0;

@@ -6,16 +6,17 @@ namespace offloadd {
 namespace {
 
 constexpr Seconds kShutdownPatience(10);
+constexpr Seconds kBriefPatience(0.1);
 
 }  // namespace
 
 Rig::Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
-         std::unique_ptr<Collective> model, Seconds timeout, bool presharded)
+         std::unique_ptr<Collective> model, Patience patience, bool presharded)
     : device_(std::move(device)),
       data_(std::move(data)),
       model_(std::move(model)),
       alone_(presharded ? NewOneRank() : nullptr),
-      timeout_(timeout) {}
+      patience_(patience) {}
 
 Status Rig::Start() {
   trace_.Open(data_->rank(), model_->rank());
@@ -74,12 +75,34 @@ Status Rig::PollUntil(const Owned& event, const char* what, absl::FunctionRef<St
   }
 }
 
+Status Rig::CheckCancelled() const {
+  return patience_.cancelled() ? absl::AbortedError("the job was cancelled") : Status();
+}
+
+StatusOr<bool> Rig::RunBriefly(absl::FunctionRef<Status()> call) {
+  brief_ = true;
+  stopped_ = false;
+  const Status status = call();
+  brief_ = false;
+  if (stopped_) return false;
+  RETURN_IF_ERROR(status);
+  return true;
+}
+
+Status Rig::MayBlock() {
+  stopped_ = brief_;
+  return brief_ ? absl::UnavailableError("this would block") : Status();
+}
+
 Status Rig::CheckPeers(Clock::time_point start, const char* what) {
   RETURN_IF_ERROR(data_->Poll());
   RETURN_IF_ERROR(model_->Poll());
-  if (Clock::now() - start < timeout_) return {};
-  return Error(absl::StatusCode::kAborted, "rank ", data_->rank(), " waited ", timeout_.count(),
-               " s for ", what, ": another rank, the device or the daemon is dead or stuck");
+  RETURN_IF_ERROR(CheckCancelled());
+  if (Clock::now() - start > kBriefPatience) RETURN_IF_ERROR(MayBlock());
+  if (Clock::now() - start < patience_.timeout) return {};
+  return Error(absl::StatusCode::kAborted, "rank ", data_->rank(), " waited ",
+               patience_.timeout.count(), " s for ", what,
+               ": another rank, the device or the daemon is dead or stuck");
 }
 
 Status Rig::AwaitEvent(const Owned& event, const char* what) {
@@ -116,6 +139,8 @@ Status Rig::FollowCaller(Stream stream) {
 }
 
 StatusOr<wire::Reply> Rig::Call(const wire::Request& request) {
+  RETURN_IF_ERROR(MayBlock());
+  RETURN_IF_ERROR(CheckCancelled());
   RETURN_IF_ERROR(AwaitCourier());
   wire::Reply reply;
   RETURN_IF_ERROR(transport_->Call(request, reply));

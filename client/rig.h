@@ -22,7 +22,7 @@ class Rig {
   };
 
   Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
-      std::unique_ptr<Collective> model, Seconds timeout, bool presharded);
+      std::unique_ptr<Collective> model, Patience patience, bool presharded);
 
   // Creates the streams and events.
   Status Start();
@@ -45,7 +45,18 @@ class Rig {
   Trace::Span CourierSpan(const char* name, int64_t number) {
     return {trace_, Trace::Lane::kCourier, name, number};
   }
-  Seconds timeout() const { return timeout_; }
+  const Patience& patience() const { return patience_; }
+
+  // kAborted once the caller has cancelled the job. Work that is long but never waits must ask.
+  Status CheckCancelled() const;
+
+  // Runs `call`, but stops it before anything that could hold this thread for long: a collective, a
+  // request, or more than a moment of waiting. Returns whether it came to its end. `call` must be
+  // written so that running it again goes on from where it was stopped.
+  StatusOr<bool> RunBriefly(absl::FunctionRef<Status()> call);
+
+  // Comes before each such thing. It fails only inside RunBriefly.
+  Status MayBlock();
 
   // The ranks that buckets are reduced over and gathered from.
   Collective& buckets() const { return alone_ ? *alone_ : *data_; }
@@ -60,6 +71,11 @@ class Rig {
   Stream work_stream() const { return work_stream_.get(); }  // Collectives and kernels.
   Stream copy_stream() const { return copy_stream_.get(); }
   Buffer& buffer(int index) { return buffers_[index]; }
+
+  // The memory of all buffers as one, for use while no bucket is on its way.
+  std::span<char> all_buffers() {
+    return {buffers_[0].data, static_cast<size_t>(buffer_bytes_ * kBuffers)};
+  }
 
   // No buffer may be in use. A failure keeps the old ones.
   Status GrowBuffers(int64_t bytes_each);
@@ -84,7 +100,8 @@ class Rig {
 
   const std::unique_ptr<Device> device_;
   const std::unique_ptr<Collective> data_, model_, alone_;
-  const Seconds timeout_;
+  const Patience patience_;
+  bool brief_ = false, stopped_ = false;  // Of RunBriefly.
   std::unique_ptr<Transport> transport_;
   Owned work_stream_, copy_stream_;
   Owned event_;  // The trainer's, for waits within one call.

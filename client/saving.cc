@@ -42,6 +42,14 @@ Saving::Saving(ShardReader reader, std::unique_ptr<CheckpointWriter> writer, wir
   result_ = std::async(std::launch::async, std::move(save), std::move(reader), std::move(settings));
 }
 
+Status Saving::Wait(const Patience& patience) {
+  const std::shared_future<Status> result = result_;
+  while (result.wait_for(Patience::kTick) == std::future_status::timeout) {
+    if (patience.cancelled()) Cancel();
+  }
+  return result.get();
+}
+
 void Saving::Cancel() {
   const std::lock_guard lock(mutex_);
   if (writer_) writer_->Cancel();

@@ -20,6 +20,9 @@ class Saving {
   // A failure is kFileError.
   Status Wait() const { return std::shared_future(result_).get(); }
 
+  // The same, but it calls Cancel if the caller's flag is set.
+  Status Wait(const Patience& patience);
+
   // Stops waiting for other ranks.
   void Cancel();
 

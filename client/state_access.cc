@@ -6,34 +6,44 @@
 
 namespace offloadd {
 
-Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
+Status StateAccess::ReadShare(const Piece& piece, wire::State state, char* to) {
   constexpr int64_t kStride = kMaxPieceBytes / sizeof(float);
+  const int64_t count = plan_.MyShareOf(piece).count;
+  std::vector<wire::Request> requests;
+  for (int64_t at = 0; at < count; at += kStride) {
+    wire::Read& read = *requests.emplace_back().mutable_read();
+    read.set_state(state);
+    read.set_segment(piece.segment);
+    read.set_offset(at);
+    read.set_count(std::min(kStride, count - at));
+  }
+  return rig_.transport().line().CallAhead(requests, [&](size_t index, const wire::Reply& reply) {
+    return CopyData(reply, requests[index].read().count() * 4, to + index * kMaxPieceBytes);
+  });
+}
+
+Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
+  RETURN_IF_ERROR(rig_.AwaitCourier());
   Collective& group = rig_.buckets();
-  wire::Request request;
-  wire::Read& read = *request.mutable_read();
-  read.set_state(state);
+  std::string mine;
   for (const Piece& piece : plan_.PiecesOf(tensor)) {
+    RETURN_IF_ERROR(rig_.CheckCancelled());
+    float* const first = values + piece.tensor_offset;
+    if (group.size() == 1) {
+      RETURN_IF_ERROR(ReadShare(piece, state, reinterpret_cast<char*>(first)));
+      continue;
+    }
     int64_t longest = 0;
     for (int r = 0; r < group.size(); ++r)
       longest = std::max(longest, plan_.ShareOf(piece, r).count);
-    for (int64_t at = 0; at < longest; at += kStride) {
-      const auto count_of = [&](int rank) {
-        return std::clamp<int64_t>(plan_.ShareOf(piece, rank).count - at, 0, kStride);
-      };
-      wire::Reply reply;
-      if (count_of(group.rank()) > 0) {
-        read.set_segment(piece.segment);
-        read.set_offset(at);
-        read.set_count(count_of(group.rank()));
-        ASSIGN_OR_RETURN(reply, rig_.Call(request));
-      }
-      reply.mutable_data()->resize(std::min(kStride, longest - at) * sizeof(float));
-      ASSIGN_OR_RETURN(const auto all, council_.Gather(group, reply.data()));
-      for (int r = 0; r < group.size(); ++r) {
-        if (count_of(r) == 0) continue;
-        memcpy(values + piece.tensor_offset + plan_.ShareOf(piece, r).offset + at, all[r].data(),
-               count_of(r) * sizeof(float));
-      }
+    mine.resize(longest * sizeof(float));
+    const Status read = ReadShare(piece, state, mine.data());
+    mine.push_back(read.ok() ? 0 : 1);
+    ASSIGN_OR_RETURN(const auto all, council_.GatherInBuffers(group, mine));
+    for (int r = 0; r < group.size(); ++r) {
+      if (all[r].back() != 0) return council_.Agree(group, read);
+      const Share share = plan_.ShareOf(piece, r);
+      if (share.count > 0) memcpy(first + share.offset, all[r].data(), share.count * sizeof(float));
     }
   }
   return {};

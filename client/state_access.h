@@ -31,6 +31,8 @@ class StateAccess {
   Status ForEachRun(int64_t tensor, Runner run) const;
 
  private:
+  Status ReadShare(const Piece& piece, wire::State state, char* to);
+
   Rig& rig_;
   Council& council_;
   const Plan& plan_;

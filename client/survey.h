@@ -15,6 +15,10 @@ struct Survey {
   bool exists = false;   // Some daemon has state under the name.
   std::string flaw;      // Why that is not one whole step of a job on these ranks.
   bool lagging = false;  // Some shards voted on the last step, and did not hear the commit.
+  // A trainer died in a load. If it had overwritten nothing the load is abandoned. Otherwise the
+  // step before is gone, and the load must be made again from this folder.
+  bool abandons_load = false;
+  std::string unfinished_load;
   bool whole_for_other_ranks = false;  // The first rank's daemon has all of it.
   wire::Standing leader;               // Of a shard that has the last step.
 };

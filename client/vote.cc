@@ -36,7 +36,7 @@ StatusOr<uint64_t> SampleWeights(Rig& rig, const Plan& plan, int64_t tensor) {
   std::string bytes(
       std::min<int64_t>(last.tensor_offset + last.count, 1 << 16) * SizeOf(spec.dtype()), 0);
   RETURN_IF_ERROR(
-      rig.CopyAndAwait(bytes.data(), spec.weights, std::ssize(bytes), rig.work_stream()));
+      Fatal(rig.CopyAndAwait(bytes.data(), spec.weights, std::ssize(bytes), rig.work_stream())));
   return std::hash<std::string>()(bytes);
 }
 

@@ -22,10 +22,12 @@ uint64_t* WeightWatch::Rewriting(int64_t piece) {
 
 Status WeightWatch::Scan(Flags& edited) {
   const std::vector<Piece>& pieces = plan_.pieces();
+  const std::set<int64_t> skipped = std::exchange(skipped_, {});
   if (!enabled_ || pieces.empty()) return {};
   const auto span = rig_.TrainerSpan("look for edits");
   std::map<DType, std::vector<Move>> moves;
   for (size_t i = 0; i < pieces.size(); ++i) {
+    if (skipped.contains(pieces[i].tensor)) continue;
     const TensorSpec& tensor = plan_.tensor(pieces[i].tensor);
     moves[tensor.dtype()].push_back({tensor.WeightsAt(pieces[i].tensor_offset), nullptr,
                                      pieces[i].count, static_cast<uint64_t*>(sums_.get()) + 2 * i});
@@ -37,10 +39,9 @@ Status WeightWatch::Scan(Flags& edited) {
   const auto bytes = static_cast<int64_t>(sums.size() * sizeof(uint64_t));
   RETURN_IF_ERROR(rig_.CopyAndAwait(sums.data(), sums_.get(), bytes, stream));
   for (size_t i = 0; i < pieces.size(); ++i) {
-    if (sums[2 * i] != (rewritten_[i] != 0 ? sums[2 * i + 1] : expected_[i]))
-      edited[pieces[i].tensor] = 1;
-    expected_[i] = sums[2 * i];
-    rewritten_[i] = 0;
+    if (std::exchange(rewritten_[i], 0) != 0) expected_[i] = sums[2 * i + 1];
+    if (skipped.contains(pieces[i].tensor)) continue;
+    if (std::exchange(expected_[i], sums[2 * i]) != sums[2 * i]) edited[pieces[i].tensor] = 1;
   }
   return rig_.device().Zero(sums_.get(), bytes, stream);
 }

@@ -1,6 +1,8 @@
 #ifndef CLIENT_WEIGHT_WATCH_H_
 #define CLIENT_WEIGHT_WATCH_H_
 
+#include <set>
+
 #include "client/plan.h"
 #include "client/rig.h"
 
@@ -21,6 +23,10 @@ class WeightWatch {
   // Where a kernel that rewrites `piece` adds its fingerprint, once between scans. May be null.
   uint64_t* Rewriting(int64_t piece);
 
+  // Lets the next scan leave a tensor unread. The caller knows that only the library has written
+  // it.
+  void SkipOnce(int64_t tensor) { skipped_.insert(tensor); }
+
   // Sets the flags of tensors that changed since they were last written or scanned. It runs on the
   // work stream, and waits for it.
   Status Scan(Flags& edited);
@@ -32,6 +38,7 @@ class WeightWatch {
   Owned sums_;  // On the device, for each piece: as scanned, then as rewritten. Zero between uses.
   std::vector<uint64_t> expected_;
   std::vector<char> rewritten_;
+  std::set<int64_t> skipped_;
 };
 
 }  // namespace offloadd

@@ -102,24 +102,24 @@ Status SendDatagram(int socket, const std::string& path, std::string message, in
   return {};
 }
 
-Status MessageSocket::Poll(int16_t events, int timeout_ms) {
+Status MessageSocket::Poll(int16_t events, Seconds timeout) {
   pollfd fds[] = {{fd_.get(), events, 0}, {peer_process_.get(), POLLIN, 0}};
   const Clock::time_point start = Clock::now();
-  int ready =
-      linger_.Wait([&] { return poll(fds, 2, 0) != 0; }, [&] { return poll(fds, 2, timeout_ms); });
-  while (ready < 0 && errno == EINTR) {
-    ready =
-        poll(fds, 2,
-             timeout_ms < 0 ? -1 : Milliseconds(Seconds(timeout_ms / 1e3 - SecondsSince(start))));
-  }
-  if (ready < 0) return SystemError(errno, "poll");
-  if (ready == 0) {
-    return Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout_ms / 1e3, " s");
+  const auto block = [&] {
+    return poll(fds, 2, Milliseconds(std::min<Seconds>(tick_, timeout - (Clock::now() - start))));
+  };
+  for (int ready = linger_.Wait([&] { return poll(fds, 2, 0) != 0; }, block); ready <= 0;
+       ready = block()) {
+    if (ready < 0 && errno != EINTR) return SystemError(errno, "poll");
+    if (cancelled_ && cancelled_()) return absl::CancelledError("the wait was cancelled");
+    if (Clock::now() - start >= timeout) {
+      return Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout.count(), " s");
+    }
   }
   return fds[1].revents == 0 ? Status() : absl::UnavailableError("the process has ended");
 }
 
-Status MessageSocket::AwaitMessage() { return Poll(POLLIN, -1); }
+Status MessageSocket::AwaitMessage() { return Poll(POLLIN, Seconds::max()); }
 
 Status MessageSocket::Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd) {
   const auto size = static_cast<uint32_t>(message.ByteSizeLong());
@@ -134,7 +134,7 @@ Status MessageSocket::Send(const google::protobuf::MessageLite& message, Seconds
     if (count >= 0) {
       sent += count;
     } else if (errno == EAGAIN || errno == EINTR) {
-      RETURN_IF_ERROR(Poll(POLLOUT, Milliseconds(timeout)));
+      RETURN_IF_ERROR(Poll(POLLOUT, timeout));
     } else {
       return SystemError(errno, "send");
     }
@@ -151,7 +151,7 @@ Status MessageSocket::ReceiveBytes(char* to, size_t size, Seconds timeout, Uniqu
     if (count == 0) return absl::UnavailableError("the connection was closed");
     if (count < 0) {
       if (errno != EAGAIN && errno != EINTR) return SystemError(errno, "receive");
-      RETURN_IF_ERROR(Poll(POLLIN, Milliseconds(timeout)));
+      RETURN_IF_ERROR(Poll(POLLIN, timeout));
       continue;
     }
     received += count;

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <functional>
 #include <string>
 
 #include "proto/clock.h"
@@ -43,6 +44,12 @@ class MessageSocket {
   // Makes waits end when the peer process does, even if a child that it forked keeps the socket.
   void WatchPeerProcess() { peer_process_ = WatchProcess(peer().pid); }
 
+  // Makes waits ask `cancelled` every `tick`, and end with kCancelled once it holds.
+  void CancelWhen(std::function<bool()> cancelled, Seconds tick) {
+    cancelled_ = std::move(cancelled);
+    tick_ = tick;
+  }
+
   Status Send(const google::protobuf::MessageLite& message, Seconds timeout, int fd = -1);
   Status Receive(google::protobuf::MessageLite& message, Seconds timeout, UniqueFd* fd = nullptr);
 
@@ -60,13 +67,15 @@ class MessageSocket {
   void Shutdown() { shutdown(fd_.get(), SHUT_RDWR); }
 
  private:
-  Status Poll(int16_t events, int timeout_ms);
+  Status Poll(int16_t events, Seconds timeout);
   Status ReceiveBytes(char* to, size_t size, Seconds timeout, UniqueFd* fd);
 
   UniqueFd fd_;
   UniqueFd peer_process_;
   std::string buffer_;
   Linger linger_;
+  std::function<bool()> cancelled_;
+  Seconds tick_ = Seconds::max();
 };
 
 }  // namespace offloadd

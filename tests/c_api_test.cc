@@ -1,10 +1,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <poll.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "kernels/dtype.h"
 #include "offload_cpp.h"
+#include "proto/socket.h"
 #include "tests/test_daemon.h"
 
 extern "C" double TrainAsFirstRelease(const char* address, float weights[2]);
@@ -167,10 +170,47 @@ TEST_P(CApi, AStructFromALaterReleaseIsTakenUnlessItSetsANewField) {
 }
 
 TEST_P(CApi, ALostDaemonFailsEveryLaterCall) {
-  offload::Job job(Options(), {Weights()});
+  offload_options options = Options();
+  options.timeout_seconds = 3;  // Over TCP it would dial again for a minute.
+  offload::Job job(options, {Weights()});
   daemon_.Stop();
   EXPECT_THROW(job.Step({kGroup}), offload::Error);
   EXPECT_EQ(offload_wait(job.get(), 0, nullptr), OFFLOAD_DATA_LOSS);
+}
+
+TEST_P(CApi, ACancelledJobFailsEveryLaterCallAndKeepsItsName) {
+  int cancel = 0;
+  offload_options options = Options();
+  options.name = "kept";
+  options.resume = 1;
+  options.cancel = &cancel;
+  offload::Job job(options, {Weights()});
+  job.Send(0, ones_, OFFLOAD_FLOAT32);
+  job.Step({kGroup});
+  job.Synchronize();
+  cancel = 1;
+  EXPECT_EQ(offload_send(job.get(), 0, ones_, OFFLOAD_FLOAT32, nullptr), OFFLOAD_CANCELLED);
+  cancel = 0;
+  EXPECT_EQ(offload_synchronize(job.get()), OFFLOAD_CANCELLED);
+  job.Close();
+  EXPECT_EQ(offload::Job(options, {Weights()}).LastStep().number, 1);
+}
+
+TEST(Cancelling, EndsAWaitForADaemonThatNeverAnswers) {
+  const std::string path = "/tmp/offloadd-silent-" + std::to_string(getpid());
+  const auto listener = ListenOn(path + ".fd", 0600);
+  ASSERT_TRUE(listener.ok());
+  int cancel = 0;
+  const std::jthread canceller([&] {
+    pollfd connected = {listener->get(), POLLIN, 0};
+    poll(&connected, 1, 60'000);
+    __atomic_store_n(&cancel, 1, __ATOMIC_RELAXED);
+  });
+  const offload_options options = {
+      .struct_size = sizeof options, .address = path.c_str(), .cancel = &cancel};
+  offload_job* job = nullptr;
+  EXPECT_EQ(offload_open(&options, nullptr, 0, &job), OFFLOAD_CANCELLED);
+  std::filesystem::remove(path + ".fd");
 }
 
 TEST_P(CApi, JobsLeaveNoDescriptorsBehind) {

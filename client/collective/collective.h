@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "client/device/device.h"
+#include "client/transport/patience.h"
 #include "offload.h"
-#include "proto/clock.h"
 
 namespace offloadd {
 
@@ -33,9 +33,15 @@ class Collective {
   const int rank_, size_;
 };
 
+// For a collective that reported no failure, and yet left this rank's part of the buffer as it was.
+inline Status NothingArrived(int rank) {
+  return Error(absl::StatusCode::kAborted, "a collective brought nothing from rank ", rank,
+               ": that rank has died, or its connection has failed");
+}
+
 std::unique_ptr<Collective> NewOneRank();
 StatusOr<std::unique_ptr<Collective>> NewCallbacks(const offload_collective& callbacks);
-StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Seconds timeout);
+StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Patience patience);
 
 }  // namespace offloadd
 

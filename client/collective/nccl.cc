@@ -48,8 +48,8 @@ struct Api {
 
 class Nccl final : public Collective {
  public:
-  Nccl(const Api& api, void* communicator, int rank, int size, Seconds timeout)
-      : Collective(rank, size), api_(api), communicator_(communicator), timeout_(timeout) {}
+  Nccl(const Api& api, void* communicator, int rank, int size, Patience patience)
+      : Collective(rank, size), api_(api), communicator_(communicator), patience_(patience) {}
 
   // Not ncclAvg, which rounds 1/n to the data type. The daemon scales in fp32.
   Status ReduceScatter(void* buffer, int64_t part_elements, DType dtype, Stream stream) override {
@@ -89,7 +89,9 @@ class Nccl final : public Collective {
   Status Queued(int result) const {
     const Clock::time_point start = Clock::now();
     for (; result == kInProgress; result = State()) {
-      if (Clock::now() - start > timeout_) return absl::AbortedError("NCCL timed out");
+      if (Clock::now() - start > patience_.timeout || patience_.cancelled()) {
+        return absl::AbortedError("NCCL timed out");
+      }
       std::this_thread::yield();
     }
     return Check(result);
@@ -103,12 +105,12 @@ class Nccl final : public Collective {
 
   const Api api_;
   void* communicator_;
-  const Seconds timeout_;
+  const Patience patience_;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Seconds timeout) {
+StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Patience patience) {
   Api api = {};
   if (!api.Load()) {
     return Invalid("an NCCL communicator was given, but this process has not loaded libnccl.so.2");
@@ -119,7 +121,7 @@ StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Seconds timeou
   if (result == kSuccess) result = api.count(communicator, &size);
   if (result != kSuccess)
     return Invalid("the NCCL communicator is not ready: ", api.describe(result));
-  return std::make_unique<Nccl>(api, communicator, rank, size, timeout);
+  return std::make_unique<Nccl>(api, communicator, rank, size, patience);
 }
 
 }  // namespace offloadd

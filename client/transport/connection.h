@@ -5,14 +5,14 @@
 #include <memory>
 
 #include "client/transport/address.h"
+#include "client/transport/patience.h"
 #include "proto/checks.h"
-#include "proto/clock.h"
 #include "proto/handles.h"
 
 namespace offloadd {
 
 // One thread at a time, but for Cancel. A failure ends the connection: kUnavailable if the daemon
-// has gone, kDeadlineExceeded if it was silent for the timeout.
+// has gone, kDeadlineExceeded if it was silent for the timeout, kCancelled if the caller gave up.
 class Connection {
  public:
   virtual ~Connection() = default;
@@ -21,8 +21,8 @@ class Connection {
   virtual void Cancel() = 0;
 };
 
-StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Seconds timeout);
-StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Seconds timeout);
+StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Patience patience);
+StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Patience patience);
 
 }  // namespace offloadd
 

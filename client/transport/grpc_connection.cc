@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "client/transport/channel.h"
 #include "client/transport/connection.h"
@@ -13,7 +14,7 @@ constexpr Seconds kConnectTimeout(30);
 // The stream is asynchronous only because that is how gRPC puts a deadline on one read or write.
 class GrpcConnection final : public Connection {
  public:
-  explicit GrpcConnection(Seconds timeout) : timeout_(timeout) {}
+  explicit GrpcConnection(Patience patience) : patience_(patience) {}
 
   ~GrpcConnection() override {
     context_.TryCancel();
@@ -27,49 +28,58 @@ class GrpcConnection final : public Connection {
     channel.Authorize(context_);
     stub_ = wire::Sessions::NewStub(channel.channel);
     stream_ = stub_->AsyncRun(&context_, &queue_, this);
-    return Complete(std::min(timeout_, kConnectTimeout));
+    return Complete(std::min(patience_.timeout, kConnectTimeout));
   }
 
   Status Send(const wire::Request& request) override {
     RETURN_IF_ERROR(cause_);
     stream_->Write(request, this);
-    return Complete(timeout_);
+    return Complete(patience_.timeout);
   }
 
   Status Receive(wire::Reply& reply, UniqueFd* /*fd*/) override {
     RETURN_IF_ERROR(cause_);
     stream_->Read(&reply, this);
-    return Complete(timeout_);
+    return Complete(patience_.timeout);
   }
 
   void Cancel() override { context_.TryCancel(); }
 
  private:
-  // Waits for the one operation in flight. If it fails, the stream is over.
-  Status Complete(Seconds timeout) {
+  // Waits for the one operation in flight, and returns whether it succeeded. One that takes too
+  // long is cancelled, and has no result.
+  std::optional<bool> Await(Seconds timeout) {
+    constexpr auto kTick = std::chrono::duration_cast<std::chrono::microseconds>(Patience::kTick);
     void* tag = nullptr;
     bool ok = false;
-    const auto deadline = std::chrono::system_clock::now() +
-                          std::chrono::duration_cast<std::chrono::system_clock::duration>(timeout);
-    if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) {
-      context_.TryCancel();
-      queue_.Next(&tag, &ok);
-      cause_ = Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout.count(), " s");
+    const Clock::time_point start = Clock::now();
+    do {
+      const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kTick);
+      if (event == grpc::CompletionQueue::GOT_EVENT) return ok;
+    } while (Clock::now() - start < timeout && !patience_.cancelled());
+    context_.TryCancel();
+    queue_.Next(&tag, &ok);
+    return std::nullopt;
+  }
+
+  // If the operation in flight fails, the stream is over.
+  Status Complete(Seconds timeout) {
+    const std::optional<bool> ok = Await(timeout);
+    if (!ok && patience_.cancelled()) {
+      cause_ = absl::CancelledError("the wait was cancelled");
     } else if (!ok) {
+      cause_ = Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout.count(), " s");
+    } else if (!*ok) {
       grpc::Status end;
       stream_->Finish(&end, this);
-      if (queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + std::chrono::seconds(1)) !=
-          grpc::CompletionQueue::GOT_EVENT) {
-        context_.TryCancel();
-        queue_.Next(&tag, &ok);
-      }
+      Await(Seconds(1));
       cause_ = absl::UnavailableError(end.ok() ? "it ended the session"
                                                : Printable(end.error_message()));
     }
     return cause_;
   }
 
-  const Seconds timeout_;
+  const Patience patience_;
   Status cause_;
   std::unique_ptr<wire::Sessions::Stub> stub_;
   grpc::CompletionQueue queue_;
@@ -79,7 +89,7 @@ class GrpcConnection final : public Connection {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Seconds timeout) {
+StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Patience patience) {
   // A forked child inherits gRPC's state without its threads, and a call there hangs both
   // processes.
   static const pid_t first_user = getpid();
@@ -87,7 +97,7 @@ StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Seconds
     return Invalid("a forked child cannot use a HOST:PORT address after its parent has: spawn it");
   }
   ASSIGN_OR_RETURN(const Channel channel, Channel::Create(address));
-  auto connection = std::make_unique<GrpcConnection>(timeout);
+  auto connection = std::make_unique<GrpcConnection>(patience);
   RETURN_IF_ERROR(connection->Start(channel));
   return connection;
 }

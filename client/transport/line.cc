@@ -12,6 +12,7 @@ namespace offloadd {
 namespace {
 
 constexpr Seconds kStartPatience(30);
+constexpr size_t kRequestsAhead = 8;
 
 void Pause(Clock::time_point start) {
   std::this_thread::sleep_for(Seconds(std::clamp(SecondsSince(start) / 8, 0.002, 0.2)));
@@ -31,10 +32,18 @@ Status StatusOf(const wire::Reply& reply) {
   return {static_cast<absl::StatusCode>(reply.code()), reply.error()};
 }
 
+Status CopyData(const wire::Reply& reply, int64_t bytes, char* to) {
+  if (std::ssize(reply.data()) != bytes) {
+    return absl::InternalError("the daemon sent a piece of the wrong size");
+  }
+  reply.data().copy(to, bytes);
+  return {};
+}
+
 Status Line::Dial() {
-  if (cancelled_) return absl::CancelledError("the job is closing");
+  if (cancelled_ || patience_.cancelled()) return absl::CancelledError("the job is closing");
   ASSIGN_OR_RETURN(auto connection,
-                   (address_.socket.empty() ? DialRemote : DialLocal)(address_, timeout_));
+                   (address_.socket.empty() ? DialRemote : DialLocal)(address_, patience_));
   {
     const std::lock_guard lock(mutex_);
     if (cancelled_) return absl::CancelledError("the job is closing");
@@ -53,14 +62,15 @@ Status Line::Dial() {
 }
 
 StatusOr<std::unique_ptr<Line>> Line::Open(const Address& address, const wire::Open& open,
-                                           Seconds timeout) {
-  auto line = std::make_unique<Line>(address, open, timeout);
+                                           Patience patience) {
+  auto line = std::make_unique<Line>(address, open, patience);
   const bool starts = address.on_demand && open.mode() != wire::MODE_BORROW;
   Status status = line->Dial();
   // More than one try, since an idle daemon may be leaving, or another rank's may be starting.
   for (const Clock::time_point start = Clock::now();
        absl::IsUnavailable(status) && (starts || IsRestarting(address)) &&
-       Clock::now() - start < (starts ? kStartPatience : std::min(kStartPatience, timeout));
+       Clock::now() - start <
+           (starts ? kStartPatience : std::min(kStartPatience, patience.timeout));
        status = line->Dial()) {
     Pause(start);
     if (starts) RETURN_IF_ERROR(StartDaemon(address));
@@ -90,17 +100,18 @@ Status Line::Redial(const Status& cause) {
   if (absl::IsDeadlineExceeded(cause)) {
     return Error(absl::StatusCode::kDataLoss, "lost ", daemon, " (", cause.message(), ")");
   }
-  const Seconds patience =
-      greeting_.restarts() ? std::min(restart_patience_, timeout_) : Seconds(0);
+  const bool may_return = greeting_.restarts() || address_.socket.empty();
+  const Seconds patience = may_return ? std::min(restart_patience_, patience_.timeout) : Seconds(0);
+  const Clock::time_point start = Clock::now();
   Status status = Dial();
-  for (const Clock::time_point start = Clock::now();
-       absl::IsUnavailable(status) && Clock::now() - start < patience; status = Dial()) {
+  for (; (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) &&
+         Clock::now() - start < patience;
+       status = Dial()) {
     Pause(start);
   }
   if (status.ok() && open_.mode() != wire::MODE_BORROW) Log("reconnected to ", daemon);
-  if (status.ok() || absl::IsFailedPrecondition(status)) return status;
-  const bool may_be_kept =
-      greeting_.restarts() && !absl::IsDataLoss(status) && !open_.name().empty();
+  if (status.ok() || absl::IsFailedPrecondition(status) || absl::IsCancelled(status)) return status;
+  const bool may_be_kept = may_return && !absl::IsDataLoss(status) && !open_.name().empty();
   return Error(absl::StatusCode::kDataLoss, "lost ", daemon, " (", cause.message(), "; then ",
                status.message(),
                may_be_kept ? "). If it comes back with its jobs, a new trainer can resume this one"
@@ -108,12 +119,14 @@ Status Line::Redial(const Status& cause) {
 }
 
 Status Line::Converse(absl::FunctionRef<Status(Connection&)> talk) {
+  if (patience_.cancelled()) return absl::CancelledError("the job is closing");
   for (const Clock::time_point start = Clock::now(); end_.ok();) {
     const Status status = talk(*connection_);
     if (status.ok()) return {};
     // A request that brings down every daemon is not made for ever.
-    end_ = Redial(Clock::now() - start < timeout_ ? status
-                                                  : absl::DeadlineExceededError(status.message()));
+    end_ = Redial(Clock::now() - start < patience_.timeout
+                      ? status
+                      : absl::DeadlineExceededError(status.message()));
   }
   return end_;
 }
@@ -124,6 +137,24 @@ Status Line::Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd
     return connection.Receive(reply, fd);
   }));
   return StatusOf(reply);
+}
+
+Status Line::CallAhead(std::span<const wire::Request> requests,
+                       absl::FunctionRef<Status(size_t, const wire::Reply&)> take) {
+  Status refusal;
+  RETURN_IF_ERROR(Converse([&](Connection& connection) -> Status {
+    size_t sent = 0;
+    for (size_t index = 0; index < requests.size(); ++index) {
+      for (; sent < std::min(requests.size(), index + kRequestsAhead); ++sent) {
+        RETURN_IF_ERROR(connection.Send(requests[sent]));
+      }
+      RETURN_IF_ERROR(connection.Receive(ahead_reply_, nullptr));
+      refusal.Update(StatusOf(ahead_reply_));
+      if (refusal.ok()) refusal = take(index, ahead_reply_);
+    }
+    return {};
+  }));
+  return refusal;
 }
 
 void Line::Cancel() {

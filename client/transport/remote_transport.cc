@@ -6,8 +6,6 @@
 namespace offloadd {
 namespace {
 
-constexpr int64_t kPiecesAhead = 8;  // Asked for before the first has come.
-
 // The windows are a small ring of this process's memory, whose bytes travel in pieces.
 class RemoteTransport final : public Transport {
  public:
@@ -33,7 +31,8 @@ class RemoteTransport final : public Transport {
       ring_.mapping = std::move(mapping);
       window_bytes_ = bytes;
     }
-    return Call(add, reply_);
+    wire::Reply reply;
+    return Call(add, reply);
   }
 
   Status Retract(int64_t number) override { return SendRetract(number); }
@@ -48,10 +47,16 @@ class RemoteTransport final : public Transport {
   }
 
   Status Download(const SlotRange& range, char* window) override {
-    Status refusal;
-    RETURN_IF_ERROR(line().Converse(
-        [&](Connection& connection) { return Get(connection, range, window, refusal); }));
-    return refusal;
+    std::vector<wire::Request> requests;
+    for (int64_t at = 0; at < range.bytes; at += kMaxPieceBytes) {
+      wire::Get& get = *requests.emplace_back().mutable_get();
+      get.set_extent(range.extent);
+      get.set_offset(range.offset + at);
+      get.set_size(std::min(kMaxPieceBytes, range.bytes - at));
+    }
+    return line().CallAhead(requests, [&](size_t index, const wire::Reply& reply) {
+      return CopyData(reply, requests[index].get().size(), window + index * kMaxPieceBytes);
+    });
   }
 
  private:
@@ -66,35 +71,11 @@ class RemoteTransport final : public Transport {
     return {};
   }
 
-  Status Get(Connection& connection, const SlotRange& range, char* window, Status& refusal) {
-    wire::Request request;
-    wire::Get& get = *request.mutable_get();
-    get.set_extent(range.extent);
-    int64_t asked = 0;
-    for (int64_t at = 0; at < range.bytes && refusal.ok(); at += kMaxPieceBytes) {
-      for (; asked < std::min(range.bytes, at + kPiecesAhead * kMaxPieceBytes);
-           asked += kMaxPieceBytes) {
-        get.set_offset(range.offset + asked);
-        get.set_size(std::min(kMaxPieceBytes, range.bytes - asked));
-        RETURN_IF_ERROR(connection.Send(request));
-      }
-      RETURN_IF_ERROR(connection.Receive(reply_, nullptr));
-      refusal = StatusOf(reply_);
-      if (std::ssize(reply_.data()) == std::min(kMaxPieceBytes, range.bytes - at)) {
-        reply_.data().copy(window + at, reply_.data().size());
-      } else {
-        refusal.Update(absl::InternalError("the daemon sent a piece of the wrong size"));
-      }
-    }
-    return {};
-  }
-
   Device& device_;
   PinnedMapping ring_;
   int64_t window_bytes_ = 0;
   std::vector<std::pair<SlotRange, const char*>> uploads_;
-  wire::Request put_;  // These two keep their buffers between pieces.
-  wire::Reply reply_;
+  wire::Request put_;  // It keeps its buffer between pieces.
 };
 
 }  // namespace

@@ -4,11 +4,12 @@
 
 namespace offloadd {
 
-StatusOr<ShardReader> ShardReader::Open(const Address& address, wire::Open which, Seconds timeout) {
+StatusOr<ShardReader> ShardReader::Open(const Address& address, wire::Open which,
+                                        Patience patience) {
   which.set_version(kProtocolVersion);
   which.set_mode(wire::MODE_BORROW);
   ShardReader reader;
-  ASSIGN_OR_RETURN(reader.line_, Line::Open(address, which, timeout));
+  ASSIGN_OR_RETURN(reader.line_, Line::Open(address, which, patience));
   reader.standing_ = reader.line_->greeting().standing();
   return reader;
 }

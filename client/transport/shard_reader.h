@@ -10,7 +10,10 @@ namespace offloadd {
 class ShardReader {
  public:
   // `which` has the job's id, the ranks and, from the shard's own trainer, the epoch.
-  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Seconds timeout);
+  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Patience patience);
+  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Seconds timeout) {
+    return Open(address, std::move(which), Patience{timeout});
+  }
 
   const wire::Standing& standing() const { return standing_; }
 

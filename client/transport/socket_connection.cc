@@ -24,10 +24,11 @@ class SocketConnection final : public Connection {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Seconds timeout) {
+StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Patience patience) {
   ASSIGN_OR_RETURN(MessageSocket socket,
                    MessageSocket::Connect(DescriptorSocketPath(address.socket)));
-  return std::make_unique<SocketConnection>(std::move(socket), timeout);
+  socket.CancelWhen([patience] { return patience.cancelled(); }, Patience::kTick);
+  return std::make_unique<SocketConnection>(std::move(socket), patience.timeout);
 }
 
 }  // namespace offloadd

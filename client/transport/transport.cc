@@ -3,8 +3,8 @@
 namespace offloadd {
 
 StatusOr<std::unique_ptr<Transport>> Connect(const Address& address, const wire::Open& open,
-                                             Device& device, Seconds timeout) {
-  ASSIGN_OR_RETURN(auto line, Line::Open(address, open, timeout));
+                                             Device& device, Patience patience) {
+  ASSIGN_OR_RETURN(auto line, Line::Open(address, open, patience));
   return (address.socket.empty() ? NewRemoteTransport : NewLocalTransport)(std::move(line), device);
 }
 

@@ -67,7 +67,7 @@ std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<Line> line, Device&
 std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<Line> line, Device& device);
 
 StatusOr<std::unique_ptr<Transport>> Connect(const Address& address, const wire::Open& open,
-                                             Device& device, Seconds timeout);
+                                             Device& device, Patience patience);
 
 }  // namespace offloadd
 

@@ -31,6 +31,7 @@ std::mutex mutex;
 std::condition_variable changed;
 std::map<int64_t, Meeting> meetings;  // By the position in each rank's sequence of calls.
 bool a_rank_died = false;
+int64_t first_lost = INT64_MAX;
 
 size_t SizeOf(ncclDataType_t type) {
   if (type == ncclUint8) return 1;
@@ -109,7 +110,7 @@ struct ncclComm {
   // Like a real kernel, this waits for ever for a rank that does not come, unless it is aborted.
   void Meet(int64_t position, const Call& call) {
     std::unique_lock lock(mutex);
-    if (aborted) return;
+    if (aborted || position >= first_lost) return;
     Meeting& meeting = meetings[position];
     meeting.calls[rank] = call;
     if (std::ssize(meeting.calls) == size) {
@@ -136,6 +137,7 @@ std::vector<void*> NewCommunicators(int size, bool blocking) {
   all.clear();
   meetings.clear();
   a_rank_died = false;
+  first_lost = INT64_MAX;
   std::vector<void*> handles(size);
   for (int rank = 0; rank < size; ++rank) {
     handles[rank] = all.emplace_back(new ncclComm{rank, size, blocking}).get();
@@ -146,6 +148,15 @@ std::vector<void*> NewCommunicators(int size, bool blocking) {
 void ReportDeath() {
   const std::lock_guard lock(mutex);
   a_rank_died = true;
+}
+
+void LoseCollectivesFrom(int64_t position) {
+  const std::lock_guard lock(mutex);
+  first_lost = position;
+}
+
+int64_t CollectivesIssued(void* communicator) {
+  return static_cast<ncclComm*>(communicator)->issued;
 }
 
 bool WasAborted(void* communicator) { return static_cast<ncclComm*>(communicator)->aborted; }

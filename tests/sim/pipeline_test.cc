@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "client/binding_api.h"
 #include "offload_cpp.h"
 #include "tests/scenario.h"
 #include "tests/sim/sabotage.h"
@@ -142,6 +143,28 @@ class OneTensor {
     job->Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.stream = stream_});
   }
 
+  // The first weight's bits, as a stream that has waited for nothing sees them.
+  uint16_t Peek() {
+    uint16_t bits = 0;
+    cudaStream_t other = nullptr;
+    cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking);
+    cudaMemcpyAsync(&bits, weights_, sizeof bits, cudaMemcpyDefault, other);
+    cudaStreamSynchronize(other);
+    cudaStreamDestroy(other);
+    return bits;
+  }
+
+  offload_status AddItselfAgain() {
+    const int64_t count = 100;
+    const offload_tensor more = {.struct_size = sizeof more,
+                                 .name = "more",
+                                 .shape = &count,
+                                 .dimensions = 1,
+                                 .dtype = OFFLOAD_BFLOAT16,
+                                 .weights = weights_};
+    return offload_add(job->get(), &more, 1, stream_);
+  }
+
   std::optional<offload::Job> job;
 
  private:
@@ -210,6 +233,72 @@ TEST_P(LostRank, EndsTheOthersWaitsAndAbortsTheirCommunicators) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulated, LostRank, testing::Bool());
+
+TEST(Collectives, ThatBringNothingGiveAnErrorAndNoWeights) {
+  for (int lost = 0, finished = 0; finished == 0; ++lost) {
+    std::barrier together(2);
+    RunRanks({}, 2, [&](int rank, void* communicator) {
+      OneTensor trainer(rank, communicator, 1000, {.bucket_elements = 500});
+      const int64_t first_lost = sim::CollectivesIssued(communicator) + lost;
+      if (rank == 0) sim::LoseCollectivesFrom(first_lost);
+      together.arrive_and_wait();
+      try {
+        trainer.Train();
+        offload::Check(offload_private_await(trainer.job->get(), 0));
+        EXPECT_LE(sim::CollectivesIssued(communicator), first_lost);
+        if (rank == 0) ++finished;
+      } catch (const offload::Error& error) {
+        EXPECT_EQ(error.status(), OFFLOAD_PEER_LOST) << error.what();
+      }
+    });
+  }
+}
+
+TEST(Await, MakesWeightsCurrentOnEveryStream) {
+  for (uint32_t seed = 0; seed < 8; ++seed) {
+    RunRanks({seed}, 1 + static_cast<int>(seed % 2), [](int rank, void* communicator) {
+      OneTensor trainer(rank, communicator, 100, {});
+      for (int step = 0; step < 3; ++step) {
+        trainer.Train();
+        offload::Check(offload_private_await(trainer.job->get(), 0));
+        const uint16_t seen = trainer.Peek();
+        trainer.job->Synchronize();
+        EXPECT_EQ(seen, trainer.Peek());
+      }
+    });
+  }
+}
+
+TEST(DeviceFailure, InAnAddChangesNothingOrEndsTheJob) {
+  bool failed = true;
+  for (int nth = 1; failed; ++nth) {
+    RunRanks({}, 1, [&](int rank, void* communicator) {
+      OneTensor trainer(rank, communicator, 100, {.watch_weights = 1});
+      sim::FailWork(nth);
+      const offload_status first = trainer.AddItselfAgain();
+      failed = sim::FailWork(0);
+      ASSERT_EQ(first != OFFLOAD_OK, failed);
+      if (!failed) return;
+      EXPECT_EQ(trainer.AddItselfAgain(), first == OFFLOAD_CAPACITY ? OFFLOAD_OK : first) << nth;
+    });
+  }
+}
+
+TEST(DeviceFailure, InAStepIsNeverTakenForARefusal) {
+  bool failed = true;
+  for (int nth = 1; failed; ++nth) {
+    RunRanks({}, 1, [&](int rank, void* communicator) {
+      OneTensor trainer(rank, communicator, 1000, {.bucket_elements = 500, .watch_weights = 1});
+      sim::FailWork(nth);
+      try {
+        trainer.Train();
+      } catch (const offload::Error& error) {
+        EXPECT_EQ(error.status(), OFFLOAD_FAILED) << nth;
+      }
+      failed = sim::FailWork(0);
+    });
+  }
+}
 
 TEST(SimulationDeathTest, HostCodeCannotTouchDeviceMemory) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");

@@ -1,6 +1,7 @@
 #include "tests/sim/sabotage.h"
 
 #include <mutex>
+#include <utility>
 
 // The real CUDA device, under another name.
 #define NewCudaDevice NewIntactDevice
@@ -19,6 +20,13 @@ bool Keeps(const char* safeguard) {
   const std::lock_guard lock(mutex);
   seen.insert(safeguard);
   return removed != safeguard;
+}
+
+thread_local int work_until_failure = 0;
+
+Status CountWork() {
+  const bool fails = work_until_failure > 0 && --work_until_failure == 0;
+  return fails ? absl::ResourceExhaustedError("a simulated lack of memory") : Status();
 }
 
 class Sabotaged final : public Device {
@@ -44,12 +52,15 @@ class Sabotaged final : public Device {
   Status CheckPointer(const void* pointer) override { return intact_->CheckPointer(pointer); }
   std::optional<int> NearestNode() override { return intact_->NearestNode(); }
   Status Copy(void* to, const void* from, int64_t bytes, Stream stream) override {
+    RETURN_IF_ERROR(CountWork());
     return intact_->Copy(to, from, bytes, stream);
   }
   Status Zero(void* to, int64_t bytes, Stream stream) override {
+    RETURN_IF_ERROR(CountWork());
     return intact_->Zero(to, bytes, stream);
   }
   Status Run(std::span<const Move> moves, DType from, DType to, Stream stream) override {
+    RETURN_IF_ERROR(CountWork());
     return intact_->Run(moves, from, to, stream);
   }
   Status Record(Event event, Stream stream) override { return intact_->Record(event, stream); }
@@ -66,6 +77,7 @@ StatusOr<std::unique_ptr<Device>> NewCudaDevice(int index, bool pins) {
 }
 
 void sim::Remove(const std::string& safeguard) { removed = safeguard; }
+bool sim::FailWork(int nth) { return std::exchange(work_until_failure, nth) == 0; }
 std::set<std::string> sim::SafeguardsSeen() { return seen; }
 
 }  // namespace offloadd

@@ -39,6 +39,11 @@ std::vector<void*> NewCommunicators(int size, bool blocking);
 
 // From now on every communicator reports that a peer's process has gone.
 void ReportDeath();
+// From each rank's call of this number on, counting from zero, collectives end at once and leave
+// their buffers as they were, and nothing reports it. That is what a stream sees of a dead peer.
+void LoseCollectivesFrom(int64_t position);
+int64_t CollectivesIssued(void* communicator);
+
 bool WasAborted(void* communicator);
 
 // For the simulation's own files.

@@ -124,9 +124,10 @@ def test_losing_the_daemon_is_an_error_and_never_a_fresh_start(transport):
         optimizer.step()
         daemon.process.kill()
         daemon.process.wait()
-        for call in (optimizer.step, optimizer.state_dict):
-            with pytest.raises(offloadd.DataLossError, match="lost the daemon"):
-                call()
+        with Daemon("--listen", daemon.tcp):  # Or the library would dial that port for a minute.
+            for call in (optimizer.step, optimizer.state_dict):
+                with pytest.raises(offloadd.DataLossError, match="lost the daemon"):
+                    call()
         optimizer.close()
         with pytest.raises(offloadd.Error, match="no daemon"):
             offloadd.AdamW(params, address=getattr(daemon, transport))

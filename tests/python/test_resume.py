@@ -16,6 +16,7 @@ import torch.distributed as dist
 from daemons import Daemon, wait_until
 from forked import Ranks, succeed
 from reference import Gpt, parameters, randomize_grads, same_bits, snapshot
+from test_interrupts import NoRoomToCopy
 from torch import nn
 
 
@@ -253,7 +254,12 @@ def test_a_folder_gives_the_newest_of_the_live_state_and_its_checkpoints(
 
 def test_state_that_was_half_overwritten_is_not_resumed(name):
     _, first = start(name, steps=1)
-    first.load_state_dict(first.state_dict())
+    state = first.state_dict()
+    state["state"][1]["exp_avg"] = state["state"][1]["exp_avg"].as_subclass(NoRoomToCopy)
+    with pytest.raises(torch.OutOfMemoryError):
+        first.load_state_dict(state)
+    with pytest.raises(offloadd.Error, match="load"):
+        first.step()
     with pytest.raises(offloadd.DataLossError, match="being overwritten"):
         start(name, resume=True)
 

@@ -118,4 +118,5 @@ class Binding:
 
     def copy_out(self) -> None:
         if self.copied:
-            _shards.local(self.param.data).copy_(self.weights)
+            with torch._C.DisableTorchFunctionSubclass():  # It may still count as pending.
+                _shards.local(self.param.data).copy_(self.weights)

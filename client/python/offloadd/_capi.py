@@ -1,4 +1,4 @@
-"""offload.h, for ctypes. Calls release the GIL."""
+"""offload.h and binding_api.h, for ctypes. Calls release the GIL."""
 
 import ctypes
 import functools
@@ -11,6 +11,8 @@ from ._commands import NATIVE
 from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
 
 ALL = -1
+WOULD_BLOCK = -1
+READ, ADD, SAVE, LOAD = 2, 3, 4, 5  # What ranks announce to each other.
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 STORAGES = {"ram": 0, "nvme": 1, "auto": 2}
@@ -58,6 +60,7 @@ class Options(_Sized):
         ("optimizer", c_int32),
         ("pageable", c_int32),
         ("presharded", c_int64),
+        ("cancel", POINTER(ctypes.c_int)),
     )
 
 
@@ -142,6 +145,16 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "restored": (POINTER(c_int32), POINTER(StepOptions)),
     "close": (),
     "detach": (),
+    "private_try_send": (c_int64, c_void_p, c_int32, c_void_p),
+    "private_try_await": (c_int64,),
+    "private_await": (c_int64,),
+    "private_watch_abandoned": (POINTER(ctypes.c_int),),
+    "private_skip_scan": (c_int64,),
+    "private_begin_writes": (),
+    "private_end_writes": (POINTER(StepOptions),),
+    "private_left_cleanly": (POINTER(c_int32),),
+    "private_refuse_step": (c_int32, c_char_p, c_int32),
+    "private_agree": (c_int32, c_int32, c_int32, c_char_p),
 }
 
 
@@ -154,8 +167,19 @@ def library() -> ctypes.CDLL:
     for name, arguments in _CALLS.items():
         getattr(loaded, f"offload_{name}").argtypes = (c_void_p, *arguments)
     loaded.offload_open.argtypes = (POINTER(Options), POINTER(Tensor), c_int64, POINTER(c_void_p))
+    loaded.offload_private_refuse_open.argtypes = (POINTER(Options), c_int32, c_char_p)
     loaded.offload_last_error.restype = loaded.offload_version.restype = c_char_p
     return loaded
+
+
+def refusal_of(error: Exception | None) -> tuple[int, bytes]:
+    """An error that Python has found on this rank, as the status and words for the others."""
+    if error is None:
+        return 0, b""
+    lacks_memory = isinstance(error, (CapacityError, MemoryError, torch.OutOfMemoryError))
+    status = 2 if lacks_memory else 7 if isinstance(error, StorageError) else 1
+    words = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    return status, words[:4000].encode(errors="backslashreplace")
 
 
 def error_of(status: int) -> Error:

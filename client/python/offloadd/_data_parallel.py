@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from . import _ranks, _shards
+from . import _compiled, _launcher, _ranks, _shards
 from ._errors import ConfigError
 from ._optimizer import Optimizer
 from ._streaming import Streamer
 
+_DEFAULT_BUCKET_ELEMENTS = 1 << 23
 _log = logging.getLogger("offloadd")
 
 
@@ -25,14 +26,6 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from _tensors_in(getattr(value, field.name))
-
-
-def _is_compiled(module: torch.nn.Module) -> bool:
-    return (
-        isinstance(module, torch.jit.ScriptModule)
-        or module._compiled_call_impl is not None
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
-    )
 
 
 class DataParallel(torch.nn.Module):
@@ -76,12 +69,18 @@ class DataParallel(torch.nn.Module):
             raise ConfigError(
                 f"bucket_size must be a positive number of elements, not {bucket_size!r}"
             )
+        if apart := _launcher.training_apart():
+            _log.warning("offloadd: %s", apart)
         self.module = module
         self._optimizer = optimizer
         self._broadcast_buffers = self._buffers_due = broadcast_buffers
         self._syncing = True
+        size = next((param.element_size() for param in optimizer._params()), 1)
+        self._bucket_bytes = int(bucket_size or _DEFAULT_BUCKET_ELEMENTS) * size
+        optimizer._link.calls.run(lambda: self._start(int(bucket_size or 0), overlap))
 
-        link = optimizer._link
+    def _start(self, bucket_size: int, overlap: bool) -> None:
+        module, optimizer, link = self.module, self._optimizer, self._optimizer._link
         self._group = link.settings.data_group
         shard = next((p for p in optimizer._params() if _shards.is_sharded(p)), None)
         if self._group is None and shard is not None:
@@ -92,7 +91,7 @@ class DataParallel(torch.nn.Module):
             optimizer.param_groups,
             module,
             data_group=self._group if _ranks.size_of(self._group) > 1 else link.settings.data_group,
-            bucket_size=int(bucket_size or 0),
+            bucket_size=bucket_size,
             overlapped=module if overlap and shard is None else None,
         )
         optimizer._job()
@@ -118,18 +117,25 @@ class DataParallel(torch.nn.Module):
             )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._before_forward(torch.compiler.is_compiling())
+        if self._before_forward(torch.compiler.is_compiling()):
+            with _compiled.in_parts(self._bucket_bytes):
+                return self._after_forward(self.module(*args, **kwargs))
         return self._after_forward(self.module(*args, **kwargs))
 
     @torch.compiler.disable  # type: ignore[misc]
-    def _before_forward(self, compiling: bool) -> None:
+    def _before_forward(self, compiling: bool) -> bool:
+        """Returns whether compiled code will run, for a backward pass."""
         if self._optimizer._link.closed:
-            return
+            return False
+        compiled = compiling or any(_compiled.is_compiled(part) for part in self.module.modules())
+        self._optimizer._link.calls.run(lambda: self._prepare(compiled))
+        return compiled and torch.is_grad_enabled()
+
+    def _prepare(self, compiled: bool) -> None:
         if torch.is_grad_enabled():
             self._streamer.drop_broken_pass()
             self._optimizer._job()
-        # Compiled code reads its weights without running Python.
-        if compiling or any(_is_compiled(part) for part in self.module.modules()):
+        if compiled:  # Such code reads its weights without running Python.
             self._optimizer.synchronize()
         if self._buffers_due and _ranks.size_of(self._group) > 1:
             _ranks.broadcast(self._group, [buffer.data for buffer in self.module.buffers()])

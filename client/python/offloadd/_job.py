@@ -1,17 +1,20 @@
 """An open job of the library, in terms of torch parameters."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import _binding, _capi, _shards
+from . import _binding, _capi, _file_watch, _shards
 from ._algorithms import Algorithm
 from ._binding import Binding, Spec
+from ._call_thread import CallThread
 from ._errors import CapacityError, ConfigError, Error, StorageError
 from ._ranks import Ranks, same_ranks, size_of
 from ._returns import Returns
@@ -42,8 +45,12 @@ def _weights_arrived(bindings: Collection[Binding]) -> None:
 
 
 class Job:
-    def __init__(self, settings: Settings, wanted: Wanted, device: torch.device) -> None:
-        self.settings = settings
+    """Used on the call thread, but for the methods that say otherwise."""
+
+    def __init__(
+        self, settings: Settings, wanted: Wanted, device: torch.device, calls: CallThread
+    ) -> None:
+        self.settings, self.calls = settings, calls
         self.device = device
         self.sharded = any(spec.part for _, spec in wanted)
         self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
@@ -52,9 +59,13 @@ class Job:
         self._handle = ctypes.c_void_p()
         self.sent: list[torch.Tensor] = []  # Parameters with a gradient since the last step.
         self.healthy = True
+        # The two phases between begin_writes() and end_writes().
+        self.half_written = self.awaits_settings = False
+        self._shared_errors = weakref.WeakSet[Exception]()  # The other ranks have them too.
+        self._file_versions: dict[_file_watch.FileWatch, int] = {}  # After the last step.
         self._returns = Returns(self)
-        self._data = self._lend(settings.data_group, twin=settings.overlapped is not None)
-        self._model = self._lend(settings.model_group, twin=False)
+        self._data = self._lend(settings.data_group, settings.overlapped is not None)
+        self._model = self._lend(settings.model_group, False)
         options = _capi.Options(
             address=None if settings.address is None else os.fsencode(settings.address),
             device=self.device.type == "cuda",
@@ -74,10 +85,10 @@ class Job:
             accumulate=settings.accumulate,
             pageable=settings.pageable,
             presharded=self.sharded,
+            cancel=ctypes.pointer(calls.cancelled),
         )
         try:
-            new, array = self._describe(wanted)
-            self._check(self._library.offload_open(options, array, len(new), self._handle))
+            new = self._open(options, wanted)
             # Where the state came from, until a step or a load makes it this trainer's own.
             self.resumed_from = self.restored()[0]
             # Whether the daemon has a whole step, which a new job of this name would find.
@@ -88,11 +99,22 @@ class Job:
         except BaseException:
             self.close(keep=True)
             raise
-        if self._data and self._data.has_twin and settings.overlapped is not None:
-            self._returns.start_helper()
+        if self._data and self._data.requests:
+            self._returns.start_helper(self._data.requests)
 
-    def _lend(self, group: dist.ProcessGroup | None, twin: bool) -> Ranks | None:
-        return Ranks(group, self.device, twin) if group and size_of(group) > 1 else None
+    def _open(self, options: _capi.Options, wanted: Wanted) -> list[Binding]:
+        try:
+            new, array = self._describe(wanted)
+        except Exception as error:
+            if self._ranks():
+                self._library.offload_private_refuse_open(options, *_capi.refusal_of(error))
+            raise
+        self._check(self._library.offload_open(options, array, len(new), self._handle))
+        self.call("private_watch_abandoned", self.calls.abandoned)
+        return new
+
+    def _lend(self, group: dist.ProcessGroup | None, deferring: bool) -> Ranks | None:
+        return Ranks(group, self.device, deferring) if group and size_of(group) > 1 else None
 
     def _ranks(self) -> list[Ranks]:
         return [ranks for ranks in (self._data, self._model) if ranks]
@@ -102,15 +124,58 @@ class Job:
             return
         error = _capi.error_of(status)
         self.healthy &= isinstance(error, (ConfigError, CapacityError, StorageError))
-        cause = next((ranks.error for ranks in self._ranks() if ranks.error), None)
-        if cause is not None and not isinstance(cause, Exception):
-            raise cause
-        raise error from cause
+        raise error from next((ranks.error for ranks in self._ranks() if ranks.error), None)
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def _status_of(self, name: str, arguments: tuple[Any, ...]) -> int:
         if not self._handle:
             raise Error("the optimizer is closed")
-        self._check(getattr(self._library, "offload_" + name)(self._handle, *arguments))
+        return getattr(self._library, "offload_" + name)(self._handle, *arguments)  # type: ignore[no-any-return]
+
+    def call_here(self, name: str, *arguments: Any) -> None:
+        """For a thread that signals do not reach."""
+        try:
+            self._check(self._status_of(name, arguments))
+        except Error as error:
+            if name in ("send", "add", "private_agree"):
+                self._shared_errors.add(error)
+            raise
+
+    def call(self, name: str, *arguments: Any) -> None:
+        """For any thread."""
+        self.calls.run(lambda: self.call_here(name, *arguments))
+
+    def try_call(self, quick: str, name: str, *arguments: Any, keeping: object = None) -> None:
+        """For any thread. It goes to the call thread only if it would block, since it is frequent.
+
+        `keeping` stays alive for as long as the call runs.
+        """
+        self.calls.settle()
+        if (status := self._status_of(quick, arguments)) != _capi.WOULD_BLOCK:
+            return self._check(status)
+        self.calls.run(lambda: (self.call_here(name, *arguments), keeping))
+        return None
+
+    @contextlib.contextmanager
+    def agreeing(self, intent: int, spans_model: bool = False) -> Iterator[None]:
+        """An error in the block, on any rank, is raised on all. Collective."""
+        if not self._ranks():
+            yield
+            return
+        try:
+            yield
+        except Exception as error:
+            if self.healthy and error not in self._shared_errors:
+                with contextlib.suppress(ConfigError, CapacityError, StorageError):
+                    self.call("private_agree", intent, spans_model, *_capi.refusal_of(error))
+            raise
+        self.call("private_agree", intent, spans_model, *_capi.refusal_of(None))
+
+    def refuse_step(self, error: Exception) -> None:
+        """Takes this rank's part in the vote, so that the others get its error. Collective."""
+        is_shared = error in self._shared_errors and not self.sharded
+        if self.healthy and self._ranks():
+            with contextlib.suppress(ConfigError, CapacityError, StorageError):
+                self.call("private_refuse_step", *_capi.refusal_of(error), is_shared)
 
     def stream(self) -> int | None:
         return (
@@ -118,6 +183,10 @@ class Job:
             if self.device.type == "cuda"
             else None
         )
+
+    def await_stream(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
         for param, spec in wanted:
@@ -161,7 +230,8 @@ class Job:
 
     def add(self, wanted: Wanted) -> None:
         self.synchronize()
-        new, array = self._describe(wanted)
+        with self.agreeing(_capi.ADD):
+            new, array = self._describe(wanted)
         self.call("add", array, len(new), self.stream())
         self._adopt(new)
 
@@ -172,10 +242,11 @@ class Job:
             if binding.has_moved():
                 moved = Binding(binding.param, binding.spec, binding.index)
                 self.call("rebind", moved.index, moved.weights.data_ptr())
-                self.bindings[key] = moved
+                self.bindings[key], self._file_versions = moved, {}
             self.bindings[key].copy_in()
 
     def send(self, binding: Binding, grad: torch.Tensor) -> None:
+        """For any thread."""
         if grad.layout != torch.strided:
             raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
         if grad.shape != binding.spec.shape:
@@ -183,27 +254,40 @@ class Job:
         if self.sharded and _shards.part_of(grad, binding.spec.name) != binding.spec.part:
             raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
         grad = _shards.local(grad).resolve_neg().contiguous()
-        self.call(
-            "send", binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream()
-        )
+        arguments = (binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream())
+        self.try_call("private_try_send", "send", *arguments, keeping=grad)
         self.sent.append(binding.param)
 
     def discard_all(self) -> None:
         self.call("discard", _capi.ALL)
         self.sent = []
 
-    def step(self, options: _capi.StepOptions) -> _capi.StepResult:
+    def _skip_unwritten_files(self) -> None:
+        for watch, version in self._file_versions.items():
+            for binding in self.bindings.values() if watch.version() == version else ():
+                if binding.weights.data_ptr() in watch.addresses:
+                    self.call("private_skip_scan", binding.index)
+
+    def step(
+        self, options: _capi.StepOptions, committed: Callable[[_capi.StepResult], None]
+    ) -> None:
+        """Calls `committed` at the commit, since waiting for the weights may still fail."""
         options.stream = self.stream()
         result = _capi.StepResult()
+        self._skip_unwritten_files()
         self.call("step", options, result)
         sent, self.sent = self.sent, []
-        self.resumed_from, self.is_whole = _capi.FRESH, True
-        if not result.skipped:
-            everyone = [binding.param for binding in self.bindings.values()]
-            torch.autograd.graph.increment_version(everyone if self._data else sent)
-            may_defer = self._data is None or self._data.has_twin
-            self._returns.begin(self.settings.overlapped if may_defer else None)
-        return result
+        self.resumed_from, self.is_whole, self._file_versions = _capi.FRESH, True, {}
+        try:
+            committed(result)
+        finally:
+            if not result.skipped:
+                everyone = [binding.param for binding in self.bindings.values()]
+                torch.autograd.graph.increment_version(everyone if self._data else sent)
+                may_defer = self._data is None or self._data.requests is not None
+                self._returns.begin(self.settings.overlapped if may_defer else None)
+        if self.sharded:  # All weights are in place.
+            self._file_versions = {watch: watch.version() for watch in _file_watch.all_watches()}
 
     def synchronize(self) -> None:
         self._returns.synchronize()
@@ -216,12 +300,14 @@ class Job:
     def _number_of(self, state: str) -> int:
         return 1 + self.settings.algorithm.states.index(state)
 
-    def read(self, binding: Binding, state: str) -> torch.Tensor:
-        """For a DTensor, a DTensor."""
+    def room_for(self, binding: Binding) -> torch.Tensor:
+        """For one state of a parameter. For a DTensor, a DTensor."""
         if self.sharded:
-            values = torch.empty_like(binding.param, dtype=torch.float32, device="cpu")
-        else:
-            values = torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
+            return torch.empty_like(binding.param, dtype=torch.float32, device="cpu")
+        return torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
+
+    def read(self, binding: Binding, state: str, values: torch.Tensor) -> torch.Tensor:
+        """Fills and returns `values`, which come from room_for()."""
         self.call("read", binding.index, self._number_of(state), _shards.local(values).data_ptr())
         return values
 
@@ -238,14 +324,28 @@ class Job:
         values = values.to("cpu", torch.float32).contiguous()
         self.call("write", binding.index, self._number_of(state), values.data_ptr())
 
+    def begin_writes(self) -> None:
+        self.call("private_begin_writes")
+        self.resumed_from, self.is_whole, self.half_written = _capi.FRESH, False, True
+
+    def end_writes(self, settings: _capi.StepOptions) -> None:
+        self.call("private_end_writes", settings)
+        self.is_whole, self.awaits_settings = True, False
+
+    def left_cleanly(self) -> bool:
+        self.call("private_left_cleanly", cleanly := ctypes.c_int32())
+        return bool(cleanly)
+
     def refresh(self) -> None:
         self.follow_moves()
+        self._skip_unwritten_files()
         self.call("refresh", self.stream())
 
     def load(self, folder: bytes) -> None:
-        self.follow_moves()
+        self._file_versions = {}
         self.call("load", folder, self.stream())
         self.sent, self.resumed_from, self.is_whole = [], _capi.FRESH, True
+        self.half_written = self.awaits_settings = False
         _weights_arrived(self.bindings.values())
 
     def restored(self) -> tuple[int, _capi.StepOptions]:
@@ -258,6 +358,7 @@ class Job:
         """With `keep`, a named job's state stays in the daemon."""
         if os.getpid() != self._owner:
             return
+        self.healthy &= not self.calls.cancelled
         try:
             self._returns.close()
         finally:

@@ -40,13 +40,15 @@ def _number(value: Any) -> object:
     return value.item() if hasattr(value, "item") else float(value)
 
 
-def notes_of(groups: Groups, scale: LossScale, stepping: bool) -> bytes:
+def notes_of(groups: Groups, scale: LossScale, stepping: bool, started_from: int | None) -> bytes:
     """`stepping`: the scale is from before a step, whose outcome must still be applied to it."""
     plain = [
         {k: v for k, v in group.items() if k not in ("params", "param_names") and _is_plain(v)}
         for group in groups
     ]
     notes = {"python": FORMAT_VERSION, "groups": plain, "stepping": stepping}
+    if started_from is not None:
+        notes["started_from"] = started_from
     if scale.dynamic:
         notes["loss_scale"] = scale.state()
     return json.dumps(notes, default=_number, skipkeys=True).encode()
@@ -67,6 +69,7 @@ class Kept:
     loss_scale: Mapping[str, float] | None
     stepping: bool
     extra: bytes | None
+    started_from: int | None
 
     @classmethod
     def of(cls, settings: _capi.StepOptions, algorithm: Algorithm) -> "Kept":
@@ -75,7 +78,13 @@ class Kept:
         for group, noted in zip(groups, notes.get("groups", ()), strict=False):
             group.update(noted)
         extra = ctypes.string_at(settings.extra, settings.extra_bytes) or None
-        return cls(groups, notes.get("loss_scale"), notes.get("stepping", False), extra)
+        return cls(
+            groups,
+            notes.get("loss_scale"),
+            notes.get("stepping", False),
+            extra,
+            notes.get("started_from"),
+        )
 
     def apply_to(self, groups: Groups) -> None:
         for group, saved in zip(groups, self.groups, strict=False):

@@ -4,22 +4,39 @@ import contextlib
 import copy
 import dataclasses
 import logging
+import sys
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import _capi, _shards, _state
+from . import _capi, _shards, _starting_weights, _state
 from ._binding import Spec
+from ._call_thread import CallThread
 from ._errors import ConfigError, Error
 from ._job import Job, Settings, Wanted
 from ._state import Groups
+from ._weight_helper import THREAD_NAME
 
 
-def _close_quietly(job: Job) -> None:
-    # The script is over, or has dropped the optimizer. It may be failing for a better reason.
-    with contextlib.suppress(Error):
-        job.close(keep=True)
+def _ends_with_exception() -> bool:
+    return not threading.main_thread().is_alive() and hasattr(sys, "last_value")
+
+
+def _leave_quietly(calls: CallThread, jobs: list[Job]) -> None:
+    """The script is over, or has dropped the optimizer. It may be failing for a better reason."""
+    if calls.unsettled or _ends_with_exception():
+        calls.cancel()  # Its launcher must learn of the failure, so it waits for no other rank.
+
+    def close() -> None:
+        with contextlib.suppress(Error):
+            while jobs:
+                jobs.pop().close(keep=True)
+
+    # The collector may run this on the job's own helper thread, which closing waits for.
+    calls.finish(close, wait=threading.current_thread().name != THREAD_NAME)
 
 
 def _alias(group: int, position: int) -> str:
@@ -33,14 +50,24 @@ class Link:
 
     def __init__(self, settings: Settings, reduce_dtype: torch.dtype | None) -> None:
         self.settings = settings
-        self.job: Job | None = None
+        self.calls = CallThread()
+        jobs: list[Job] = []  # The open one, if any. It must not lead back here.
+        self._jobs = jobs
+        self.calls.written = lambda: [
+            b.param for job in jobs if not job.sharded for b in list(job.bindings.values())
+        ]
         self.closed = False
         self.number = 0
+        self.started_from: int | None = None  # A fingerprint of a named job's first weights.
         self.carried: _state.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
         self.means_to_resume = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
-        self._finalizer: Any = None
+        self._finalizer = weakref.finalize(self, _leave_quietly, self.calls, jobs)
+
+    @property
+    def job(self) -> Job | None:
+        return next(iter(self._jobs), None)
 
     def name_of(self, groups: Groups, group: int, position: int) -> str:
         names = groups[group].get("param_names", ())
@@ -133,7 +160,6 @@ class Link:
                 self.carried = {}
         if job:
             job.synchronize()
-            job.resumed_from, job.is_whole = _capi.FRESH, False
             _state.restore(job, entries, number)
 
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
@@ -190,19 +216,26 @@ class Link:
         shard = next((param for param, spec in wanted if spec.part), None)
         if shard is not None and self.settings.data_group is None:
             self.settings = dataclasses.replace(self.settings, data_group=_shards.group_of(shard))
-        self.job = Job(self.settings, wanted, device)
-        self._finalizer = weakref.finalize(self, _close_quietly, self.job)
+        if self.settings.name is not None and self.started_from is None:
+            self.started_from = _starting_weights.fingerprint(param for param, _ in wanted)
+        self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
         if self.carried or self.number:
-            _state.restore(self.job, self.carried, self.number)
+            _state.restore(job, self.carried, self.number)
             self.carried, self.number = {}, 0
 
     def _drop_job(self, keep: bool = False) -> None:
-        job, self.job = self.job, None
-        if job:
-            self._finalizer.detach()
-            job.close(keep)
+        while self._jobs:
+            self._jobs.pop().close(keep)
 
-    def close(self) -> None:
-        self.closed = True
-        self.carried = {}
-        self._drop_job()
+    def close(self, first: Callable[[], None]) -> None:
+        """Runs `first` as part of the last call. An interrupt cancels both."""
+
+        def last() -> None:
+            try:
+                first()
+            finally:
+                self.closed, self.carried = True, {}
+                self._drop_job()
+
+        self._finalizer.detach()
+        self.calls.finish(last)

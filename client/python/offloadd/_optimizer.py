@@ -3,18 +3,19 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import logging
 import math
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from . import _capi, _kept, _ranks, _saving, _shards, _state
+from . import _capi, _kept, _ranks, _saving, _shards, _starting_weights, _state
 from ._algorithms import Algorithm
 from ._edit_watch import EditWatch
 from ._errors import ConfigError, Error
@@ -25,6 +26,19 @@ from ._loss_scale import LossScale, positive
 from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
+_P, _T = ParamSpec("_P"), TypeVar("_T")
+
+
+def _whole(
+    method: Callable[Concatenate[Any, _P], _T],
+) -> Callable[Concatenate[Any, _P], _T]:
+    """Runs a method on the call thread, where no interrupt can cut it short."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return self._link.calls.run(lambda: method(self, *args, **kwargs))  # type: ignore[no-any-return]
+
+    return call
 
 
 def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
@@ -116,8 +130,12 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         # Opening now reports a job that does not fit at once. It waits if the weights are not real
         # yet, or if DataParallel may still bring ranks to share the state with.
-        if self._can_open():
-            self._job()
+        try:
+            if self._can_open():
+                self._job()
+        except (KeyboardInterrupt, SystemExit):
+            self._link.calls.cancel()  # Nobody could wait for it, or close it.
+            raise
 
     def _can_open(self) -> bool:
         settings = self._link.settings
@@ -129,6 +147,7 @@ class Optimizer(torch.optim.Optimizer):
     def _params(self) -> list[torch.Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
+    @_whole
     def _job(self) -> Job | None:
         if self._streamer:
             self._streamer.notice_zero_grad()
@@ -138,10 +157,21 @@ class Optimizer(torch.optim.Optimizer):
         if job and self._resume_due:
             self._resume_due = False
             if job.resumed_from != _capi.FRESH:
-                self._take_restored(job)
+                kept = self._take_restored(job)
+                if job.resumed_from == _capi.LIVE and kept.started_from is not None:
+                    self._check_start(job, kept.started_from)
+        if job and job.awaits_settings:
+            job.end_writes(self._step_options(None, stepping=False))
         return job
 
-    def _take_restored(self, job: Job) -> None:
+    def _check_start(self, job: Job, theirs: int) -> None:
+        ours, self._link.started_from = self._link.started_from, theirs
+        group = job.settings.data_group
+        counts = job.sharded or group is None or group.rank() == 0  # The others take its weights.
+        if ours != theirs and counts and job.left_cleanly():
+            _starting_weights.warn_of_finished_job(str(job.settings.name), self._last.number)
+
+    def _take_restored(self, job: Job) -> _kept.Kept:
         kept, result = _kept.Kept.of(job.restored()[1], self._algorithm), _capi.StepResult()
         job.call("last_step", result)
         kept.apply_to(self.param_groups)
@@ -157,6 +187,7 @@ class Optimizer(torch.optim.Optimizer):
             result.number, result.grad_norm, bool(result.skipped), self._scale.scale, kept.extra
         )
         self._note_state()
+        return kept
 
     def _check_resumed(self, stepping: bool = False) -> None:
         """A step's gradients would come from the weights as they were before."""
@@ -173,14 +204,25 @@ class Optimizer(torch.optim.Optimizer):
             return 0
         return positive("max_grad_norm", self.max_grad_norm)
 
+    def _agreeing(self, intent: int) -> contextlib.AbstractContextManager[None]:
+        """An error in the block, on any rank, is raised on all."""
+        if (job := self._link.job) is None:
+            return contextlib.nullcontext()
+        if self._streamer:
+            self._streamer.drop_broken_pass()
+        return job.agreeing(intent)
+
+    @_whole
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        count = len(self.param_groups)
         try:
-            self._algorithm.encode(param_group, len(self.param_groups) - 1)
+            with self._agreeing(_capi.ADD):
+                super().add_param_group(param_group)
+                self._algorithm.encode(param_group, count)
             if self._link.job:
                 self._job()
-        except Error:
-            self.param_groups.pop()
+        except Exception:
+            del self.param_groups[count:]
             raise
         Streamer.evict_from(param_group["params"])
         if _ranks.size_of(self._link.settings.data_group) > 1:
@@ -192,6 +234,7 @@ class Optimizer(torch.optim.Optimizer):
             self.state.update((param, {}) for param in self._params())
 
     @property
+    @_whole
     def last_step(self) -> LastStep:
         """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra` and `seconds`."""
         self._check_resumed()
@@ -205,6 +248,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss, in fp32, times the loss scale."""
+        self._link.calls.settle()
         self._scale_unused = False
         return loss if self._scale.scale == 1 else loss.float() * self._scale.scale
 
@@ -218,23 +262,54 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         elif closure is not None:
             extra = closure
-        if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
-            raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
-        extra = None if extra is None else bytes(extra)
-        self._check_resumed(stepping=True)
-        options = self._step_options(extra, stepping=True)
-        job = self._job()
-        if job is None:
-            return loss
-        job.follow_moves()
-        result = self._send_and_step(job, options)
-        if result.skipped and self._scale.scale == 1 and not hasattr(self, "found_inf"):
-            _log.warning(
-                "offloadd: skipped the step after %d: a gradient is not finite", result.number
-            )
-        if self._scale_unused:
-            self._scale_unused = False
-            _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
+        self._step(extra)
+        return loss
+
+    @_whole
+    def _step(self, extra: object) -> None:
+        # Taken before any wait, in which an interrupted script may clear them.
+        grads = {} if self._streamer else {id(param): param.grad for param in self._params()}
+        try:
+            try:
+                extra = _bytes_of(extra)
+                self._check_resumed(stepping=True)
+                options = self._step_options(extra, stepping=True)
+                if (job := self._job()) is None:
+                    return
+                job.follow_moves()
+                self._streamer.send_rest() if self._streamer else self._send(job, grads)
+            except Exception as error:
+                if self._link.job:
+                    self._link.job.refuse_step(error)
+                raise
+            job.step(options, functools.partial(self._take_result, extra))
+        except Exception:
+            self._keep_gradients()
+            raise
+        finally:
+            if hasattr(self, "found_inf"):  # After an error, GradScaler would use them again.
+                self.grad_scale, self.found_inf = 1, False
+
+    def _send(self, job: Job, grads: Mapping[int, torch.Tensor | None]) -> None:
+        self._edits.check(self._params())
+        for key, binding in reversed(job.bindings.items()):
+            if (grad := grads.get(key)) is not None:
+                job.send(binding, grad)
+        if not job.sent:
+            _shards.check_not_replaced(self._params())
+
+    def _keep_gradients(self) -> None:
+        """After a step that failed, they are where they were before it."""
+        if self._streamer:
+            self._streamer.step_failed()
+        elif self._link.job:  # They are still in .grad, and a second try must not count them twice.
+            with contextlib.suppress(Error):
+                self._link.job.discard_all()
+
+    def _take_result(self, extra: bytes | None, result: _capi.StepResult) -> None:
+        was_scaled = self._scale.scale != 1 or hasattr(self, "found_inf")
+        if self._streamer:
+            self._streamer.step_committed()
         try:
             self._scale.update(overflow=bool(result.skipped))
         finally:
@@ -242,13 +317,20 @@ class Optimizer(torch.optim.Optimizer):
                 result.number, result.grad_norm, bool(result.skipped), self._scale.scale, extra
             )
             self._note_state()
-        return loss
+        if result.skipped and not was_scaled:
+            _log.warning(
+                "offloadd: skipped the step after %d: a gradient is not finite", result.number
+            )
+        if self._scale_unused:
+            self._scale_unused = False
+            _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
 
     def _step_options(self, extra: bytes | None, stepping: bool) -> _capi.StepOptions:
         groups = [
             self._algorithm.encode(group, number) for number, group in enumerate(self.param_groups)
         ]
         grad_scale = getattr(self, "grad_scale", None)  # GradScaler sets this and found_inf.
+        start = self._link.started_from
         noted = not stepping or self._link.settings.name is not None
         return _capi.StepOptions(
             groups=(_capi.Group * len(groups))(*groups),
@@ -258,32 +340,18 @@ class Optimizer(torch.optim.Optimizer):
             extra=ctypes.cast(ctypes.c_char_p(extra), ctypes.POINTER(ctypes.c_char)),
             extra_bytes=len(extra or b""),
             overflowed=bool(getattr(self, "found_inf", False)),
-            notes=_kept.notes_of(self.param_groups, self._scale, stepping) if noted else None,
+            notes=_kept.notes_of(self.param_groups, self._scale, stepping, start)
+            if noted
+            else None,
         )
 
-    def _send_and_step(self, job: Job, options: _capi.StepOptions) -> _capi.StepResult:
-        if self._streamer:
-            return self._streamer.step(options)
-        self._edits.check(self._params())
-        listed = {id(param) for param in self._params()}
-        try:
-            for key, binding in reversed(job.bindings.items()):
-                if key in listed and binding.param.grad is not None:
-                    job.send(binding, binding.param.grad)
-            if not job.sent:
-                _shards.check_not_replaced(self._params())
-            return job.step(options)
-        except Error:
-            # The gradients are still in .grad, and a second try must not count them twice.
-            with contextlib.suppress(Error):
-                job.discard_all()
-            raise
-
+    @_whole
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._streamer:
             self._streamer.zero_grad()
         super().zero_grad(set_to_none)
 
+    @_whole
     def synchronize(self) -> None:
         """Waits until the weights of the last step are in place."""
         if self._link.job:
@@ -291,6 +359,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Waits for the weights and for a save, then frees the daemon's state."""
+        self._link.close(self._wind_up)
+
+    def _wind_up(self) -> None:
         try:
             if self._link.job and self._link.job.healthy:
                 self.synchronize()
@@ -301,66 +372,72 @@ class Optimizer(torch.optim.Optimizer):
                 self._streamer.detach()
                 self._streamer = None
             self._edits.close()
-            self._link.close()
 
-    def _refreshed_job(self) -> Job | None:
-        job = self._job()
-        if job:
-            job.refresh()
-        return job
+    def _job_between_passes(self) -> Job | None:
+        self._check_resumed()
+        if self._streamer:
+            self._streamer.drop_broken_pass()
+        return self._job()
 
+    @_whole
     def save(self, folder: str | os.PathLike[str], wait: bool = True) -> Future[None] | None:
         """Writes a checkpoint, which replaces one in `folder` only once it is whole. Collective.
 
         With `wait=False` it returns a future, and the next forward and backward run meanwhile.
         """
-        path = _kept.path_of(folder, "folder")
-        self._check_resumed()
-        job = self._refreshed_job()
-        if job is None:
+        if (job := self._job_between_passes()) is None:
             raise ConfigError("there is nothing to save: no parameter is trainable")
-        settings = self._step_options(self._last.extra, stepping=False)
+        with job.agreeing(_capi.SAVE, spans_model=True):
+            path = _kept.path_of(folder, "folder")
+            job.refresh()
+            settings = self._step_options(self._last.extra, stepping=False)
         if not wait:
             return _saving.start(job, path, settings)
         job.call("save", path, settings, None)
         return None
 
+    @_whole
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Takes the state, the groups' settings and the model's weights from a checkpoint.
 
         Collective. If it fails, nothing has changed.
         """
-        path = _kept.path_of(folder, "folder")
-        self._check_resumed()
-        job = self._job()
-        if job is None:
+        if (job := self._job_between_passes()) is None:
             raise ConfigError("there is nothing to load into: no parameter is trainable")
+        with job.agreeing(_capi.LOAD, spans_model=True):
+            path = _kept.path_of(folder, "folder")
+            job.follow_moves()
         job.load(path)
         if self._streamer:
             self._streamer.discard()
         self._take_restored(job)
 
+    @_whole
     def read(self, param: torch.Tensor, state: str) -> torch.Tensor:
         """A copy of the parameter's whole "master", or another state, in fp32 on the CPU.
 
         Collective over `process_group`.
         """
-        self._check_resumed()
-        if state not in (states := self._algorithm.states):
-            raise ConfigError(f"there is no state {state!r}, only {', '.join(states)}")
-        job = self._refreshed_job() if state == "master" else self._job()
-        if job is None or id(param) not in job.bindings:
-            raise ConfigError(
-                "the optimizer has no state for this parameter: it is frozen, or not in it"
-            )
-        return _shards.whole(job.read(job.bindings[id(param)], state)).cpu()
+        job = self._job_between_passes()
+        with self._agreeing(_capi.READ):
+            if state not in (states := self._algorithm.states):
+                raise ConfigError(f"there is no state {state!r}, only {', '.join(states)}")
+            if job is None or id(param) not in job.bindings:
+                raise ConfigError(
+                    "the optimizer has no state for this parameter: it is frozen, or not in it"
+                )
+            if state == "master":
+                job.refresh()
+            values = job.room_for(job.bindings[id(param)])
+        return _shards.whole(job.read(job.bindings[id(param)], state, values)).cpu()
 
+    @_whole
     def state_dict(self) -> dict[str, Any]:
         """torch's state dict in fp32, plus "master". Collective, as read() is."""
         self._check_resumed()
         stepped = self._last.number or self._link.carried or self._link.closed
-        job = self._refreshed_job() if stepped else None
-        entries = _state.collect(job) if job else {}
+        job = self._job_between_passes() if stepped else None
+        entries = _state.collect(job, refresh=True) if job else {}
         placeholders = self.state
         self.state = {p: entries[id(p)] for p in self._params() if id(p) in entries}  # type: ignore[assignment]
         try:
@@ -372,15 +449,17 @@ class Optimizer(torch.optim.Optimizer):
             packed["offloadd"]["loss_scale"] = self._scale.state()
         return packed
 
+    @_whole
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         self._check_resumed()
-        entries, number = _state.unpack(
-            state_dict, self.param_groups, self._link.name_of, self._algorithm
-        )
-        for index, group in enumerate(state_dict["param_groups"]):
-            self._algorithm.encode(group, index)
-        scale = self._scale.loaded(state_dict.get("offloadd", {}).get("loss_scale"))
+        with self._agreeing(_capi.LOAD):
+            entries, number = _state.unpack(
+                state_dict, self.param_groups, self._link.name_of, self._algorithm
+            )
+            for index, group in enumerate(state_dict["param_groups"]):
+                self._algorithm.encode(group, index)
+            scale = self._scale.loaded(state_dict.get("offloadd", {}).get("loss_scale"))
         self._link.load(self.param_groups, entries, number)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         for group in self.param_groups:
@@ -391,9 +470,17 @@ class Optimizer(torch.optim.Optimizer):
         self._scale = scale
         self._last = LastStep(number, loss_scale=scale.scale)
         self._note_state()
+        if self._link.job:
+            self._job()
 
     def __getstate__(self) -> NoReturn:
         raise ConfigError("the state is in the daemon, so a copy would lack it: use state_dict()")
+
+
+def _bytes_of(extra: object) -> bytes | None:
+    if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
+        raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
+    return None if extra is None else bytes(extra)
 
 
 def _is_placeholder(param: torch.Tensor) -> bool:

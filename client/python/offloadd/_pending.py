@@ -7,12 +7,16 @@ parameter from its module waits too. Module hooks would miss weights that anothe
 
 import collections
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-_waits: dict[int, tuple[type, Callable[[], None]]] = {}
+# By the parameter's id: what waits for its weights, and what waits for a call that may write it.
+_waits: dict[int, Callable[[], None]] = {}
+_holds: dict[int, Callable[[], None]] = {}
+_thread = threading.local()
 
 _ATTRIBUTES = (
     *("device", "dtype", "grad", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta"),
@@ -41,13 +45,19 @@ class _Pending:
         cls, func: Any, _: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        is_exempt, was_held = hasattr(_thread, "exempt"), bool(_holds)
+        if was_held:
+            _settle()
         if func in _HARMLESS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         before = len(_waits)
         _resolve_within((*args, *kwargs.values()))
-        if len(_waits) == before:  # It is hidden in some other container.
-            for _kind, wait in list(_waits.values()):
+        if is_exempt:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if len(_waits) == before and not was_held:  # It is hidden in some other container.
+            for wait in list(_waits.values()):
                 wait()
         return func(*args, **kwargs)
 
@@ -64,24 +74,61 @@ class _Pending:
 def _pending_class(kind: type) -> type:
     # Not a second base class: Python swaps classes only between equal layouts.
     names = ("__torch_function__", "__deepcopy__", "__reduce_ex__")
-    return type(kind.__name__, (kind,), {"__slots__": (), **{n: vars(_Pending)[n] for n in names}})
+    members = {"__slots__": (), "_plain_class": kind, **{n: vars(_Pending)[n] for n in names}}
+    return type(kind.__name__, (kind,), members)
+
+
+def _set_class(param: torch.Tensor) -> None:
+    """Checks again afterwards, since another thread may mark or hold the parameter meanwhile."""
+    plain = getattr(type(param), "_plain_class", type(param))
+    while True:
+        due = _pending_class(plain) if id(param) in _waits or id(param) in _holds else plain
+        if type(param) is due:
+            return
+        param.__class__ = due
 
 
 def mark(param: torch.Tensor, wait: Callable[[], None]) -> None:
     """`wait` must make the weights current and call unmark(param)."""
-    kind = type(param)
-    _waits[id(param)] = (kind, wait)
-    param.__class__ = _pending_class(kind)
+    _waits[id(param)] = wait
+    _set_class(param)
 
 
 def unmark(param: torch.Tensor) -> None:
-    if entry := _waits.pop(id(param), None):
-        param.__class__ = entry[0]
+    _waits.pop(id(param), None)
+    _set_class(param)
+
+
+def hold(params: Iterable[torch.Tensor], settle: Callable[[], None]) -> None:
+    """Even a look at `.grad` then calls `settle`, which must call release(params)."""
+    for param in params:
+        _holds[id(param)] = settle
+        _set_class(param)
+
+
+def release(params: Iterable[torch.Tensor]) -> None:
+    for param in params:
+        _holds.pop(id(param), None)
+        _set_class(param)
+
+
+def exempt_this_thread() -> None:
+    """For a thread that makes the calls which held parameters wait for."""
+    _thread.exempt = True
+
+
+def _settle() -> None:
+    for settle in () if hasattr(_thread, "exempt") else set(_holds.copy().values()):
+        settle()
 
 
 def resolve(param: torch.Tensor | None) -> None:
-    if entry := _waits.get(id(param)):
-        entry[1]()
+    if id(param) in _holds:
+        _settle()
+    if wait := _waits.get(id(param)):
+        wait()
+    elif hasattr(type(param), "_plain_class") and param is not None:
+        _set_class(param)  # An interrupt has come between the two halves of unmark().
 
 
 class _WaitingParameters(dict[str, Any]):

@@ -1,9 +1,8 @@
 """Lends a torch.distributed process group to the library, as callbacks."""
 
-import collections
 import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +10,12 @@ import torch
 import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
-from . import _capi
+from . import _capi, _second_connection
 from ._errors import ConfigError
+from ._second_connection import SecondConnection
+from ._weight_requests import WeightRequests
 
 _DTYPE_OF = {number: dtype for dtype, number in _capi.DTYPES.items()}
-_NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2")
-_twins_made: collections.Counter[str] = collections.Counter()
 
 
 def size_of(group: dist.ProcessGroup | None) -> int:
@@ -48,28 +47,39 @@ def _method(backend: Any, name: str, older_name: str) -> Any:
     return getattr(backend, name, None) or getattr(backend, older_name)
 
 
+def _backend_for(group: dist.ProcessGroup, device: torch.device) -> tuple[Any, torch.device]:
+    """Also returns where that backend needs its tensors."""
+    kinds = [served.type for served in group._device_types]
+    if device.type in kinds:
+        return group._get_backend(device), device
+    if device.type != "cpu" or "cuda" not in kinds:
+        raise ConfigError(f"the process group has no backend for {device.type}")
+    # Such as shards that FSDP2 keeps on the host, in a group that has only NCCL.
+    backend = group._get_backend(torch.device("cuda"))
+    if _second_connection.is_gloo(backend):
+        return backend, device
+    return backend, torch.device("cuda", torch.cuda.current_device())
+
+
 class Ranks:
-    """With `twin`, the collectives run on a second connection between the group's ranks.
+    """With `deferring`, the collectives run on a second connection, if the backend allows one."""
 
-    Weights that come back after step() has returned need one. Their all-gathers then cannot be
-    confused with the script's own collectives, and survive destroy_process_group().
-    """
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, twin: bool) -> None:
-        kinds = [served.type for served in group._device_types]
-        if device.type not in kinds and (device.type != "cpu" or not kinds):
-            raise ConfigError(f"the process group has no backend for {device.type}")
-        # Shards that FSDP2 keeps on the host vote over gloo, even if the group has only NCCL.
-        foreign = device.type not in kinds
-        backend: Any = group._get_backend(torch.device(kinds[0]) if foreign else device)
-        kind = c10d.ProcessGroupGloo if foreign else type(backend)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, deferring: bool) -> None:
+        backend, carrier = _backend_for(group, device)
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
         self.timeout_seconds: float = min(timeout.total_seconds(), 1e6) if timeout else 0
         self.error: BaseException | None = None  # From the last callback that failed.
+        self.requests: WeightRequests | None = None  # Only with a second connection.
         self._device, self._rank, self._size = device, group.rank(), group.size()
-        self._group = None if foreign else group
-        self._twin: Any = self._make_twin(group, kind, timeout) if twin or foreign else None
-        chosen = self._twin or backend
+        self._detour = None if carrier == device else carrier  # Host data goes by way of this GPU.
+        self._group = group if device.type in [d.type for d in group._device_types] else None
+        self._second: SecondConnection | None = None
+        if deferring and _second_connection.is_possible(backend):
+            patience = timeout or dist.default_pg_timeout
+            self._second = SecondConnection(group, backend, patience, carrier)
+            self.requests = WeightRequests(self._second.store, group, self._second.is_nccl)
+        self._first: Any = backend
+        chosen = self._second.backend if self._second else backend
         self._reduce = _method(chosen, "reduce_scatter_single", "_reduce_scatter_base")
         self._gather = _method(chosen, "all_gather_single", "_allgather_base")
         self.collective = _capi.Collective(
@@ -79,34 +89,26 @@ class Ranks:
             all_gather=_capi.AllGather(self._all_gather),
         )
 
-    @property
-    def has_twin(self) -> bool:
-        return self._twin is not None
-
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         broadcast(self._group, tensors)
         for tensor in [] if self._group else tensors:
-            self._twin.broadcast([tensor.detach()]).wait()
+            with self._carried(tensor.detach()) as carried:
+                self._first.broadcast([carried]).wait()
 
     def close(self, healthy: bool) -> None:
-        if type(self._twin).__name__ in _NCCL_BACKENDS:
-            (_method(self._twin, "shutdown", "_shutdown") if healthy else self._twin.abort)()
-        self._group = self._twin = self._reduce = self._gather = None
+        if self._second:
+            self._second.close(healthy)
+        self._group = self._second = self._first = self._reduce = self._gather = None
+        self.requests = None
 
-    def _make_twin(self, group: dist.ProcessGroup, kind: Any, timeout: Any) -> Any:
-        _twins_made[group.group_name] += 1
-        store = c10d.PrefixStore(
-            f"offloadd/{_twins_made[group.group_name]}",
-            dist.distributed_c10d._get_process_group_store(group),
-        )
-        if kind.__name__ == "ProcessGroupGloo":
-            return kind(store, self._rank, self._size, timeout or dist.default_pg_timeout)
-        if kind.__name__ not in _NCCL_BACKENDS:
-            return None
-        options = kind.Options(is_high_priority_stream=True)
-        options._timeout = timeout
-        device = () if kind.__name__ == "ProcessGroupNCCL" else (self._device,)
-        return kind(store, self._rank, self._size, options, *device)
+    @contextlib.contextmanager
+    def _carried(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        if self._detour is None:
+            yield tensor
+            return
+        copy = tensor.to(self._detour, copy=True, memory_format=torch.contiguous_format)
+        yield copy
+        tensor.copy_(copy)
 
     def _bytes_at(self, pointer: int, count: int) -> torch.Tensor:
         if self._device.type == "cpu":
@@ -135,6 +137,9 @@ class Ranks:
                 # Tensors made in inference mode cannot be written by gloo's own threads.
                 stack.enter_context(torch.inference_mode(False))
                 whole = self._bytes_at(pointer, part_bytes * self._size).view(dtype)
+                whole = stack.enter_context(self._carried(whole))
+                if self.requests:
+                    self.requests.count_collective()
                 start(whole, whole.view(self._size, -1)[self._rank]).wait()
         except BaseException as error:  # It cannot cross the library.
             self.error = error

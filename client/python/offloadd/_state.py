@@ -18,17 +18,22 @@ Groups = list[dict[str, Any]]
 Entries = dict[int, Mapping[str, Any]]
 
 
-def collect(job: Job) -> Entries:
+def collect(job: Job, refresh: bool = False) -> Entries:
     """As in torch, a parameter that was never updated has no entry."""
-    entries: Entries = {}
-    for key, binding in job.bindings.items():
-        if steps := job.steps(binding.index):
-            tensors = {state: job.read(binding, state) for state in job.settings.algorithm.states}
-            entries[key] = {
-                "step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"),
-                **tensors,
-            }
-    return entries
+    states, found = job.settings.algorithm.states, []
+    with job.agreeing(_capi.READ):  # One rank alone may lack the memory.
+        if refresh:
+            job.refresh()
+        for binding in job.bindings.values():
+            if steps := job.steps(binding.index):
+                found.append((binding, steps, [job.room_for(binding) for _ in states]))
+    return {
+        id(binding.param): {
+            "step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"),
+            **{s: job.read(binding, s, room) for s, room in zip(states, rooms, strict=True)},
+        }
+        for binding, steps, rooms in found
+    }
 
 
 def _step_dtype(steps: int) -> torch.dtype:
@@ -94,15 +99,19 @@ def _check_count(count: Any, what: str) -> None:
 
 
 def restore(job: Job, entries: Entries, number: int) -> None:
-    """Parameters without an entry start afresh."""
-    states = job.settings.algorithm.states
+    """Parameters without an entry start afresh. The job takes no step until its end_writes()."""
+    if not (entries or number or job.is_whole or job.half_written):
+        return
+    states, was_half_written = job.settings.algorithm.states, job.half_written
+    job.begin_writes()
     for key, binding in job.bindings.items():
-        entry = entries.get(key, {})
-        if job.steps(binding.index):
+        entry = {"master": binding.param, **entries.get(key, {})}
+        if was_half_written or job.steps(binding.index):
             zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
-            entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
+            entry = {**dict.fromkeys(states, zeros), **entry}
         for state in states:
             if entry.get(state) is not None:
                 job.write(binding, state, entry[state])
         job.call("set_steps", binding.index, int(entry.get("step", 0)))
     job.call("set_steps", _capi.ALL, number)
+    job.half_written, job.awaits_settings = False, True

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from . import _capi
+from ._call_thread import in_backward
 from ._errors import CapacityError, ConfigError
 from ._job import Job
 
@@ -90,8 +90,28 @@ def _warn_of_late_zero_grad() -> None:
 _owners: "weakref.WeakValueDictionary[int, Streamer]" = weakref.WeakValueDictionary()
 
 
+class _PassEnd:
+    """Autograd holds this until it has run it, or until its backward pass has raised."""
+
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end = end
+
+    def __call__(self) -> None:
+        # Queued again, so that it follows the callback in which FSDP2 reduces its last gradients.
+        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+
+def _queued(end: _PassEnd) -> _PassEnd:
+    torch.autograd.Variable._execution_engine.queue_callback(end)
+    return end
+
+
 class Streamer:
-    """Brackets each backward pass, so that all ranks make the same collectives in it."""
+    """Brackets each backward pass, so that all ranks make the same collectives in it.
+
+    The hooks run on the script's thread, where an interrupt may come at any line. A pass that has
+    begun then never ends, and the next call drops it. All else happens on the call thread.
+    """
 
     # The backward pass that an engine has begun, and its loss scale. It may reach other engines.
     announced: tuple[int, float] = (-1, 1)
@@ -103,6 +123,7 @@ class Streamer:
         self._stand_ins: dict[int, SentGradient] = {}
         self._placed: list[torch.Tensor] = []  # Parameters that were given their stand-in.
         self._in_pass = False
+        self._pass_end: Callable[[], object] = lambda: None  # A weak reference.
         self._sending = False  # The pass is more than a torch.autograd.grad().
         self._evicted = False
         self._sealed = False
@@ -131,7 +152,7 @@ class Streamer:
             owner = _owners.get(id(param))
             if owner is not None and id(param) in owner._hooks:
                 if owner._job and owner._job.healthy:
-                    owner._job.synchronize()
+                    owner._job.calls.run(owner._job.synchronize)
                 owner._evicted = True
                 owner.detach()
 
@@ -145,36 +166,52 @@ class Streamer:
     def begin_pass(self, _: object = None) -> None:
         """A hook, first of all on the model's outputs: one on a parameter may fire inside a
         re-entrant checkpoint's own backward, whose end is not the end of the pass."""
-        if self._in_pass or self._job is None:
+        if self._job is None or (self._in_pass and self._pass_end() is not None):
             return
-        self._job.synchronize()
-        self._follow_script(self._job)
-        self._in_pass, self._sending = True, torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         task, scale = Streamer.announced
-        self._scale = scale if task == torch._C._current_graph_task_id() else None
-        # Queued twice, so that it follows the callback in which FSDP2 reduces its last gradients.
-        queue = torch.autograd.Variable._execution_engine.queue_callback
-        queue(lambda: queue(self._end_pass))
+        self._begin(
+            self._job,
+            sending=torch.autograd._is_checkpoint_valid(),  # type: ignore[no-untyped-call]
+            scale=scale if task == torch._C._current_graph_task_id() else None,
+        )
+        self._pass_end = weakref.ref(_queued(_PassEnd(self._end_pass)))
+
+    def _begin(self, job: Job, sending: bool, scale: float | None) -> None:
+        def begin() -> None:
+            self.drop_broken_pass()
+            job.synchronize()
+            self._follow_script(job)
+            self._sending, self._scale = sending, scale
+            self._in_pass, self._pass_end = True, lambda: None
+
+        job.calls.run(begin)
 
     def _end_pass(self) -> None:
-        if not self._in_pass or self._job is None:
+        job = self._job
+        if not self._in_pass or job is None:
             return
-        self._in_pass = False
-        try:
-            if self._sending:
-                self.scales.add(self._scale)
-                self._job.call("end_pass")
-        finally:
-            if self._sending or self._job.sent:
-                self._place_stand_ins(self._job)
+
+        def end() -> None:
+            self._in_pass = False
+            try:
+                if self._sending:
+                    self.scales.add(self._scale)
+                    job.call("end_pass")
+            finally:
+                if self._sending or job.sent:
+                    self._place_stand_ins(job)
+
+        job.calls.run(end)
 
     def drop_broken_pass(self) -> None:
         """After a backward that raised, nothing shows which gradients the script has cleared."""
-        if self._in_pass and torch._C._current_graph_task_id() < 0:
+        if self._in_pass and (not in_backward() or self._pass_end() is None):
             _log.warning(
                 "offloadd: a backward pass was cut short, so the step's gradients are dropped"
             )
             self.discard()
+            for param in self._listed():  # One that its hook did not get to send.
+                param.grad = None
 
     def _send(self, param: torch.Tensor) -> None:
         if self._job is None or param.grad is None:
@@ -212,12 +249,17 @@ class Streamer:
 
     def seal(self) -> None:
         """Puts what was sent so far beyond the reach of zero_grad()."""
-        if self._job is not None:
-            self._follow_script(self._job)
+
+        def seal(job: Job) -> None:
+            self.drop_broken_pass()
+            self._follow_script(job)
             self._sealed = bool(self.scales)
 
+        if self._job is not None:
+            self._job.calls.run(functools.partial(seal, self._job))
+
     def zero_grad(self) -> None:
-        if not self._sealed:
+        if not self._sealed or self._in_pass:
             self.discard()
         elif self._placed:
             self._lift_stand_ins()
@@ -242,22 +284,23 @@ class Streamer:
             self._job.discard_all()
         self._lift_stand_ins()
 
-    def step(self, options: _capi.StepOptions) -> _capi.StepResult:
+    def send_rest(self) -> None:
+        """Comes before each step, and one of the next two after it."""
         job = self._job
         if job is None:
             raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
         self.drop_broken_pass()
         self._follow_script(job)
         listed = {id(param) for param in self._listed()}
-        try:
-            for key, binding in reversed(job.bindings.items()):
-                if key in listed:
-                    self._send(binding.param)  # One that the script has set itself.
-                else:
-                    job.call("discard", binding.index)
-            result = job.step(options)
-        except BaseException:
-            self._place_stand_ins(job)
-            raise
+        for key, binding in reversed(job.bindings.items()):
+            if key in listed:
+                self._send(binding.param)  # One that the script has set itself.
+            else:
+                job.call("discard", binding.index)
+
+    def step_committed(self) -> None:
         self._sealed, self.scales = False, set()
-        return result
+
+    def step_failed(self) -> None:
+        if self._job and (self.scales or self._job.sent):
+            self._place_stand_ins(self._job)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from .._errors import CapacityError
+from .._file_watch import FileWatch
 
 
 class WeightFile:
@@ -30,6 +31,7 @@ class WeightFile:
             why = f"cannot reserve {end} bytes for weights in {folder!r}: {error.strerror}"
             raise CapacityError(why) from error
         self._map = mmap.mmap(self._file.fileno(), end)
+        self._watch = FileWatch(self._file.fileno(), self._map)
 
     def memory_of(self, param: torch.Tensor) -> torch.Tensor:
         offset, size = self._spans[id(param)]

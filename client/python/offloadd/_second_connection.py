@@ -1,0 +1,74 @@
+"""A second connection between the ranks of a process group.
+
+Weights that come back after step() has returned need one. Their all-gathers then cannot be confused
+with the script's own collectives, and survive destroy_process_group().
+"""
+
+import collections
+import datetime
+import threading
+from typing import Any
+
+import torch
+import torch._C._distributed_c10d as c10d
+import torch.distributed as dist
+
+# The first is the only one up to torch 2.13. The others came in 2.14, and take a device from 2.15.
+_NCCL_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+_SHUTDOWN_SECONDS = 5.0
+_made: collections.Counter[str] = collections.Counter()
+
+
+def is_gloo(backend: Any) -> bool:
+    return isinstance(backend, c10d.ProcessGroupGloo)
+
+
+def is_possible(backend: Any) -> bool:
+    return is_gloo(backend) or type(backend).__name__ in _NCCL_CLASSES
+
+
+def nccl_arguments(kind: Any, timeout: datetime.timedelta, device: torch.device) -> list[Any]:
+    """Those after the store, the rank and the size."""
+    options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    takes_device = kind.__name__ != "ProcessGroupNCCL" and torch.__version__ >= (2, 15)
+    return [options, device] if takes_device else [options]
+
+
+class SecondConnection:
+    """Making one is collective."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        first: Any,
+        timeout: datetime.timedelta,
+        device: torch.device,
+    ) -> None:
+        _made[group.group_name] += 1
+        self.store = c10d.PrefixStore(
+            f"offloadd/{_made[group.group_name]}",
+            dist.distributed_c10d._get_process_group_store(group),
+        )
+        self.is_nccl = not is_gloo(first)
+        arguments = nccl_arguments(type(first), timeout, device) if self.is_nccl else [timeout]
+        self.backend = type(first)(self.store, group.rank(), group.size(), *arguments)
+        self._closing, self._healthy = threading.Event(), True
+        # Started now, since Python starts no thread once the script has ended.
+        self._closer = threading.Thread(target=self._end, name="offloadd-close", daemon=True)
+        if self.is_nccl:
+            self._closer.start()
+
+    def _end(self) -> None:
+        self._closing.wait()
+        if self._healthy:  # An abort could cut off what the others have yet to receive.
+            (getattr(self.backend, "shutdown", None) or self.backend._shutdown)()
+        else:
+            self.backend.abort()
+
+    def close(self, healthy: bool) -> None:
+        """NCCL's shutdown waits for the other ranks, which a rank that fails alone must not."""
+        self._healthy = healthy
+        self._closing.set()
+        if self.is_nccl:
+            self._closer.join(_SHUTDOWN_SECONDS)

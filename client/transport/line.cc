@@ -65,10 +65,12 @@ StatusOr<std::unique_ptr<Line>> Line::Open(const Address& address, const wire::O
                                            Patience patience) {
   auto line = std::make_unique<Line>(address, open, patience);
   const bool starts = address.on_demand && open.mode() != wire::MODE_BORROW;
+  // A trainer that borrows its own shard has reached this daemon before.
+  const bool is_known = address.socket.empty() && open.epoch() != 0;
   Status status = line->Dial();
   // More than one try, since an idle daemon may be leaving, or another rank's may be starting.
   for (const Clock::time_point start = Clock::now();
-       absl::IsUnavailable(status) && (starts || IsRestarting(address)) &&
+       absl::IsUnavailable(status) && (starts || is_known || IsRestarting(address)) &&
        Clock::now() - start <
            (starts ? kStartPatience : std::min(kStartPatience, patience.timeout));
        status = line->Dial()) {

@@ -1,16 +1,16 @@
-"""Sends SIGKILL to the real daemon and to two trainers at random moments, and checks that each run
-still ends with the bits of an undisturbed one.
+"""Kills, stops and interrupts the real daemon and two trainers, and resets their connections, at
+random moments. Each run must still end with the bits of an undisturbed one.
 
-usage: kill_loop.py [KILLS [SEED]]
+usage: kill_loop.py [EVENTS [SEED]]
 """
 
 import collections
 import contextlib
 import os
-import pickle
 import random
 import re
 import select
+import shutil
 import signal
 import sys
 import tempfile
@@ -18,143 +18,122 @@ import time
 from pathlib import Path
 
 import offloadd
-import torch
+from daemons import free_port, wait_until
+from disturbed_trainer import train
 from forked import Ranks, succeed
-from reference import same_bits, snapshot
+from reference import same_bits
+from resetting_proxy import ResettingProxy
 from supervisor import SupervisedDaemon
-from torch import nn
 
-SHAPES = [(3_000_001,), (7,), (300, 1001), (1025,), (2_500_000,)]
-STEPS = 60
-
-
-class Model(nn.Module):
-    """Its gradients depend on its weights, and cost little beside the daemon's work."""
-
-    def __init__(self):
-        super().__init__()
-        self.weights = nn.ParameterList(torch.randn(shape).bfloat16() for shape in SHAPES)
-
-    def forward(self, step, turn, rank):
-        used = [w for i, w in enumerate(self.weights) if i != 3 or step % 3 == rank]
-        factor = (
-            torch.inf
-            if (step % 11, turn, rank) == (4, 1, 1)
-            else 1e-3 * (1 + step % 5 + turn - 3 * rank)
-        )
-        return sum(Square.apply(w) for w in used) * factor
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, weights):
-        ctx.save_for_backward(weights)
-        return weights.flatten()[0].float()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return ctx.saved_tensors[0] * grad.item()
-
-
-def train(rank, address, storage, name, steps, log):
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    beat = os.open(log.with_name("beat"), os.O_RDWR | os.O_NONBLOCK)
-    torch.manual_seed(0)
-    model = Model()
-    optimizer = offloadd.AdamW(
-        model.named_parameters(),
-        lr=0.01,
-        max_grad_norm=1.0,
-        storage=storage,
-        job=name,
-        resume=True,
-        address=address,
-        loss_scale={"initial": 8, "window": 4, "hysteresis": 1},
-    )
-    wrapped = offloadd.DataParallel(model, optimizer, bucket_size=1_000_000)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
-    history = []
-    if optimizer.last_step.extra:
-        history, schedule = pickle.loads(optimizer.last_step.extra)
-        scheduler.load_state_dict(schedule)
-        optimizer.param_groups[0]["lr"] = scheduler.get_last_lr()[0]
-        if not optimizer.last_step.skipped:
-            scheduler.step()
-    for step in range(len(history), steps):
-        last = optimizer.last_step
-        history.append(
-            (last.number, last.grad_norm, last.loss_scale, optimizer.param_groups[0]["lr"])
-        )
-        for turn in range(2):
-            optimizer.scale(wrapped(step, turn, rank)).backward()
-        optimizer.step(extra=pickle.dumps((history, scheduler.state_dict())))
-        with contextlib.suppress(BlockingIOError):
-            os.write(beat, b".")
-        if not optimizer.last_step.skipped:
-            scheduler.step()
-    return snapshot(optimizer, model.parameters()), repr(history)
+STEPS = 40
+RANKS = ([0], [1], [0, 1])
+# What happens, to whom, and how often.
+EVENTS = {
+    ("SIGKILL", "the daemon"): 7,
+    ("SIGTERM", "the daemon"): 1,
+    ("SIGSTOP", "the daemon"): 1,
+    ("SIGKILL", "trainers"): 3,
+    ("SIGTERM", "trainers"): 1,
+    ("SIGINT", "trainers"): 4,
+    ("SIGSTOP", "trainers"): 1,
+}
+RESET = {("a reset", "the connections"): 16}
 
 
 def await_moment(dice, fifo):
-    """Any moment; or, since the update is a small part of a step, any just after a commit."""
+    """Any moment; or one just after a commit, or in a save or a load, which are short."""
     if dice.random() < 0.4:
         time.sleep(dice.uniform(0, dice.choice([0.02, 0.3])))
-        return
+        return "at any moment"
+    wanted = dice.choice([b"."] * 4 + [b"s", b"l"])
     with open(os.open(fifo, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as beat:
         beat.read()
-        select.select([beat], [], [], 2)
-    time.sleep(dice.uniform(0, dice.choice([0, 0.002, 0.02])))
+        while select.select([beat], [], [], 2)[0]:
+            if wanted in beat.read():
+                most = dice.choice([0, 0.002, 0.02]) if wanted == b"." else 0.15
+                time.sleep(dice.uniform(0, most))
+                return {b".": "after a commit", b"s": "in a save", b"l": "in a load"}[wanted]
+    return "at any moment"
 
 
-def disturbed_run(daemon, arguments, dice, counts, most_kills):
+def send(pids, name, dice):
+    for how in [getattr(signal, name), *[signal.SIGCONT] * (name == "SIGSTOP")]:
+        time.sleep(dice.uniform(0, 0.3) * (how == signal.SIGCONT))
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, how)
+
+
+def disturb(daemon, proxy, ranks, dice, counts, folder):
+    """Returns whether a trainer was ended."""
+    events = EVENTS | (RESET if proxy else {})
+    what, whom = dice.choices(list(events), events.values())[0]
+    counts[f"{what} for {whom}"] += 1
+    if whom == "the connections":
+        proxy.reset()
+    elif whom == "the daemon" and what != "SIGSTOP":
+        daemon.kill(getattr(signal, what))
+    elif whom == "the daemon":
+        send([daemon.pid], what, dice)
+    else:
+        pids = [ranks.processes[rank].pid for rank in dice.choice(RANKS)]
+        if what == "SIGINT":
+            wait_until(lambda: all((folder / f"ready-{pid}").exists() for pid in pids))
+        elif what == "SIGKILL" and dice.random() < 0.25:
+            daemon.kill()
+        send(pids, what, dice)
+    return whom == "trainers" and what in ("SIGKILL", "SIGTERM")
+
+
+def disturbed_run(daemon, proxy, arguments, dice, counts, most_events):
+    folder = arguments[-1]
     while True:
-        ranks = Ranks(2, train, *arguments, timeout=30)
-        killed_a_rank = False
-        while counts["kills"] < most_kills and not killed_a_rank:
-            await_moment(dice, arguments[-1].with_name("beat"))
+        ranks = Ranks(2, train, *arguments, timeout=60)
+        ended_a_rank = False
+        while counts["events"] < most_events and not ended_a_rank:
+            moment = await_moment(dice, folder / "beat")
             if not all(process.is_alive() for process in ranks.processes):
                 break
-            for victim in dice.choice([["daemon"]] * 8 + [[0], [1], [0, 1], ["daemon", 0]]):
-                counts["kills"] += 1
-                counts["of the daemon" if victim == "daemon" else "of a trainer"] += 1
-                if victim == "daemon":
-                    daemon.kill()
-                else:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(ranks.processes[victim].pid, signal.SIGKILL)
-                    killed_a_rank = True
+            counts.update(["events", f"events {moment}"])
+            ended_a_rank = disturb(daemon, proxy, ranks, dice, counts, folder)
         # As torchrun does, end the other rank too, but not always at once.
-        results = ranks.results(dice.choice([0, 0.3]) if killed_a_rank else 120)
-        assert not any(
-            isinstance(r, (offloadd.DataLossError, offloadd.ConfigError)) for r in results
-        ), results
-        if not killed_a_rank:
+        results = ranks.results(dice.choice([0, 0.3]) if ended_a_rank else 240)
+        wrong = (offloadd.DataLossError, offloadd.ConfigError, AssertionError)
+        assert not any(isinstance(result, wrong) for result in results), results
+        # Over TCP, a trainer that starts while the daemon is away is refused, and started again.
+        if not ended_a_rank and not any("no daemon took" in str(result) for result in results):
             assert all(isinstance(result, tuple) for result in results), results
             return results
 
 
-def kill_loop(kills, seed, steps=STEPS):
-    dice, counts = random.Random(seed), collections.Counter()
-    with tempfile.TemporaryDirectory() as folder, SupervisedDaemon("--nvme-dir", folder) as daemon:
-        log = Path(folder) / "trainers.log"
-        os.mkfifo(log.with_name("beat"))
-        expected = succeed(2, train, daemon.address, "ram", "calm", steps, log)
+def kill_loop(events, seed, steps=STEPS):
+    dice, counts, port = random.Random(seed), collections.Counter(), free_port()
+    with (
+        tempfile.TemporaryDirectory() as name,
+        SupervisedDaemon("--nvme-dir", name, "--listen", f"127.0.0.1:{port}") as daemon,
+        ResettingProxy(port) as tcp,
+    ):
+        folder = Path(name)
+        os.mkfifo(folder / "beat")
+        expected = succeed(2, train, daemon.address, "ram", "calm", steps, folder)
         daemon.ask("drop", "calm", "--force")
-        for share, storage in ((0.5, "ram"), (1, "nvme")):
-            while counts["kills"] < share * kills:
+        for share, storage, proxy in ((0.4, "ram", None), (0.75, "nvme", None), (1, "ram", tcp)):
+            while counts["events"] < share * events:
                 counts["runs"] += 1
-                arguments = (daemon.address, storage, f"run {counts['runs']}", steps, log)
-                results = disturbed_run(daemon, arguments, dice, counts, share * kills)
-                for (state, history), (right_state, right_history) in zip(
-                    results, expected, strict=True
-                ):
-                    assert history == right_history, f"seed {seed}, run {counts['runs']}"
-                    assert same_bits(state, right_state), f"seed {seed}, run {counts['runs']}"
+                job = f"run {counts['runs']}"
+                arguments = ((proxy or daemon).address, storage, job, steps, folder)
+                results = disturbed_run(daemon, proxy, arguments, dice, counts, share * events)
+                for (state, history), right in zip(results, expected, strict=True):
+                    assert history == right[1], f"seed {seed}, {job}"
+                    assert same_bits(state, right[0]), f"seed {seed}, {job}"
                 daemon.restart()
-                daemon.ask("drop", arguments[2], "--force")
-            torn = sum("being finished" in start for start in re.split(r".* serves .*", daemon.log))
-            counts[f"inside an update, {storage}"] = torn - counts["inside an update, ram"]
-        counts["shards rolled forward"] = log.read_text().count("had voted on")
+                daemon.ask("drop", job, "--force")
+                shutil.rmtree(folder / f"{job} checkpoint", ignore_errors=True)
+        starts, log = re.split(r".* serves .*", daemon.log), (folder / "trainers.log").read_text()
+        counts["updates left unfinished"] = sum("being finished" in start for start in starts)
+        counts["shards rolled forward"] = log.count("had voted on")
+        counts["loads made again"] = log.count("finishes the load")
+        counts["interrupts caught"] = log.count("caught Ctrl-C")
         daemon.restart()
         assert daemon.store == []
     return counts
@@ -162,6 +141,6 @@ def kill_loop(kills, seed, steps=STEPS):
 
 if __name__ == "__main__":
     given = [int(argument) for argument in sys.argv[1:]]
-    for name, count in kill_loop(*given, *[1000, 0][len(given) :]).items():
+    for name, count in sorted(kill_loop(*given, *[1000, 0][len(given) :]).items()):
         print(f"{count:6} {name}")
     print("Every run ended with the bits of the undisturbed one.")

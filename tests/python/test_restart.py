@@ -66,8 +66,9 @@ def test_trainers_go_on_through_restarts_with_the_same_bits(device, tmp_path, st
 
 
 def test_a_short_kill_loop():
-    counts = kill_loop(kills=30, seed=1, steps=16)
-    assert min(counts["of the daemon"], counts["of a trainer"]) > 0
+    counts = kill_loop(events=30, seed=1, steps=10)
+    kinds = ("SIGKILL for the daemon", "SIGKILL for trainers", "SIGINT for trainers")
+    assert min(counts[kind] for kind in (*kinds, "a reset for the connections")) > 0
 
 
 def test_a_save_goes_on_through_a_restart(tmp_path):

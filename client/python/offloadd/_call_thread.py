@@ -164,7 +164,8 @@ class CallThread:
         """Runs a last call and stops the thread. An interrupt cancels what is running."""
         if self._runs_here():
             self._stop()
-            return last()
+            last()
+            return
         call = _Call(last)
         try:
             self._calls.put(call)
@@ -176,7 +177,8 @@ class CallThread:
         finally:
             call.wait(_LEAVE_SECONDS if wait else 0)
             self._stop()
-        return call.result() if call.over else None  # type: ignore[no-any-return]
+        if call.over:
+            call.result()
 
     def _stop(self) -> None:
         """Later calls run on their caller's thread, and find the job closed."""

@@ -151,9 +151,13 @@ class Job:
         """
         self.calls.settle()
         if (status := self._status_of(quick, arguments)) != _capi.WOULD_BLOCK:
-            return self._check(status)
-        self.calls.run(lambda: (self.call_here(name, *arguments), keeping))
-        return None
+            self._check(status)
+            return
+
+        def finish(_kept: object = keeping) -> None:
+            self.call_here(name, *arguments)
+
+        self.calls.run(finish)
 
     @contextlib.contextmanager
     def agreeing(self, intent: int, spans_model: bool = False) -> Iterator[None]:

@@ -26,7 +26,8 @@ from ._loss_scale import LossScale, positive
 from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def _whole(

@@ -31,7 +31,7 @@ def nccl_arguments(kind: Any, timeout: datetime.timedelta, device: torch.device)
     """Those after the store, the rank and the size."""
     options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout
-    takes_device = kind.__name__ != "ProcessGroupNCCL" and torch.__version__ >= (2, 15)
+    takes_device = kind.__name__ != "ProcessGroupNCCL" and torch.__version__ >= "2.15.0.dev"
     return [options, device] if takes_device else [options]
 
 

@@ -23,7 +23,7 @@ _GLOO_SECONDS = 5.0
 class WeightRequests:
     """The furthest request is kept in the group's store. `update` is for one thread."""
 
-    def __init__(self, store: dist.Store, group: dist.ProcessGroup, is_nccl: bool) -> None:
+    def __init__(self, store: Any, group: dist.ProcessGroup, is_nccl: bool) -> None:
         self._groups = [group, dist.group.WORLD]
         self._is_nccl, self._warned = is_nccl, False
         # How many collectives this rank has begun on the second connection, and how many its script

@@ -178,6 +178,7 @@ class CallThread:
             call.wait(_LEAVE_SECONDS if wait else 0)
             self._stop()
         if call.over:
+            self._thread.join(_LEAVE_SECONDS)  # Or its frame would keep torch alive at exit.
             call.result()
 
     def _stop(self) -> None:

@@ -193,7 +193,7 @@ TEST(Budget, DaemonsThatAdmitTogetherNeverOvercommitAndOneIsAdmitted) {
     const auto allocate = [&] {
       if (++tries == 1) checked.arrive_and_wait();
       int64_t mine = 0;
-      const Status status = budget.Touch(kJob, [&](int64_t offset, int64_t count) {
+      Status status = budget.Touch(kJob, [&](int64_t offset, int64_t count) {
         EXPECT_EQ(offset, std::exchange(mine, mine + count));
         EXPECT_LE(used += count, kLimit);
         std::this_thread::yield();

@@ -53,8 +53,8 @@ Status Disk::StartIo() {
   if (io_) return {};
   try {
     auto ring = NewRingIo();
-    io_ = ring.ok() ? *std::move(ring) : NewThreadIo();
     if (!ring.ok()) Log(ring.status().message(), ", so NVMe goes through pread and pwrite threads");
+    io_ = ring.ok() ? *std::move(ring) : NewThreadIo();
   } catch (const std::system_error&) {
     return absl::ResourceExhaustedError(
         "the daemon cannot start threads for NVMe: raise ulimit -u, or its cgroup's pids.max");

@@ -4,6 +4,7 @@ usage: conda_install.py PREFIX SPEC...
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -17,3 +18,4 @@ async def install(prefix: str, *specs: str) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(*sys.argv[1:]))
+    os._exit(0)  # Its threads can abort Python's own shutdown.

@@ -82,7 +82,10 @@ conda_install() {
 
 # need_conda PROGRAM SPEC: puts SPEC from conda-forge into $CACHE/PROGRAM.
 need_conda() {
-  [[ -x $CACHE/$1/bin/$1 ]] || stage "Installing $2 from conda-forge" conda_install "$CACHE/$1" "$2"
+  [[ -x $CACHE/$1/bin/$1 ]] && return
+  stage "Installing $2 from conda-forge" conda_install "$CACHE/$1" "$2" && return
+  rm -rf "${CACHE:?}/$1" # Or a part of it would pass for the whole.
+  return 1
 }
 
 has_gpu() { [[ -e /dev/nvidiactl || -e /dev/dxg ]]; }

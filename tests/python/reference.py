@@ -2,6 +2,7 @@
 
 import math
 
+import cpu_fsdp  # noqa: F401 - here, because forked ranks do not read conftest.py
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -1,5 +1,6 @@
 """Tiny models and data for Trainer."""
 
+import cpu_fsdp  # noqa: F401 - here, because forked ranks do not read conftest.py
 import torch
 import transformers
 

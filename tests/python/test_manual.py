@@ -49,9 +49,24 @@ def test_loss_scaling():
     torch.testing.assert_close(model.bias.grad.float() / 65536, plain.float(), rtol=0.01, atol=1e-6)
 
 
+def test_saving_on_ctrl_c(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Model()
+    optimizer = offloadd.AdamW(model.named_parameters())
+
+    def loader():
+        yield {"batch": torch.ones(8)}
+        raise KeyboardInterrupt
+
+    wrapped = offloadd.DataParallel(model, optimizer)
+    run_block(blocks("guarantees")[0], loader=loader(), wrapped=wrapped, optimizer=optimizer)
+    resumed = offloadd.AdamW(Model().named_parameters(), resume="run/interrupted")
+    assert resumed.last_step.number == 1
+
+
 def test_resuming_with_a_scheduler_then_saving_and_exporting(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    make, restore = blocks("guarantees")
+    _, make, restore = blocks("guarantees")
 
     def start():
         model = Model()

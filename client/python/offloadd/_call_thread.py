@@ -22,7 +22,7 @@ from . import _autograd_signals, _pending
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.2  # A signal that the kernel gives to another thread does not end a sleep.
-_GRACE_SECONDS = 1.0  # An interrupted caller waits this long, in which most calls end.
+_GRACE_SECONDS = 0.75  # An interrupted caller waits this long, in which most calls end.
 _LEAVE_SECONDS = 2.0  # A cancelled call that takes longer is stuck in torch's collective.
 _caller = threading.local()
 _log = logging.getLogger("offloadd")

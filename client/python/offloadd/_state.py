@@ -105,10 +105,12 @@ def restore(job: Job, entries: Entries, number: int) -> None:
     states, was_half_written = job.settings.algorithm.states, job.half_written
     job.begin_writes()
     for key, binding in job.bindings.items():
-        entry = {"master": binding.param, **entries.get(key, {})}
+        entry = entries.get(key, {})
         if was_half_written or job.steps(binding.index):
             zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
-            entry = {**dict.fromkeys(states, zeros), **entry}
+            entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
+        elif job.settings.name is not None:  # The next trainer gets its weights from the master.
+            entry = {"master": binding.param, **entry}
         for state in states:
             if entry.get(state) is not None:
                 job.write(binding, state, entry[state])

@@ -233,6 +233,7 @@ def load(arguments: argparse.Namespace, dtype: str) -> tuple[Any, Any, torch.Ten
         )
     model.to(arguments.device, DTYPES[dtype])
     # Weights that needed no conversion still lie in the mapped file, where they may be misaligned.
+    # The optimizer would then keep a copy of each.
     for weight in model.parameters():
         weight.data = weight.data.clone()
     return tokenizer, model.train(), batches

@@ -116,7 +116,10 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
 }
 
 bool RamFits(const Setup& setup, const Amounts& there) {
-  return NeedsOf(setup, there.ram).ram + setup.ranks * kSessionBytes <= there.ram;
+  constexpr int64_t kStepRecordBytes = 3
+                                       << 20;  // What a shard is admitted for its steps' settings.
+  return NeedsOf(setup, there.ram).ram + setup.ranks * (kSessionBytes + kStepRecordBytes) <=
+         there.ram;
 }
 
 std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& there) {

@@ -271,3 +271,13 @@ def test_a_parameter_whose_memory_was_freed_is_refused():
     param.untyped_storage().resize_(0)
     with pytest.raises(offloadd.ConfigError, match="has been freed"):
         optimizer.step()
+
+
+def test_weights_that_are_not_aligned_train():
+    memory = torch.frombuffer(bytearray(41), dtype=torch.float32, offset=1)
+    weight = torch.nn.Parameter(memory)
+    optimizer = offloadd.SGD([weight], lr=1)
+    for _ in range(2):
+        weight.grad = torch.ones(10)
+        optimizer.step()
+    assert memory.tolist() == [-2] * 10

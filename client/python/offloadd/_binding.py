@@ -75,6 +75,11 @@ class Spec:
         return cls(name, alias, group, param.shape, param.dtype, grad_dtype, device, flags, part)
 
 
+def _is_usable(weights: torch.Tensor) -> bool:
+    """Weights that lie in a mapped safetensors file may not be aligned to their elements."""
+    return weights.is_contiguous() and weights.data_ptr() % weights.element_size() == 0
+
+
 class Binding:
     """Keeps alive the memory that the library writes: the parameter's, or a contiguous copy."""
 
@@ -85,9 +90,10 @@ class Binding:
                 f"the memory of {spec.name!r} has been freed. If it is a copy that FSDP2 gathered, "
                 "call reshard() on the model before taking its parameters"
             )
-        self.weights = _shards.local(param).contiguous()
+        self.weights, self.copied = _shards.local(param), not _is_usable(_shards.local(param))
+        if self.copied:
+            self.weights = self.weights.clone(memory_format=torch.contiguous_format)
         self._address = self.weights.data_ptr()  # Resizing a storage moves all its views.
-        self.copied = not _shards.local(param).is_contiguous()
 
     def describe(self) -> _capi.Tensor:
         spec = self.spec
@@ -109,7 +115,7 @@ class Binding:
     def has_moved(self) -> bool:
         held = _shards.local(self.param) if self.spec.part else self.param
         if self.copied:
-            return held.is_contiguous()
+            return _is_usable(held)
         return held.data_ptr() != self._address or not held.is_contiguous()
 
     def copy_in(self) -> None:

@@ -1,8 +1,9 @@
 """DTensors, of which each rank holds some rows, as FSDP2 makes them. Other tensors are whole."""
 
+import collections
+import gc
 import math
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -48,9 +49,26 @@ def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
     return min(each * mesh.get_local_rank(), tensor.numel()), tensor._local_tensor.numel()
 
 
-def check_not_replaced(params: Iterable[torch.Tensor]) -> None:
+def _looks_replaced(params: list[torch.Tensor]) -> bool:
+    """Older torch leaves no mark on a parameter that it has replaced. But shards of the same shapes
+    exist, and no module has the parameter under their names."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    names = collections.defaultdict(set)
+    for reference in list(states._module_state_mapping.values()) if states else ():
+        group = getattr(reference(), "_fsdp_param_group", None)
+        for shard in group.fsdp_params if group else ():
+            names[shard._orig_size].add(shard._module_info.param_name)
+    if not params or any(is_sharded(param) or param.shape not in names for param in params):
+        return False
+    first = params[0]
+    holders = [holder for holder in gc.get_referrers(first) if isinstance(holder, dict)]
+    return not any(dict.get(h, name) is first for h in holders for name in names[first.shape])
+
+
+def check_not_replaced(params: list[torch.Tensor]) -> None:
     """For a step that has no gradients."""
-    if any(hasattr(param, "_fsdp_orig_uid") for param in params):
+    marks = torch.__version__ >= "2.16.0.dev"
+    if any(hasattr(p, "_fsdp_orig_uid") for p in params) or (not marks and _looks_replaced(params)):
         raise ConfigError(
             "fully_shard has replaced this optimizer's parameters, so they get no gradients: make "
             "the optimizer after sharding the model"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._errors import ConfigError
+from .._errors import ConfigError, DataLossError
 from . import checked_files, checkpoint_folder, pickles, weights
 from .checked_files import Digest
 from .checkpoint_folder import Data
@@ -57,6 +57,8 @@ def _write_own_part(
 
 
 def _state_of(engine: "Engine", client_state: Mapping[str, Any] | None, has_frozen: bool) -> bytes:
+    engine._check_loaded()
+    engine._catch_up()
     return pickles.dumps(
         {
             "progress": dataclasses.asdict(engine._progress),
@@ -170,20 +172,30 @@ def load(
 
     saved, keys = together(open_and_check)
     scheduler = engine.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
-    with _scheduled(scheduler, saved.scheduler):
-        if whole and not _has_optimizer:
-            placement.rest()
-            saved.load_optimizer(engine, keys)
-    if whole:  # The optimizer has set its own, from the master.
-        job = engine._trainer()._link.job
-        tensors = placement.tensors()
-        keys = {n: key for n, key in keys.items() if not job or id(tensors[n]) not in job.bindings}
-    placement.fill(saved.weights, keys)
-    together(lambda: placement.set_extra_state(saved.extra_state))
-    if not load_module_only:
-        engine._progress = saved.progress
-    if whole:
-        engine._taken = 0
+    was_half_loaded, engine._is_half_loaded = engine._is_half_loaded, False
+    try:
+        with _scheduled(scheduler, saved.scheduler):
+            if whole and not _has_optimizer:
+                placement.rest()
+                saved.load_optimizer(engine, keys)
+        engine._is_half_loaded = True
+        if not load_module_only:
+            engine._progress = saved.progress
+        if whole:  # The optimizer has set its own weights, from the master.
+            engine._begin_accumulation()
+            job, tensors = engine._trainer()._link.job, placement.tensors()
+            keys = {n: k for n, k in keys.items() if not job or id(tensors[n]) not in job.bindings}
+        placement.fill(saved.weights, keys)
+        together(lambda: placement.set_extra_state(saved.extra_state))
+    except Exception as error:
+        if not engine._is_half_loaded:
+            engine._is_half_loaded = was_half_loaded
+            raise
+        raise DataLossError(
+            f"{str(tagged)!r} is half loaded, and the engine refuses to go on until a "
+            f"load_checkpoint succeeds: {error}"
+        ) from error
+    engine._is_half_loaded = False
     return str(tagged), saved.client_state
 
 
@@ -234,6 +246,7 @@ def save_weights(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Writes the model's whole state dict with torch.save, from the first rank. Collective."""
+    engine._check_loaded()
     if engine._placement.seat.model:
         raise ConfigError("each model-parallel rank has other weights: use save_checkpoint")
     state = engine._placement.state_dict(_names(engine, exclude_frozen_parameters))

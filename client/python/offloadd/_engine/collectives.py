@@ -6,12 +6,14 @@ everything here first takes the weights in.
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from .._call_thread import CallThread
 from .._errors import Error, StorageError
 from .._optimizer import Optimizer
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 # In the order in which they were made, which all ranks share.
 _optimizers: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_thread = threading.local()
 _ALL_KNOW = "_offloadd_all_ranks_know"
 
 
@@ -29,7 +32,10 @@ def enrol(optimizer: Optimizer) -> None:
 
 def settle() -> None:
     """Takes in every engine's weights. All ranks call it before one may use them alone."""
+    if getattr(_thread, "is_settled", False):
+        return
     for optimizer in list(_optimizers.values()):
+        optimizer._link.calls.settle()
         if optimizer._link.job and optimizer._link.job.healthy:
             optimizer.synchronize()
 
@@ -65,17 +71,20 @@ def _exchange(value: Any, failure: Exception | None) -> list[Any]:
 
 
 def _attempt(action: Callable[[], T]) -> tuple[Any, Exception | None]:
+    _thread.depth = (depth := getattr(_thread, "depth", 0)) + 1
     try:
         settle()
         return action(), None
     except Exception as error:
-        if _ALL_KNOW in vars(error):
+        if any(hasattr(each, _ALL_KNOW) for each in (error, error.__cause__)):
             raise
         if not isinstance(error, OSError):
             return None, error
         failure = StorageError(str(error))
         failure.__cause__ = error
         return None, failure
+    finally:
+        _thread.depth = depth
 
 
 def gather(action: Callable[[], T]) -> list[T]:
@@ -96,3 +105,30 @@ def together(action: Callable[[], T]) -> T:
 def meet() -> None:
     """Raises if another rank has failed inside the `together` that this one is in."""
     together(lambda: None)
+
+
+def to_the_end(
+    action: Callable[[], T], calls: CallThread, optimizer: Optimizer | None, intent: int
+) -> T:
+    """Runs a collective `action` on the call thread, where no interrupt can cut it short.
+
+    A rank that was interrupted before it got here has gone on to something else. The optimizer
+    finds that out, where the script's group would wait for it.
+    """
+    is_inside = getattr(_thread, "depth", 0) > 0
+
+    def run() -> T:
+        job = optimizer._link.job if optimizer else None
+        if optimizer and job and job.healthy and not is_inside:
+            optimizer._job_between_passes()
+            with job.agreeing(intent, spans_model=True):
+                pass
+        # Two call threads must not wait for each other.
+        before, _thread.is_settled = getattr(_thread, "is_settled", False), True
+        try:
+            return together(action)
+        finally:
+            _thread.is_settled = before
+
+    settle()
+    return calls.run(run)

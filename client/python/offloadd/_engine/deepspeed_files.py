@@ -210,6 +210,7 @@ class DeepSpeedCheckpoint:
         entries = together(lambda: self._pair(optimizer, keys, names))
         if job is None or optimizer._streamer is None:
             return
+        engine._is_half_loaded = True
         optimizer._streamer.discard()
         placement.fill(self.weights, {names[key]: keys[names[key]] for key in entries})
         job.refresh()

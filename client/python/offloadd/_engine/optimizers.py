@@ -5,11 +5,12 @@ import functools
 import logging
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from .. import _capi
 from .._config.config import Config
 from .._config.keys import STATE
 from .._errors import ConfigError
@@ -34,8 +35,22 @@ _MAKERS = ("torch", "deepspeed", "apex", "lion_pytorch", "offloadd")
 class Managed(Optimizer):
     """An engine's optimizer. It opens its job only once the engine is whole."""
 
+    _on_commit: Callable[[], None] | None = None  # Runs at a step's commit, whatever follows.
+
     def _can_open(self) -> bool:
         return False
+
+    def _take_result(self, extra: bytes | None, result: _capi.StepResult) -> None:
+        try:
+            super()._take_result(extra, result)
+        finally:
+            if self._on_commit:
+                self._on_commit()
+
+    def _refuse_step(self, error: Exception) -> None:
+        """For an error that comes before step(), of which the other ranks must hear."""
+        if job := self._link.job:
+            self._link.calls.run(lambda: job.refuse_step(error))
 
     @property
     def overflow(self) -> bool:

@@ -1,6 +1,7 @@
 """Puts a model where it trains: casts it, shards it for stage 3, moves it, and fills it."""
 
 import collections
+import gc
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -285,8 +286,18 @@ class Placement:
 
     def fill(self, source: weights.Source, keys: dict[str, str]) -> None:
         """Each rank reads its own rows. `keys` are from `match`."""
+
+        def copy() -> None:
+            try:
+                self._copy(source, keys)
+            except (MemoryError, RuntimeError):  # torch's word for a host that is out of memory.
+                # Some weights have changed by now, so it is worth another try.
+                gc.collect()
+                torch.cuda.empty_cache()
+                self._copy(source, keys)
+
         self.rest()
-        together(lambda: self._copy(source, keys))
+        together(copy)
 
     def whole(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Gathers tensors one at a time. Collective."""

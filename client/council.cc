@@ -145,16 +145,45 @@ Status Council::Agree(Collective& group, const Status& mine) {
   return {};
 }
 
-StatusOr<bool> Council::Announce(Intent intent, bool has_passes) {
-  while (true) {
+StatusOr<bool> Council::AnnounceTo(Collective& group, Intent intent, bool has_passes) {
+  constexpr int kTriesForASave = 20;
+  constexpr Seconds kPause(0.05);
+  gave_up_ = false;
+  for (int tries = 1;; ++tries) {
     ASSIGN_OR_RETURN(const auto all,
-                     Gather(rig_.data(), std::string{static_cast<char>(intent), has_passes}));
+                     Gather(group, std::string{static_cast<char>(intent), has_passes}));
     auto pass = JudgeAnnouncements(all);
     if (pass.ok()) return pass;
-    const bool abandoned = IsSet(abandoned_);
-    ASSIGN_OR_RETURN(const auto leaving, Gather(rig_.data(), abandoned ? "1" : "0"));
-    if (abandoned || std::ranges::count(leaving, "1") == 0) return pass;
+    gave_up_ = IsSet(abandoned_);
+    ASSIGN_OR_RETURN(const auto leaving, Gather(group, gave_up_ ? "1" : "0"));
+    if (gave_up_) return pass;
+    if (std::ranges::count(leaving, "1") > 0) {
+      tries = 0;
+      continue;
+    }
+    // A rank that saves after Ctrl-C may have had the signal a moment before the others.
+    const auto saves = [](const std::string& theirs) {
+      return theirs[0] == static_cast<char>(Intent::kSave);
+    };
+    if (tries == kTriesForASave || std::ranges::none_of(all, saves)) return pass;
+    std::this_thread::sleep_for(kPause);
   }
+}
+
+StatusOr<bool> Council::Announce(Intent intent, bool has_passes) {
+  return AnnounceTo(rig_.data(), intent, has_passes);
+}
+
+Status Council::AnnounceToStages(Intent intent, const Status& mine) {
+  if (absl::IsAborted(mine) || (gave_up_ && !mine.ok())) return mine;
+  return AnnounceTo(rig_.model(), intent, false).status();
+}
+
+Status Council::AnnounceAll(Intent intent, const Status& mine) {
+  Status status = Announce(intent).status();
+  if (status.ok()) status = Agree(rig_.data(), mine);
+  RETURN_IF_ERROR(AnnounceToStages(intent, status));
+  return Agree(rig_.model(), status);
 }
 
 Status Council::Compare(Collective& group, const std::vector<std::string>& lines) {

@@ -3,6 +3,7 @@
 #define CLIENT_COUNCIL_H_
 
 #include <map>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -15,10 +16,11 @@ void AppendBytes(std::string& bytes, const T& value) {
   bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-// Takes a T from the front of `bytes`.
+// Takes a T from the front of `bytes`. If they are too few it throws, which ends the job.
 template <typename T>
 T TakeBytes(std::string_view& bytes) {
   T value;
+  if (bytes.size() < sizeof value) throw std::length_error("another rank's message is too short");
   memcpy(&value, bytes.data(), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;
@@ -59,6 +61,13 @@ class Council {
   enum class Intent : char { kPass, kStep, kRead, kAdd, kSave, kLoad };
   StatusOr<bool> Announce(Intent intent, bool has_passes = false);
 
+  // The same before an exchange between the model-parallel ranks. `mine` is how the data-parallel
+  // part of the call went. A call that was given up there is not announced, and only returns it.
+  Status AnnounceToStages(Intent intent, const Status& mine);
+
+  // Announces a call to both groups, and returns any rank's failure.
+  Status AnnounceAll(Intent intent, const Status& mine);
+
   // While `*flag` is set, the caller has stopped waiting for the call that is running, as after
   // Ctrl-C. If other ranks announce something else, that call is refused, and theirs goes on to
   // meet this rank's next one.
@@ -68,6 +77,7 @@ class Council {
   Status Compare(Collective& group, const std::vector<std::string>& lines);
 
  private:
+  StatusOr<bool> AnnounceTo(Collective& group, Intent intent, bool has_passes);
   StatusOr<std::vector<std::string>> GatherThrough(std::span<char> scratch, Collective& group,
                                                    std::string_view mine);
 
@@ -75,6 +85,7 @@ class Council {
   Owned scratch_;
   std::map<const Collective*, uint64_t> rounds_;  // The all-gathers so far.
   const volatile int* abandoned_ = nullptr;
+  bool gave_up_ = false;  // The last announcement was that of an abandoned call, and met another.
 };
 
 }  // namespace offloadd

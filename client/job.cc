@@ -308,9 +308,9 @@ Status Job::AgreeOn(Council::Intent intent, bool spans_model, const Status& mine
   if (rig_->lockstep() && outbound_.in_pass())
     return Invalid("this cannot be done inside a backward pass");
   RETURN_IF_ERROR(inbound_.Drain());
-  Status status = council_.Announce(intent).status();
-  if (status.ok()) status = council_.Agree(rig_->data(), mine);
-  return spans_model ? council_.Agree(rig_->model(), status) : status;
+  if (spans_model) return council_.AnnounceAll(intent, mine);
+  RETURN_IF_ERROR(council_.Announce(intent).status());
+  return council_.Agree(rig_->data(), mine);
 }
 
 Status Job::CheckValues(int64_t tensor, const float* values) const {

@@ -31,7 +31,7 @@ Status Job::BeginCheckpointCall(Council::Intent intent) {
   RETURN_IF_ERROR(inbound_.Drain());
   RETURN_IF_ERROR(rig_->AwaitCourier());
   if (saving_) std::exchange(saving_, nullptr)->Wait(rig_->patience()).IgnoreError();
-  return council_.Agree(rig_->model(), council_.Announce(intent).status());
+  return council_.AnnounceAll(intent, Status());
 }
 
 StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,

@@ -136,6 +136,7 @@ Status Job::Step(StatusOr<StepOptions> options) {
   const Clock::time_point start = Clock::now();
   const auto span = rig_->TrainerSpan("step", sequence_ + 1);
   auto polled = Poll(options);
+  watch_.ForgetSkips();  // A step may be refused before its scan.
   const Ballot ballot = polled.ok() ? *std::move(polled) : BallotOf(polled.status());
   const double unscale =
       1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->buckets().size());

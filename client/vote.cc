@@ -95,6 +95,7 @@ StatusOr<double> VoteOnNorm(Rig& rig, Council& council, const Plan& plan, const 
     return std::sqrt(std::accumulate(ballot.sum_squares.begin(), ballot.sum_squares.end(), 0.0)) *
            scale;
   }
+  RETURN_IF_ERROR(council.AnnounceToStages(Council::Intent::kStep, ballot.status));
   double own = 0;
   std::string replicas;
   for (int64_t t = 0; t < plan.tensor_count(); ++t) {

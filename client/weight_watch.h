@@ -26,6 +26,7 @@ class WeightWatch {
   // Lets the next scan leave a tensor unread. The caller knows that only the library has written
   // it.
   void SkipOnce(int64_t tensor) { skipped_.insert(tensor); }
+  void ForgetSkips() { skipped_.clear(); }
 
   // Sets the flags of tensors that changed since they were last written or scanned. It runs on the
   // work stream, and waits for it.

@@ -16,7 +16,7 @@ class BareShard {
     open.set_world_size(std::max(open.world_size(), 1));
     open.set_job_id(std::random_device()());
     ASSIGN_OR_RETURN(const Address address, Address::Resolve(where));
-    ASSIGN_OR_RETURN(transport_, Connect(address, open, *device_, Seconds(600)));
+    ASSIGN_OR_RETURN(transport_, Connect(address, open, *device_, {Seconds(600)}));
     std::vector<TensorSpec> tensors(sizes.size());
     for (size_t i = 0; i < sizes.size(); ++i) {
       tensors[i].description.set_name(absl::StrCat("tensor", i));

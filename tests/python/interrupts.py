@@ -29,14 +29,14 @@ class Interrupt:
     """Raises at the line of that number among those that offloadd runs in the block."""
 
     def __init__(self, line):
-        self.line, self.lines, self.fired = line, 0, False
+        self.line, self.lines, self.fired, self.place = line, 0, False, ""
 
     def _trace(self, frame, event, _):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
         self.lines += event == "line"
         if event == "line" and self.lines - 1 == self.line:
-            self.fired = True
+            self.fired, self.place = True, f"{frame.f_code.co_filename}:{frame.f_lineno}"
             raise KeyboardInterrupt
         return self._trace
 
@@ -128,7 +128,7 @@ def trial(rank, streams, call, line, folder, expected):
     with contextlib.suppress(offloadd.ConfigError), Interrupt(line) as interrupt:
         action()
     weights, figures = run.view()
-    where = f"{call}, line {line}, rank {rank}"
+    where = f"{call}, line {line} at {interrupt.place}, rank {rank}"
     assert same_bits(weights, views[figures[0]][0]), where
     assert repr(figures[2:]) == repr(views[figures[0]][1][2:]), where
     if call == "load":

@@ -83,7 +83,7 @@ class SupervisedDaemon(Daemon):
                 if self._pidfd in ready:
                     status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
                     os.close(self._pidfd)
-                    if self._stopping or status not in (0, -signal.SIGKILL):
+                    if self._stopping or status not in (0, -signal.SIGKILL, -signal.SIGTERM):
                         self.exit_status = status
                         self._stopping = True
                         return
@@ -91,7 +91,7 @@ class SupervisedDaemon(Daemon):
 
     def kill(self, how=signal.SIGKILL):
         with self._lock:
-            assert not self._stopping, self.log
+            assert not self._stopping, f"it ended with {self.exit_status}: {self.log[-2000:]}"
             os.kill(self.pid, how)
 
     def restart(self, how=signal.SIGKILL):

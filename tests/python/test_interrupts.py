@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from daemons import Daemon, wait_until
 from forked import succeed
-from interrupts import CALLS, sweep
+from interrupts import CALLS, Interrupt, sweep
 from offloadd import _autograd_signals
 from torch import nn
 
@@ -165,26 +165,41 @@ def test_a_script_ends_on_ctrl_c_although_its_daemon_is_stuck():
         optimizer.close()
 
 
-def save_on_ctrl_c(rank, folder):
-    """Rank 0 is inside step() when the interrupt comes, and rank 1 has not got there."""
-    model, optimizer = counting_model(None, process_group=dist.group.WORLD)
+def save_on_ctrl_c(rank, folder, group, with_buffers, is_late):
+    """Rank 0 is a pass ahead when the interrupt comes. If it `is_late`, rank 1 saves by then."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model, optimizer = counting_model(None, **{group: dist.group.WORLD})
+    if with_buffers:
+        model.register_buffer("count", torch.zeros(1))
     wrapped = offloadd.DataParallel(model, optimizer)
     train(wrapped, optimizer)
-    wrapped(torch.ones(8)).backward()
+    optimizer.synchronize()
+    dist.barrier()
     if rank == 0:
         press_ctrl_c_soon()
         with pytest.raises(KeyboardInterrupt):
-            optimizer.step()
+            train(wrapped, optimizer)
         (folder / "interrupted").touch()
-    wait_until((folder / "interrupted").exists)
+    wait_until(lambda: is_late or (folder / "interrupted").exists())
     optimizer.save(folder / "saved")
     train(wrapped, optimizer)
     optimizer.load(folder / "saved")
     return optimizer.last_step.number, model.weight[0, 0].item()
 
 
-def test_ranks_that_are_interrupted_at_different_places_can_save(tmp_path):
-    assert succeed(2, save_on_ctrl_c, tmp_path) == [(1, -1)] * 2
+@pytest.mark.parametrize(
+    ("group", "with_buffers", "is_late"),
+    [
+        ("process_group", False, False),
+        ("process_group", True, False),
+        ("process_group", False, True),
+        ("model_parallel_group", False, False),
+    ],
+)
+def test_ranks_that_are_interrupted_at_different_places_can_save(
+    group, with_buffers, is_late, tmp_path
+):
+    assert succeed(2, save_on_ctrl_c, tmp_path, group, with_buffers, is_late) == [(1, -1)] * 2
 
 
 class NoRoomToCopy(torch.Tensor):
@@ -226,11 +241,13 @@ def test_a_broken_pass_stays_out_of_the_next_even_if_that_goes_around_the_wrappe
     assert [layer.weight.item() for layer in model] == [0, 0]
 
 
-def test_a_refused_step_does_not_make_a_grad_scaler_unscale_twice():
+@pytest.mark.parametrize("line", [0, 5, 20])
+def test_an_interrupted_step_does_not_make_a_grad_scaler_unscale_twice(line):
     model, optimizer = counting_model(None)
     scaler = torch.amp.GradScaler("cpu", init_scale=4)
     scaler.scale(model(torch.ones(8))).backward()
-    with pytest.raises(offloadd.ConfigError):
-        scaler.step(optimizer, extra="no bytes")
+    with Interrupt(line) as interrupt:
+        scaler.step(optimizer)
+    assert interrupt.fired
     scaler.step(optimizer)
-    assert model.weight[0, 0] == -1
+    assert model.weight[0, 0] == -optimizer.last_step.number

@@ -74,3 +74,68 @@ def refuse_other_calls(rank, folder):
 
 def test_any_other_call_that_one_rank_refuses_is_refused_on_all(tmp_path):
     assert succeed(2, refuse_other_calls, tmp_path) == [(1, 3, -3)] * 2
+
+
+def skip_a_batch(rank, place):
+    """Rank 1 runs out of memory in the second batch. The loop catches that, and goes on."""
+
+    def fail(*_):
+        if rank == 1 and batch == 10:
+            raise torch.OutOfMemoryError("out of memory")
+
+    def backward():
+        fail() if place == "closure" else None
+        hidden = wrapped(torch.full((1,), float(batch)))
+        hidden.backward()
+
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1))
+    nn.init.zeros_(model[0].weight)
+    nn.init.ones_(model[1].weight.requires_grad_(False))
+    optimizer = offloadd.SGD(model.parameters(), lr=1)
+    wrapped = offloadd.DataParallel(model, optimizer, bucket_size=16)
+    if place == "pre-hook":
+        optimizer.register_step_pre_hook(fail)
+    elif place != "closure":
+        layer = model[0 if place == "late in backward" else 1]
+        layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+    seen = []
+    for batch in (1, 10, 100):  # noqa: B007
+        try:
+            optimizer.step(backward) if place == "closure" else (backward(), optimizer.step())
+            seen.append(model[0].weight.item())
+        except (torch.OutOfMemoryError, offloadd.Error):
+            seen.append("skipped")
+            optimizer.zero_grad()
+    return seen
+
+
+def skip_everywhere(rank):
+    places = ("closure", "pre-hook", "early in backward", "late in backward")
+    return [skip_a_batch(rank, place) for place in places]
+
+
+def test_a_batch_that_fails_on_one_rank_is_skipped_on_all():
+    assert succeed(2, skip_everywhere) == [[[-1, "skipped", -101]] * 4] * 2
+
+
+def fail_halfway_through_a_state_dict(rank, group):
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = offloadd.AdamW([weight], **{group: dist.group.WORLD})
+    weight.grad = torch.ones(4)
+    optimizer.step()
+    good, bad = optimizer.state_dict(), optimizer.state_dict()
+    optimizer.step()
+    if rank == 1 and group == "process_group":
+        bad["state"][0]["exp_avg_sq"] = bad["state"][0]["exp_avg_sq"].as_subclass(NoRoomToCopy)
+    elif rank == 1:
+        bad["param_groups"][0]["lr"] = -1
+    with pytest.raises((torch.OutOfMemoryError, offloadd.CapacityError, offloadd.ConfigError)):
+        optimizer.load_state_dict(bad)
+    optimizer.load_state_dict(good)
+    optimizer.step()
+    return optimizer.last_step.number
+
+
+@pytest.mark.parametrize("group", ["process_group", "model_parallel_group"])
+def test_a_state_dict_that_fails_on_one_rank_can_be_loaded_again(group):
+    assert succeed(2, fail_halfway_through_a_state_dict, group) == [2, 2]

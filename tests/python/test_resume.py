@@ -326,7 +326,7 @@ def vote_and_die(rank, address, stages, die):
     def counting(*arguments):
         gather(*arguments).wait()
         gathers.append(None)
-        if len(gathers) == (2 if stages else 3) and die and rank == 1:
+        if len(gathers) == 3 and die and rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         return type("Done", (), {"wait": lambda _: None})()
 

@@ -162,3 +162,21 @@ def test_taking_up_a_finished_job_from_other_weights_is_named(killed, seed, warn
         assert optimizer.last_step.number == 2
         assert ("offloadctl drop run" in caplog.text) == warns
         optimizer.close()
+
+
+def adapt(address, base):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 2)
+    torch.nn.init.constant_(model.weight.requires_grad_(False), base)
+    optimizer = offloadd.AdamW([model.bias], job="run", resume=True, address=address)
+    offloadd.DataParallel(model, optimizer)(torch.ones(2)).sum().backward()
+    optimizer.step()
+    optimizer._link._finalizer()
+
+
+def test_taking_up_a_finished_adapter_on_another_base_is_named(caplog):
+    with Daemon() as daemon:
+        for base in (1, 1, 2):
+            assert "offloadctl drop" not in caplog.text
+            adapt(daemon.address, base)
+        assert "offloadctl drop run" in caplog.text

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._engine.initialize import initialize
     from ._engine.launch import add_config_arguments, init_distributed
     from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
+    from ._sigterm import SigtermWatch
 
 __all__ = [
     "SGD",
@@ -22,6 +23,7 @@ __all__ = [
     "DataParallel",
     "Error",
     "Lion",
+    "SigtermWatch",
     "StorageError",
     "add_config_arguments",
     "init_distributed",
@@ -33,6 +35,7 @@ _LAZY = {
     **dict.fromkeys(("Adam", "AdamW", "SGD", "Adagrad", "Lion"), "._optimizers"),
     **dict.fromkeys(("add_config_arguments", "init_distributed"), "._engine.launch"),
     "DataParallel": "._data_parallel",
+    "SigtermWatch": "._sigterm",
     "initialize": "._engine.initialize",
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from . import _capi, _shards
+from . import _capi, _pending, _shards
 from ._errors import ConfigError
 
 
@@ -124,5 +124,4 @@ class Binding:
 
     def copy_out(self) -> None:
         if self.copied:
-            with torch._C.DisableTorchFunctionSubclass():  # It may still count as pending.
-                _shards.local(self.param.data).copy_(self.weights)
+            _shards.local(_pending.plainly(getattr, self.param, "data")).copy_(self.weights)

@@ -7,12 +7,13 @@ it. So such work runs on a thread of its own while the caller only waits. Handin
 commit point: from then on it happens, or is refused, as a whole.
 """
 
+import contextlib
 import ctypes
 import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.2  # A signal that the kernel gives to another thread does not end a sleep.
 _GRACE_SECONDS = 0.75  # An interrupted caller waits this long, in which most calls end.
 _LEAVE_SECONDS = 2.0  # A cancelled call that takes longer is stuck in torch's collective.
+_YIELDING = 2  # A bit of CallThread.abandoned, beside the 1 of an interrupt.
 _caller = threading.local()
 _log = logging.getLogger("offloadd")
 
@@ -155,6 +157,15 @@ class CallThread:
             _pending.release(self._held)
             self._held = []
         self.unsettled = False
+
+    @contextlib.contextmanager
+    def yielding(self) -> Iterator[None]:
+        """For a part of the running call that should give way as an interrupted call does."""
+        self.abandoned.value |= _YIELDING
+        try:
+            yield
+        finally:
+            self.abandoned.value &= ~_YIELDING
 
     def cancel(self) -> None:
         """Ends the library's waits for good. A named job stays in the daemon at a whole step."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import _compiled, _launcher, _ranks, _shards
+from ._buffer_broadcast import BufferBroadcast
 from ._errors import ConfigError
 from ._optimizer import Optimizer
 from ._streaming import Streamer
@@ -73,13 +74,14 @@ class DataParallel(torch.nn.Module):
             _log.warning("offloadd: %s", apart)
         self.module = module
         self._optimizer = optimizer
-        self._broadcast_buffers = self._buffers_due = broadcast_buffers
         self._syncing = True
         size = next((param.element_size() for param in optimizer._params()), 1)
         self._bucket_bytes = int(bucket_size or _DEFAULT_BUCKET_ELEMENTS) * size
-        optimizer._link.calls.run(lambda: self._start(int(bucket_size or 0), overlap))
+        optimizer._link.calls.run(
+            lambda: self._start(int(bucket_size or 0), overlap, broadcast_buffers)
+        )
 
-    def _start(self, bucket_size: int, overlap: bool) -> None:
+    def _start(self, bucket_size: int, overlap: bool, broadcast_buffers: bool) -> None:
         module, optimizer, link = self.module, self._optimizer, self._optimizer._link
         self._group = link.settings.data_group
         shard = next((p for p in optimizer._params() if _shards.is_sharded(p)), None)
@@ -98,6 +100,8 @@ class DataParallel(torch.nn.Module):
         self._streamer = optimizer._streamer = Streamer(optimizer._params)
         optimizer._job()
         self._align_ranks()
+        if broadcast_buffers and _ranks.size_of(self._group) > 1:
+            self._streamer.buffers = BufferBroadcast(module, self._group)
 
     def _align_ranks(self) -> None:
         job = self._optimizer._link.job
@@ -137,9 +141,8 @@ class DataParallel(torch.nn.Module):
             self._optimizer._job()
         if compiled:  # Such code reads its weights without running Python.
             self._optimizer.synchronize()
-        if self._buffers_due and _ranks.size_of(self._group) > 1:
-            _ranks.broadcast(self._group, [buffer.data for buffer in self.module.buffers()])
-        self._buffers_due = self._broadcast_buffers and self._syncing and torch.is_grad_enabled()
+        if self._streamer.buffers:
+            self._streamer.buffers.before_forward(self._syncing)
 
     @torch.compiler.disable  # type: ignore[misc]
     def _after_forward(self, outputs: Any) -> Any:

@@ -62,6 +62,7 @@ class Job:
         # The two phases between begin_writes() and end_writes().
         self.half_written = self.awaits_settings = False
         self._shared_errors = weakref.WeakSet[Exception]()  # The other ranks have them too.
+        self.has_shared_error = False  # Since its user last cleared this.
         self._file_versions: dict[_file_watch.FileWatch, int] = {}  # After the last step.
         self._returns = Returns(self)
         self._data = self._lend(settings.data_group, settings.overlapped is not None)
@@ -106,7 +107,7 @@ class Job:
         try:
             new, array = self._describe(wanted)
         except Exception as error:
-            if self._ranks():
+            if self.has_peers:
                 self._library.offload_private_refuse_open(options, *_capi.refusal_of(error))
             raise
         self._check(self._library.offload_open(options, array, len(new), self._handle))
@@ -118,6 +119,10 @@ class Job:
 
     def _ranks(self) -> list[Ranks]:
         return [ranks for ranks in (self._data, self._model) if ranks]
+
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._ranks())
 
     def _check(self, status: int) -> None:
         if status == 0:
@@ -138,6 +143,7 @@ class Job:
         except Error as error:
             if name in ("send", "add", "private_agree"):
                 self._shared_errors.add(error)
+                self.has_shared_error = True
             raise
 
     def call(self, name: str, *arguments: Any) -> None:
@@ -162,7 +168,7 @@ class Job:
     @contextlib.contextmanager
     def agreeing(self, intent: int, spans_model: bool = False) -> Iterator[None]:
         """An error in the block, on any rank, is raised on all. Collective."""
-        if not self._ranks():
+        if not self.has_peers:
             yield
             return
         try:
@@ -174,11 +180,17 @@ class Job:
             raise
         self.call("private_agree", intent, spans_model, *_capi.refusal_of(None))
 
-    def refuse_step(self, error: Exception) -> None:
-        """Takes this rank's part in the vote, so that the others get its error. Collective."""
+    def refuse_step(self, error: Exception, yielding: bool = False) -> None:
+        """Takes this rank's part in the vote, so that the others get its error. Collective.
+
+        `yielding`: if the others turn out not to be stepping, they go on undisturbed.
+        """
         is_shared = error in self._shared_errors and not self.sharded
-        if self.healthy and self._ranks():
-            with contextlib.suppress(ConfigError, CapacityError, StorageError):
+        if self.healthy and self.has_peers:
+            with (
+                contextlib.suppress(ConfigError, CapacityError, StorageError),
+                self.calls.yielding() if yielding else contextlib.nullcontext(),
+            ):
                 self.call("private_refuse_step", *_capi.refusal_of(error), is_shared)
 
     def stream(self) -> int | None:
@@ -258,6 +270,9 @@ class Job:
         if self.sharded and _shards.part_of(grad, binding.spec.name) != binding.spec.part:
             raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
         grad = _shards.local(grad).resolve_neg().contiguous()
+        if self.sharded and self.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.
+            torch.cuda.current_stream().synchronize()
         arguments = (binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream())
         self.try_call("private_try_send", "send", *arguments, keeping=grad)
         self.sent.append(binding.param)

@@ -40,14 +40,16 @@ def _number(value: Any) -> object:
     return value.item() if hasattr(value, "item") else float(value)
 
 
-def notes_of(groups: Groups, scale: LossScale, stepping: bool, started_from: int | None) -> bytes:
+def notes_of(
+    groups: Groups, scale: LossScale, stepping: bool, started_from: Mapping[str, int]
+) -> bytes:
     """`stepping`: the scale is from before a step, whose outcome must still be applied to it."""
     plain = [
         {k: v for k, v in group.items() if k not in ("params", "param_names") and _is_plain(v)}
         for group in groups
     ]
     notes = {"python": FORMAT_VERSION, "groups": plain, "stepping": stepping}
-    if started_from is not None:
+    if started_from:
         notes["started_from"] = started_from
     if scale.dynamic:
         notes["loss_scale"] = scale.state()
@@ -69,7 +71,7 @@ class Kept:
     loss_scale: Mapping[str, float] | None
     stepping: bool
     extra: bytes | None
-    started_from: int | None
+    started_from: Mapping[str, int]
 
     @classmethod
     def of(cls, settings: _capi.StepOptions, algorithm: Algorithm) -> "Kept":
@@ -83,7 +85,7 @@ class Kept:
             notes.get("loss_scale"),
             notes.get("stepping", False),
             extra,
-            notes.get("started_from"),
+            notes.get("started_from", {}),
         )
 
     def apply_to(self, groups: Groups) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from . import _capi, _shards, _starting_weights, _state
+from . import _capi, _pending, _shards, _state
 from ._binding import Spec
 from ._call_thread import CallThread
 from ._errors import ConfigError, Error
 from ._job import Job, Settings, Wanted
+from ._starting_weights import StartingWeights
 from ._state import Groups
 from ._weight_helper import THREAD_NAME
 
@@ -58,7 +59,7 @@ class Link:
         ]
         self.closed = False
         self.number = 0
-        self.started_from: int | None = None  # A fingerprint of a named job's first weights.
+        self.start = StartingWeights()
         self.carried: _state.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
         self.means_to_resume = bool(settings.resume)
@@ -100,6 +101,9 @@ class Link:
         """Takes order and names from the model, and changes settings."""
         self._places = {id(p): (i, name) for i, (name, p) in enumerate(model.named_parameters())}
         self.settings = dataclasses.replace(self.settings, **changes)
+        if self.settings.name is not None:
+            listed = {id(param) for group in groups for param in group["params"]}
+            self.start.note("rest", (p for p in model.parameters() if id(p) not in listed))
         job = self.job
         if job is None:
             return
@@ -133,8 +137,7 @@ class Link:
         """The job, up to date; None while nothing trains. Collective if anything has changed."""
         if self.closed:
             raise Error("the optimizer is closed")
-        with torch._C.DisableTorchFunctionSubclass():
-            wanted = self.wanted(groups)
+        wanted: Wanted = _pending.plainly(self.wanted, groups)
         if job := self.job:
             if wanted and wanted[0][1].part and not job.sharded and not job.is_whole:
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
@@ -145,6 +148,8 @@ class Link:
         params = [param for group in groups for param in group["params"]]
         # A frozen pipeline stage has nothing to train, but the others wait for its vote.
         if self.job is None and (wanted or (params and self.settings.model_group)):
+            if self.settings.name is not None:
+                self.start.note("optimizer", params)
             self._open(wanted, wanted[0][1].device if wanted else params[0].device)
         return self.job
 
@@ -216,8 +221,6 @@ class Link:
         shard = next((param for param, spec in wanted if spec.part), None)
         if shard is not None and self.settings.data_group is None:
             self.settings = dataclasses.replace(self.settings, data_group=_shards.group_of(shard))
-        if self.settings.name is not None and self.started_from is None:
-            self.started_from = _starting_weights.fingerprint(param for param, _ in wanted)
         self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
         if self.carried or self.number:
             _state.restore(job, self.carried, self.number)

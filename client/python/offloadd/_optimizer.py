@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from . import _capi, _kept, _ranks, _saving, _shards, _starting_weights, _state
+from . import _capi, _kept, _ranks, _saving, _shards, _state
 from ._algorithms import Algorithm
 from ._edit_watch import EditWatch
 from ._errors import ConfigError, Error
@@ -23,6 +23,7 @@ from ._job import Job, Settings
 from ._last_step import LastStep, Seconds
 from ._link import Link
 from ._loss_scale import LossScale, positive
+from ._step_protocol import StepProtocol
 from ._streaming import Streamer
 
 _log = logging.getLogger("offloadd")
@@ -59,7 +60,7 @@ def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
     return _kept.path_of(resume, "resume, unless True or False,")
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(StepProtocol):
     """An optimizer on fp32 master weights, held and updated by the daemon.
 
     Args:
@@ -80,8 +81,6 @@ class Optimizer(torch.optim.Optimizer):
 
     _algorithm: Algorithm
     _decoupled = False
-    # GradScaler then calls step() on an overflow too, and leaves the unscaling to it.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -159,18 +158,11 @@ class Optimizer(torch.optim.Optimizer):
             self._resume_due = False
             if job.resumed_from != _capi.FRESH:
                 kept = self._take_restored(job)
-                if job.resumed_from == _capi.LIVE and kept.started_from is not None:
-                    self._check_start(job, kept.started_from)
+                if job.resumed_from == _capi.LIVE:
+                    self._link.start.take_up(job, kept.started_from, self._last.number)
         if job and job.awaits_settings:
             job.end_writes(self._step_options(None, stepping=False))
         return job
-
-    def _check_start(self, job: Job, theirs: int) -> None:
-        ours, self._link.started_from = self._link.started_from, theirs
-        group = job.settings.data_group
-        counts = job.sharded or group is None or group.rank() == 0  # The others take its weights.
-        if ours != theirs and counts and job.left_cleanly():
-            _starting_weights.warn_of_finished_job(str(job.settings.name), self._last.number)
 
     def _take_restored(self, job: Job) -> _kept.Kept:
         kept, result = _kept.Kept.of(job.restored()[1], self._algorithm), _capi.StepResult()
@@ -205,13 +197,15 @@ class Optimizer(torch.optim.Optimizer):
             return 0
         return positive("max_grad_norm", self.max_grad_norm)
 
-    def _agreeing(self, intent: int) -> contextlib.AbstractContextManager[None]:
+    def _agreeing(
+        self, intent: int, spans_model: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
         """An error in the block, on any rank, is raised on all."""
         if (job := self._link.job) is None:
             return contextlib.nullcontext()
         if self._streamer:
             self._streamer.drop_broken_pass()
-        return job.agreeing(intent)
+        return job.agreeing(intent, spans_model)
 
     @_whole
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -268,6 +262,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @_whole
     def _step(self, extra: object) -> None:
+        self._step_is_answered = True
+        if refusal := self._streamer and self._streamer.take_refusal():
+            raise refusal
         # Taken before any wait, in which an interrupted script may clear them.
         grads = {} if self._streamer else {id(param): param.grad for param in self._params()}
         try:
@@ -280,16 +277,17 @@ class Optimizer(torch.optim.Optimizer):
                 job.follow_moves()
                 self._streamer.send_rest() if self._streamer else self._send(job, grads)
             except Exception as error:
-                if self._link.job:
-                    self._link.job.refuse_step(error)
+                self._refuse_step(error)
                 raise
             job.step(options, functools.partial(self._take_result, extra))
         except Exception:
             self._keep_gradients()
             raise
-        finally:
-            if hasattr(self, "found_inf"):  # After an error, GradScaler would use them again.
-                self.grad_scale, self.found_inf = 1, False
+
+    @_whole
+    def _refuse_step(self, error: Exception) -> None:
+        if self._link.job and not (self._streamer and self._streamer.take_refusal()):
+            self._link.job.refuse_step(error)
 
     def _send(self, job: Job, grads: Mapping[int, torch.Tensor | None]) -> None:
         self._edits.check(self._params())
@@ -330,8 +328,8 @@ class Optimizer(torch.optim.Optimizer):
         groups = [
             self._algorithm.encode(group, number) for number, group in enumerate(self.param_groups)
         ]
-        grad_scale = getattr(self, "grad_scale", None)  # GradScaler sets this and found_inf.
-        start = self._link.started_from
+        grad_scale = self._grad_scale
+        start = self._link.start.fingerprints
         noted = not stepping or self._link.settings.name is not None
         return _capi.StepOptions(
             groups=(_capi.Group * len(groups))(*groups),
@@ -388,6 +386,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         if (job := self._job_between_passes()) is None:
             raise ConfigError("there is nothing to save: no parameter is trainable")
+        if self._streamer and self._streamer.buffers:
+            self._streamer.buffers.before_save()
         with job.agreeing(_capi.SAVE, spans_model=True):
             path = _kept.path_of(folder, "folder")
             job.refresh()
@@ -454,7 +454,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         self._check_resumed()
-        with self._agreeing(_capi.LOAD):
+        with self._agreeing(_capi.LOAD, spans_model=True):
             entries, number = _state.unpack(
                 state_dict, self.param_groups, self._link.name_of, self._algorithm
             )

@@ -31,6 +31,11 @@ _HARMLESS = {
 }
 
 
+def plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it with no subclass intercepting. An interrupt could skip a `with` block's exit."""
+    return torch._C._disabled_torch_function_impl(function, (), args, kwargs)
+
+
 def _resolve_within(values: Iterable[object]) -> None:
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -49,13 +54,11 @@ class _Pending:
         if was_held:
             _settle()
         if func in _HARMLESS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+            return plainly(func, *args, **kwargs)
         before = len(_waits)
         _resolve_within((*args, *kwargs.values()))
         if is_exempt:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+            return plainly(func, *args, **kwargs)
         if len(_waits) == before and not was_held:  # It is hidden in some other container.
             for wait in list(_waits.values()):
                 wait()

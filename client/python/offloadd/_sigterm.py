@@ -2,13 +2,16 @@
 
 import os
 import signal
+import sys
 import threading
+import traceback
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import _ranks
+from ._call_thread import CallThread
 from ._errors import ConfigError
 
 EXIT_STATUS = 128 + signal.SIGTERM  # What a shell reports for a process that the signal ended.
@@ -30,15 +33,10 @@ def _handle(*_: object) -> None:
         signal.raise_signal(signal.SIGTERM)
 
 
-def _serve_signals_in_child() -> None:
-    while True:
-        sender = signal.sigwaitinfo([signal.SIGTERM]).si_pid
-        if torch.utils.data.get_worker_info() is None:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            signal.raise_signal(signal.SIGTERM)
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        elif sender == os.getppid():
-            os._exit(0)
+def _obey_only_the_parent() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 def _after_fork() -> None:
@@ -48,8 +46,12 @@ def _after_fork() -> None:
         return
     _open.clear()
     _restore()
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=_serve_signals_in_child, name="offloadd-sigterm", daemon=True).start()
+    forkers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    if "torch.utils.data.dataloader" in forkers:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_obey_only_the_parent, name="offloadd-sigterm", daemon=True).start()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -67,7 +69,7 @@ class SigtermWatch:
         _ranks.check_group("process_group", process_group)
         if threading.current_thread() is not threading.main_thread():
             raise ConfigError("only the main thread can watch for SIGTERM")
-        self._group = process_group
+        self._group, self._calls = process_group, CallThread()
         self._received = self._reported = False
         _open.append(self)
         if (previous := signal.signal(signal.SIGTERM, _handle)) is not _handle:
@@ -81,8 +83,12 @@ class SigtermWatch:
         if group is not None and group.size() > 1:
             on_host = any(device.type == "cpu" for device in group._device_types)
             votes = torch.tensor([found], dtype=torch.int32, device="cpu" if on_host else "cuda")
-            dist.all_reduce(votes, group=group)
-            found = bool(votes.item())
+
+            def vote() -> bool:
+                dist.all_reduce(votes, group=group)
+                return bool(votes.item())
+
+            found = self._calls.run(vote)  # So that Ctrl-C ends the wait.
         self._reported |= found
         return found
 
@@ -91,6 +97,7 @@ class SigtermWatch:
         if self not in _open:
             return
         _open.remove(self)
+        self._calls.finish(lambda: None, wait=not self._calls.unsettled)
         if not _open and threading.current_thread() is threading.main_thread():
             _restore()
         if self._received and not self._reported:

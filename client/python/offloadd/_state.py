@@ -104,16 +104,17 @@ def restore(job: Job, entries: Entries, number: int) -> None:
         return
     states, was_half_written = job.settings.algorithm.states, job.half_written
     job.begin_writes()
-    for key, binding in job.bindings.items():
-        entry = entries.get(key, {})
-        if was_half_written or job.steps(binding.index):
-            zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
-            entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
-        elif job.settings.name is not None:  # The next trainer gets its weights from the master.
-            entry = {"master": binding.param, **entry}
-        for state in states:
-            if entry.get(state) is not None:
-                job.write(binding, state, entry[state])
-        job.call("set_steps", binding.index, int(entry.get("step", 0)))
-    job.call("set_steps", _capi.ALL, number)
+    with job.agreeing(_capi.LOAD):
+        for key, binding in job.bindings.items():
+            entry = entries.get(key, {})
+            if was_half_written or job.steps(binding.index):
+                zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
+                entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
+            elif job.settings.name is not None:  # The next trainer's weights come from the master.
+                entry = {"master": binding.param, **entry}
+            for state in states:
+                if entry.get(state) is not None:
+                    job.write(binding, state, entry[state])
+            job.call("set_steps", binding.index, int(entry.get("step", 0)))
+        job.call("set_steps", _capi.ALL, number)
     job.half_written, job.awaits_settings = False, True

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ._buffer_broadcast import BufferBroadcast
 from ._call_thread import in_backward
 from ._errors import CapacityError, ConfigError
 from ._job import Job
+from ._pending import plainly
 
+_CUT_SHORT = "a backward pass was cut short, so the step's gradients are dropped"
 _log = logging.getLogger("offloadd")
 
 
@@ -43,8 +46,7 @@ class SentGradient(torch.Tensor):
                     grad.zero_()
             return args[0]
         if func in _HARMLESS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **(kwargs or {}))
+            return plainly(func, *args, **(kwargs or {}))
         raise ConfigError(
             "offloadd.DataParallel has sent this gradient to the daemon, so it cannot be read or "
             "changed. In place of clip_grad_norm_ give the optimizer max_grad_norm=, and read "
@@ -125,6 +127,8 @@ class Streamer:
         self._in_pass = False
         self._pass_end: Callable[[], object] = lambda: None  # A weak reference.
         self._sending = False  # The pass is more than a torch.autograd.grad().
+        self._refused = False  # The others have been told that the last pass was cut short.
+        self.buffers: BufferBroadcast | None = None
         self._evicted = False
         self._sealed = False
         self._scale: float | None = None
@@ -183,6 +187,7 @@ class Streamer:
             self._follow_script(job)
             self._sending, self._scale = sending, scale
             self._in_pass, self._pass_end = True, lambda: None
+            self._refused = job.has_shared_error = False
 
         job.calls.run(begin)
 
@@ -205,13 +210,23 @@ class Streamer:
 
     def drop_broken_pass(self) -> None:
         """After a backward that raised, nothing shows which gradients the script has cleared."""
-        if self._in_pass and (not in_backward() or self._pass_end() is None):
-            _log.warning(
-                "offloadd: a backward pass was cut short, so the step's gradients are dropped"
-            )
-            self.discard()
-            for param in self._listed():  # One that its hook did not get to send.
-                param.grad = None
+        job = self._job
+        if not job or not self._in_pass or (in_backward() and self._pass_end() is not None):
+            return
+        _log.warning("offloadd: %s", _CUT_SHORT)
+        # Or the others' step would take this rank's next batch. Under FSDP2 they never get to it.
+        if self._sending and job.has_peers and not job.sharded and not job.has_shared_error:
+            self._refused = True
+            job.refuse_step(ConfigError(_CUT_SHORT), yielding=True)
+        self.discard()
+        for param in self._listed():  # One that its hook did not get to send.
+            param.grad = None
+
+    def take_refusal(self) -> ConfigError | None:
+        """For a step that comes with no new pass, and which the others have had refused already."""
+        self.drop_broken_pass()
+        refused, self._refused = self._refused, False
+        return ConfigError(_CUT_SHORT) if refused else None
 
     def _send(self, param: torch.Tensor) -> None:
         if self._job is None or param.grad is None:
@@ -259,6 +274,7 @@ class Streamer:
             self._job.calls.run(functools.partial(seal, self._job))
 
     def zero_grad(self) -> None:
+        self.drop_broken_pass()
         if not self._sealed or self._in_pass:
             self.discard()
         elif self._placed:
@@ -289,7 +305,6 @@ class Streamer:
         job = self._job
         if job is None:
             raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
-        self.drop_broken_pass()
         self._follow_script(job)
         listed = {id(param) for param in self._listed()}
         for key, binding in reversed(job.bindings.items()):
@@ -299,6 +314,8 @@ class Streamer:
                 job.call("discard", binding.index)
 
     def step_committed(self) -> None:
+        if self.buffers:
+            self.buffers.after_step()
         self._sealed, self.scales = False, set()
 
     def step_failed(self) -> None:

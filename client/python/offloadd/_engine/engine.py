@@ -273,18 +273,14 @@ class Engine(torch.nn.Module):
         return (self._passes if bare else 1) / ranks
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            self._catch_up()
-            self._check_loaded()
-            optimizer.grad_scale = self._divisor(optimizer)
-            self._placement.rest()
-            if self._config["wall_clock_breakdown"]:
-                self._seconds = optimizer.last_step.seconds  # Only now are the last step's whole.
-            if self._config["offloadd.job"]:
-                kwargs = {**kwargs, "extra": resume.extra_of(self)}
-        except Exception as error:
-            optimizer._refuse_step(error)
-            raise
+        self._catch_up()
+        self._check_loaded()
+        optimizer.grad_scale = self._divisor(optimizer)
+        self._placement.rest()
+        if self._config["wall_clock_breakdown"]:
+            self._seconds = optimizer.last_step.seconds  # Only now are the last step's whole.
+        if self._config["offloadd.job"]:
+            kwargs = {**kwargs, "extra": resume.extra_of(self)}
         return args, kwargs
 
     def _count_step(self) -> None:

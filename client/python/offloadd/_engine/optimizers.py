@@ -47,11 +47,6 @@ class Managed(Optimizer):
             if self._on_commit:
                 self._on_commit()
 
-    def _refuse_step(self, error: Exception) -> None:
-        """For an error that comes before step(), of which the other ranks must hear."""
-        if job := self._link.job:
-            self._link.calls.run(lambda: job.refuse_step(error))
-
     @property
     def overflow(self) -> bool:
         return self._last.skipped

@@ -226,7 +226,8 @@ Status CheckpointWriter::Conclude(const Status& mine) {
   Status status = mine.ok() ? Commit() : mine;
   if (status.ok()) return status;
   // Missing files are then only the symptom.
-  if (status.code() == kFileError && !name_.empty() && access(PathOf("").c_str(), F_OK) != 0) {
+  if (status.code() == kFileError && !name_.empty() && access(PathOf("").c_str(), F_OK) != 0 &&
+      access(folder_.c_str(), F_OK) == 0) {
     if (Status cause = CheckNotSuperseded(); !cause.ok()) status = std::move(cause);
   }
   Withdraw(status);

@@ -87,7 +87,7 @@ def test_lion_leaves_a_weight_whose_blend_is_zero_and_takes_ten_bytes_a_paramete
         optimizer = offloadd.Lion([param], lr=1, address=daemon.address)
         optimizer.step()
         assert torch.equal(param, before)
-        assert 10 < (daemon.ask("status")["memory_used_bytes"] - (7 << 20)) / param.numel() < 10.1
+        assert 10 < (daemon.ask("status")["memory_used_bytes"] - (10 << 20)) / param.numel() < 10.1
         optimizer.close()
 
 

@@ -86,6 +86,8 @@ def skip_a_batch(rank, place):
     def backward():
         fail() if place == "closure" else None
         hidden = wrapped(torch.full((1,), float(batch)))
+        if place == "early in backward":
+            hidden.register_hook(fail)
         hidden.backward()
 
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1))
@@ -95,9 +97,8 @@ def skip_a_batch(rank, place):
     wrapped = offloadd.DataParallel(model, optimizer, bucket_size=16)
     if place == "pre-hook":
         optimizer.register_step_pre_hook(fail)
-    elif place != "closure":
-        layer = model[0 if place == "late in backward" else 1]
-        layer.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+    elif place == "late in backward":
+        model[0].register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
     seen = []
     for batch in (1, 10, 100):  # noqa: B007
         try:

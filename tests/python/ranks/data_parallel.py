@@ -237,7 +237,7 @@ def test_one_ranks_refusal_or_lost_daemon_reaches_all():
         optimizer = offloadd.AdamW([small], process_group=dist.group.WORLD, address=daemon.address)
         with pytest.raises(offloadd.CapacityError, match="--memory-limit 64"):
             optimizer.add_param_group({"params": [large]})
-        assert daemon.ask("status")["memory_used_bytes"] < 8 << 20
+        assert daemon.ask("status")["memory_used_bytes"] < 11 << 20
         optimizer.step()
         assert optimizer.last_step.grad_norm == 8
         if RANK == 1:

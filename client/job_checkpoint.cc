@@ -148,7 +148,7 @@ Status Job::AbandonLoad() {
 
 Status Job::BeginWrites() {
   RETURN_IF_ERROR(inbound_.Drain());
-  const Status begun = council_.Agree(rig_->data(), BeginLoad("", 0));
+  Status begun = council_.Agree(rig_->data(), BeginLoad("", 0));
   if (IsRefusal(begun)) AbandonLoad().IgnoreError();
   return begun;
 }

@@ -17,7 +17,7 @@ Status Job::Resume(Tensors tensors) {
   ASSIGN_OR_RETURN(Survey survey, SurveyDaemons());
   ASSIGN_OR_RETURN(const Found found, FindCheckpoint());
   if (survey.usable() && !survey.unfinished_load.empty()) {
-    const Status whole = council_.AgreeAll(VerifyWhole({survey.unfinished_load}, *tensors));
+    Status whole = council_.AgreeAll(VerifyWhole({survey.unfinished_load}, *tensors));
     if (!whole.ok() && !IsRefusal(whole)) return whole;
     if (!whole.ok()) {
       survey.flaw = absl::StrCat("its last trainer died in a load, which cannot be made again (",

@@ -1,13 +1,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include <filesystem>
 #include <thread>
 
 #include "kernels/dtype.h"
 #include "offload_cpp.h"
-#include "proto/socket.h"
 #include "tests/test_daemon.h"
 
 extern "C" double TrainAsFirstRelease(const char* address, float weights[2]);
@@ -198,11 +199,14 @@ TEST_P(CApi, ACancelledJobFailsEveryLaterCallAndKeepsItsName) {
 
 TEST(Cancelling, EndsAWaitForADaemonThatNeverAnswers) {
   const std::string path = "/tmp/offloadd-silent-" + std::to_string(getpid());
-  const auto listener = ListenOn(path + ".fd", 0600);
-  ASSERT_TRUE(listener.ok());
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  (path + ".fd").copy(address.sun_path, sizeof address.sun_path - 1);
+  const UniqueFd listener(socket(AF_UNIX, SOCK_STREAM, 0));
+  ASSERT_EQ(bind(listener.get(), reinterpret_cast<sockaddr*>(&address), sizeof address), 0);
+  ASSERT_EQ(listen(listener.get(), 1), 0);
   int cancel = 0;
   const std::jthread canceller([&] {
-    pollfd connected = {listener->get(), POLLIN, 0};
+    pollfd connected = {listener.get(), POLLIN, 0};
     poll(&connected, 1, 60'000);
     __atomic_store_n(&cancel, 1, __ATOMIC_RELAXED);
   });

@@ -121,6 +121,6 @@ def train(rank, address, storage, name, steps, folder):
         except KeyboardInterrupt:
             os.write(2, b"caught Ctrl-C\n")
         except offloadd.ConfigError as error:  # The other rank has caught one.
-            if "together" not in str(error) and "discarded" not in str(error):
+            if not any(words in str(error) for words in ("together", "discarded", "cut short")):
                 raise
     return snapshot(trainer.optimizer, trainer.model.parameters()), repr(trainer.history())

@@ -22,5 +22,6 @@ if not hasattr(torch.cpu.Stream, "record_event"):
             input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
         return reduce_scatter(output, input, op, group, async_op)
 
+    split_unseen.overloads = list  # Importing Inductor asks every operator for them.
     torch.ops.fsdp.split_with_sizes_copy = split_unseen
     dist.reduce_scatter_tensor = reduce_scatter_with_mean

@@ -8,6 +8,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import cpu_fsdp  # noqa: F401
 import offloadd
 import pytest
 import torch
@@ -15,8 +16,10 @@ import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 from daemons import free_port, wait_until
 from forked import succeed
-from offloadd import _ranks, _second_connection
+from offloadd import _job, _ranks, _second_connection
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 needs_nccl = pytest.mark.skipif(not dist.is_nccl_available(), reason="this torch has no NCCL")
 DONE = SimpleNamespace(wait=lambda: None)
@@ -219,3 +222,32 @@ def step_by_way_of_a_device(rank):
 
 def test_weights_on_the_host_go_by_way_of_the_gpu_where_there_is_no_gloo():
     assert succeed(2, step_by_way_of_a_device) == [[-1.5]] * 2
+
+
+def send_a_gradient_that_is_still_coming(_rank):
+    """A SIMULATION of FSDP2's CPU offload before torch 2.13: the hook runs before the copy ends."""
+    model, arriving = nn.Linear(4, 1, bias=False), []
+    nn.init.zeros_(model.weight)
+    fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+
+    def begin_copy(param):
+        arriving.append((param.grad.to_local(), param.grad.to_local().clone()))
+        param.grad.to_local().fill_(99)
+
+    def end_copies():
+        for target, values in arriving:
+            target.copy_(values)
+
+    model.weight.register_post_accumulate_grad_hook(begin_copy)
+    optimizer = offloadd.SGD(model.parameters(), lr=1)
+    loss = offloadd.DataParallel(model, optimizer)(torch.ones(4)).sum()
+    stream = SimpleNamespace(synchronize=end_copies)
+    cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda: stream)
+    _job.torch = SimpleNamespace(**vars(torch) | {"cuda": cuda})
+    loss.backward()
+    optimizer.step()
+    return optimizer.read(model.weight, "master").tolist()
+
+
+def test_a_gradient_that_fsdp2_copies_to_the_host_has_arrived_when_it_is_sent():
+    assert succeed(1, send_a_gradient_that_is_still_coming) == [[[-1] * 4]]

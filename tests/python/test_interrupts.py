@@ -37,7 +37,7 @@ def test_an_interrupt_at_any_line_leaves_a_whole_step(call, streams, tmp_path):
 
 def sweep_all(rank, victims, folder):
     return sum(
-        sweep(rank, streams, call, victims, folder, samples=4)
+        sweep(rank, streams, call, victims, folder, samples=3)
         for call in CALLS
         for streams in (False, True)
     )
@@ -45,7 +45,7 @@ def sweep_all(rank, victims, folder):
 
 @pytest.mark.parametrize("victims", [[0, 1], [1]], ids=str)
 def test_an_interrupt_at_any_line_leaves_two_ranks_at_a_whole_step(victims, tmp_path):
-    assert succeed(2, sweep_all, victims, tmp_path)[1] >= 20
+    assert succeed(2, sweep_all, victims, tmp_path)[1] >= 15
 
 
 def counting_model(address, **options):

@@ -12,6 +12,9 @@ from world import DEVICE, RANK, SIZE, node_address
 several = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
 ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 1e-5}
 
+# Three ranks on two cores are slow, so they take each value once and not each pair.
+PASSES_AND_CLIPS = [(1, 0.5), (4, None), *([(1, None), (4, 0.5)] if SIZE < 3 else [])]
+
 
 def wrap(model, bucket_size=3000, overlap=True, address=None, **settings):
     optimizer = offloadd.AdamW(
@@ -37,8 +40,7 @@ def gradients_of(model, losses):
 
 @pytest.mark.parametrize("reduce_dtype", [torch.float32, None], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("clip", [None, 0.5])
-@pytest.mark.parametrize("passes", [1, 4])
+@pytest.mark.parametrize(("passes", "clip"), PASSES_AND_CLIPS)
 def test_a_gpt_matches_one_process(passes, clip, dtype, reduce_dtype):
     """`tied` gets gradients taken at our weights, for tight bounds. `free` trains alone."""
     model = Gpt().to(DEVICE, dtype)

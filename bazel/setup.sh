@@ -129,13 +129,15 @@ need_bazel() {
     --repo_env=OFFLOADD_CUDA_HOME="$CUDA" --repo_env=NCCL_HOME="${NCCL_HOME:-$TOOLKIT}")
   if [[ $(timeout 20 bazel --version 2>/dev/null) == "bazel 7."* ]]; then
     BAZEL=(bazel)
-    BAZEL_FLAGS+=(--noenable_bzlmod --sandbox_add_mount_pair="$CACHE")
+    BAZEL_FLAGS+=(--noenable_bzlmod)
+    [[ $CACHE != /tmp/* ]] || BAZEL_FLAGS+=(--sandbox_add_mount_pair="$CACHE")
   elif { [[ -x $CACHE/bazel/bin/bazel ]] || ! dpkg -s bazel-bootstrap &>/dev/null; } &&
     need_conda bazel bazel=7.7.1; then
     # Not conda's bin/bazel, which splits arguments at spaces.
     BAZEL=("$CACHE/bazel/bin/bazel-real" --server_javabase="$CACHE/bazel/lib/jvm"
       --install_base="$(echo "$CACHE"/bazel/share/bazel/install/*/)")
-    BAZEL_FLAGS+=(--noenable_bzlmod --sandbox_add_mount_pair="$CACHE")
+    BAZEL_FLAGS+=(--noenable_bzlmod)
+    [[ $CACHE != /tmp/* ]] || BAZEL_FLAGS+=(--sandbox_add_mount_pair="$CACHE")
   else
     need_packages bazel-bootstrap default-jdk-headless
     BAZEL=(/usr/bin/bazel)

@@ -1,19 +1,19 @@
-"""Runs the code in docs/deepspeed.md."""
+"""Runs the training scripts in docs/deepspeed.md and docs/large-models.md."""
 
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from forked import succeed
+from manual import page
 from offloadd._shards import whole
 from reference import same_bits
 from trainers import counting, gpt2
 
-PAGE = (Path(__file__).parents[2] / "docs" / "deepspeed.md").read_text()
+PAGES = page("deepspeed") + page("large-models")
 CONFIG = {
     "train_micro_batch_size_per_gpu": 8,
     "bf16": {"enabled": True},
@@ -26,7 +26,7 @@ def run_recipe(_rank, heading, folder):
     os.chdir(folder)
     os.environ["ACCELERATE_USE_CPU"] = str(not torch.cuda.is_available())
     names = {"model": gpt2(), "dataset": counting(64), "__name__": "__main__"}
-    exec(re.search(rf"# {heading}\n.*?```python\n(.*?)```", PAGE, re.S)[1], names)
+    exec(re.search(rf"# {heading}\n.*?```python\n(.*?)```", PAGES, re.S)[1], names)
     return {name: whole(p).float().cpu() for name, p in names["model"].named_parameters()}
 
 

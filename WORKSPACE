@@ -26,6 +26,7 @@ pkg_config_repo(
             "absl_statusor",
             "absl_strings",
             "absl_flags_parse",
+            "absl_synchronization",
         ],
         "grpc": [
             "grpc++",

@@ -117,7 +117,7 @@ need_build_packages() {
   need_packages g++ make pkgconf dpkg-dev libgrpc++-dev libgrpc-dev protobuf-compiler \
     protobuf-compiler-grpc libprotobuf-dev libabsl-dev libtbb-dev libhwy-dev libgtest-dev \
     libgmock-dev nlohmann-json3-dev libc-ares-dev libre2-dev libssl-dev zlib1g-dev \
-    liburing-dev libxxhash-dev prometheus-cpp-dev "${venv[@]}" "$@"
+    libcli11-dev liburing-dev libxxhash-dev prometheus-cpp-dev "${venv[@]}" "$@"
 }
 
 # Sets BAZEL (the command) and BAZEL_FLAGS. Bazel 8 and later cannot build without downloads.

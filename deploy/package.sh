@@ -28,7 +28,7 @@ stage_prefix() {
   install -Dt "$to/bin" $NATIVE/offloadd $NATIVE/offloadctl
   install -m 644 -Dt "$to/lib" $NATIVE/liboffload.so
   install -m 644 -Dt "$to/lib/offloadd" $NATIVE/lib*.so.*
-  install -m 644 -Dt "$to/include" client/offload.h client/offload_cpp.h
+  install -m 644 -Dt "$to/include" client/include/offload.h client/include/offload_cpp.h
   install -m 644 -Dt "$to/lib/pkgconfig" deploy/sdk/offload.pc
   install -m 644 -Dt "$to/lib/cmake/offload" deploy/sdk/*.cmake
   sed -i "s/@VERSION@/$VERSION/" "$to"/lib/pkgconfig/* "$to"/lib/cmake/offload/*

@@ -14,8 +14,8 @@ cuda_library(
     name = "train_cuda_main",
     src = "train_cuda.cu",
     hdrs = [
-        "//client:offload.h",
-        "//client:offload_cpp.h",
+        "//client/include:offload.h",
+        "//client/include:offload_cpp.h",
     ],
     nccl = True,
     target_compatible_with = REQUIRES_NCCL,

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "client/offload_cpp.h"
+#include "client/include/offload_cpp.h"
 
 namespace {
 

@@ -2,7 +2,7 @@ load("//bazel:rules.bzl", "cuda_library")
 
 package(default_visibility = [
     "//client:__subpackages__",
-    "//server:__pkg__",
+    "//server:__subpackages__",
     "//tests:__subpackages__",
 ])
 
@@ -30,7 +30,7 @@ cc_library(
     defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\|HWY_SVE\\|HWY_SVE2\\|HWY_SVE_256\\|HWY_SVE2_128\\)"],
     textual_hdrs = ["simd-inl.h"],
     visibility = [
-        "//server:__pkg__",
+        "//server:__subpackages__",
         "//tests:__subpackages__",
     ],
     deps = [

@@ -1,9 +1,11 @@
-load("//bazel:rules.bzl", "cc_unit", "proto_cc_library")
+# The messages between daemon and clients, their limits, and the checks that both ends make.
+
+load("//bazel:rules.bzl", "proto_cc_library")
 
 package(default_visibility = [
     "//client:__subpackages__",
-    "//server:__pkg__",
-    "//storage:__pkg__",
+    "//server:__subpackages__",
+    "//storage:__subpackages__",
     "//tests:__subpackages__",
 ])
 
@@ -22,36 +24,10 @@ proto_cc_library(
     src = "session.proto",
 )
 
-cc_unit(
-    name = "base",
-    srcs = [
-        "host.cc",
-        "numa.cc",
-        "text.cc",
-    ],
-    hdrs = [
-        "clock.h",
-        "endpoint.h",
-        "handles.h",
-        "host.h",
-        "limits.h",
-        "linger.h",
-        "log.h",
-        "numa.h",
-        "status.h",
-        "text.h",
-    ],
-    deps = ["@sys//:absl"],
-)
-
 cc_library(
-    name = "socket",
-    srcs = ["socket.cc"],
-    hdrs = ["socket.h"],
-    deps = [
-        ":base",
-        "@sys//:protobuf",
-    ],
+    name = "limits",
+    hdrs = ["limits.h"],
+    deps = ["//base:socket"],
 )
 
 cc_library(
@@ -59,17 +35,8 @@ cc_library(
     srcs = ["checks.cc"],
     hdrs = ["checks.h"],
     deps = [
-        ":base",
+        ":limits",
         ":session",
-    ],
-)
-
-cc_test(
-    name = "text_test",
-    srcs = ["text_test.cc"],
-    deps = [
-        ":base",
-        "@sys//:gtest_main",
     ],
 )
 

@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "base/text.h"
 #include "proto/limits.h"
-#include "proto/text.h"
 
 namespace offloadd {
 

@@ -2,8 +2,8 @@
 #ifndef PROTO_CHECKS_H_
 #define PROTO_CHECKS_H_
 
+#include "base/status.h"
 #include "proto/session.pb.h"
-#include "proto/status.h"
 
 namespace offloadd {
 

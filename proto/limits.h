@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string>
 
+#include "base/socket.h"  // For kMaxMessageBytes.
+
 namespace offloadd {
 
 inline constexpr char kVersion[] = "0.4.0";
@@ -20,7 +22,6 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 44;
 inline constexpr int64_t kMaxSteps = int64_t{1} << 53;
 inline constexpr int64_t kMaxExtraBytes = 16 << 20;
 inline constexpr int64_t kMaxLoadFolderBytes = 8 << 10;
-inline constexpr int64_t kMaxMessageBytes = 128 << 20;
 inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get, Read or Write.
 inline constexpr int64_t kMaxBatchBytes = 3 << 20;
 inline constexpr int64_t kMaxBatchWrites = 4096;

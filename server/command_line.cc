@@ -10,9 +10,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "proto/endpoint.h"
+#include "base/endpoint.h"
 #include "proto/limits.h"
-#include "server/pool.h"
+#include "server/runtime/pool.h"
 
 namespace offloadd {
 namespace {

@@ -9,14 +9,14 @@
 #include <future>
 
 #include "absl/strings/str_join.h"
+#include "base/log.h"
+#include "base/socket.h"
+#include "base/text.h"
 #include "kernels/update.h"
 #include "proto/limits.h"
-#include "proto/log.h"
-#include "proto/socket.h"
-#include "proto/text.h"
-#include "server/grpc_server.h"
-#include "server/metrics.h"
-#include "server/socket_server.h"
+#include "server/inspect/metrics.h"
+#include "server/rpc/grpc_server.h"
+#include "server/rpc/socket_server.h"
 
 namespace offloadd {
 namespace {

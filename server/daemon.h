@@ -7,8 +7,8 @@
 #include <memory>
 #include <string>
 
-#include "proto/clock.h"
-#include "proto/status.h"
+#include "base/clock.h"
+#include "base/status.h"
 
 namespace offloadd {
 

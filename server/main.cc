@@ -5,10 +5,10 @@
 #include <iostream>
 #include <optional>
 
-#include "proto/handles.h"
+#include "base/handles.h"
+#include "base/log.h"
+#include "base/text.h"
 #include "proto/limits.h"
-#include "proto/log.h"
-#include "proto/text.h"
 #include "server/command_line.h"
 #include "server/process_setup.h"
 

@@ -13,7 +13,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "proto/log.h"
+#include "base/log.h"
 
 namespace offloadd {
 namespace {

@@ -17,7 +17,7 @@ cc_library(
     hdrs = ["scenario.h"],
     target_compatible_with = REQUIRES_CUDA,
     deps = [
-        "//client:headers",
+        "//client/include",
         "//kernels:move",
         "//kernels:simd",
         "@cuda//:headers",
@@ -32,9 +32,9 @@ cc_test(
     ],
     deps = [
         ":test_daemon",
-        "//client:headers",
-        "//client:no_cuda",
-        "//client:pipeline",
+        "//client/capi",
+        "//client/device:no_cuda",
+        "//client/include",
         "@sys//:gtest_main",
     ],
 )
@@ -50,7 +50,7 @@ cc_test(
     data = glob(["python/data/checkpoint_v1/**"]),
     deps = [
         ":mutate",
-        "//storage:checkpoint",
+        "//storage/checkpoint",
         "@sys//:gtest_main",
     ],
 )
@@ -60,8 +60,8 @@ cc_test(
     srcs = ["session_fuzz_test.cc"],
     deps = [
         ":mutate",
-        "//server:session",
-        "//server:test_requests",
+        "//server/rpc:session",
+        "//server/rpc:test_requests",
         "@sys//:gtest_main",
     ],
 )
@@ -82,7 +82,7 @@ cc_test(
     name = "cuda_driver_test",
     srcs = ["cuda_driver_test.cc"],
     deps = [
-        "//client:cuda_driver",
+        "//client/device:cuda_driver",
         "@sys//:gtest_main",
     ],
 )

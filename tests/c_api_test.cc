@@ -7,9 +7,9 @@
 #include <filesystem>
 #include <thread>
 
+#include "base/handles.h"
 #include "kernels/dtype.h"
 #include "offload_cpp.h"
-#include "proto/handles.h"
 #include "tests/test_daemon.h"
 
 extern "C" double TrainAsFirstRelease(const char* address, float weights[2]);

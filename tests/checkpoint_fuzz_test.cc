@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "storage/checkpoint_reader.h"
-#include "storage/checksum.h"
+#include "storage/checkpoint/reader.h"
+#include "storage/io/checksum.h"
 #include "tests/mutate.h"
 
 namespace offloadd {

@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
-#include "server/session.h"
-#include "server/test_requests.h"
+#include "server/rpc/session.h"
+#include "server/rpc/test_requests.h"
 #include "tests/mutate.h"
 
 namespace offloadd {

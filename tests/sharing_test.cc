@@ -10,10 +10,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "base/socket.h"
 #include "proto/limits.h"
 #include "proto/offloadd.grpc.pb.h"
 #include "proto/session.grpc.pb.h"
-#include "proto/socket.h"
 #include "tests/test_daemon.h"
 
 namespace offloadd {

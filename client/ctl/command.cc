@@ -8,8 +8,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "proto/limits.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

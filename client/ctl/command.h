@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/status.h"
 #include "kernels/dtype.h"
-#include "proto/status.h"
 
 namespace offloadd {
 

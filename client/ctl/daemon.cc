@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "base/socket.h"
+#include "base/text.h"
 #include "proto/limits.h"
-#include "proto/socket.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

@@ -2,8 +2,8 @@
 #ifndef CLIENT_CTL_DAEMON_H_
 #define CLIENT_CTL_DAEMON_H_
 
+#include "base/clock.h"
 #include "client/transport/channel.h"
-#include "proto/clock.h"
 #include "proto/offloadd.grpc.pb.h"
 
 namespace offloadd {

@@ -3,15 +3,15 @@
 #include <sys/resource.h>
 
 #include "absl/strings/str_format.h"
+#include "base/host.h"
+#include "base/numa.h"
+#include "base/text.h"
 #include "client/ctl/daemon.h"
 #include "client/ctl/trial.h"
 #include "client/device/cuda_driver.h"
-#include "proto/host.h"
 #include "proto/limits.h"
-#include "proto/numa.h"
-#include "proto/text.h"
-#include "storage/io.h"
-#include "storage/region.h"
+#include "storage/io/io.h"
+#include "storage/state/region.h"
 
 namespace offloadd {
 namespace {

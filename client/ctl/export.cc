@@ -8,8 +8,8 @@
 #include "client/ctl/weights_file.h"
 #include "client/transport/shard_reader.h"
 #include "proto/limits.h"
-#include "storage/checkpoint_reader.h"
-#include "storage/checkpoint_records.h"
+#include "storage/checkpoint/reader.h"
+#include "storage/checkpoint/records.h"
 
 namespace offloadd {
 namespace {

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "proto/merge.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

@@ -1,10 +1,10 @@
 #include <iostream>
 
+#include "base/text.h"
 #include "client/ctl/doctor.h"
 #include "client/ctl/report.h"
 #include "client/ctl/sizing.h"
 #include "client/ctl/top.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

@@ -6,11 +6,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
+#include "base/text.h"
 #include "client/ctl/output.h"
 #include "proto/limits.h"
-#include "proto/text.h"
-#include "storage/files.h"
-#include "storage/safetensors.h"
+#include "storage/checkpoint/safetensors.h"
+#include "storage/io/files.h"
 
 namespace offloadd {
 namespace {

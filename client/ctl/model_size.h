@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "proto/status.h"
+#include "base/status.h"
 
 namespace offloadd {
 

@@ -8,7 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "proto/text.h"
+#include "base/text.h"
 
 namespace offloadd {
 namespace {

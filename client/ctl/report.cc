@@ -7,8 +7,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "base/text.h"
 #include "client/ctl/export.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

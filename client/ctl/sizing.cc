@@ -3,12 +3,12 @@
 #include <filesystem>
 #include <iostream>
 
+#include "base/host.h"
+#include "base/text.h"
 #include "client/ctl/daemon.h"
 #include "client/ctl/model_size.h"
-#include "proto/host.h"
 #include "proto/limits.h"
-#include "proto/text.h"
-#include "storage/disk.h"
+#include "storage/state/disk.h"
 
 namespace offloadd {
 namespace {

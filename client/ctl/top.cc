@@ -9,9 +9,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "base/handles.h"
+#include "base/text.h"
 #include "client/ctl/top_frame.h"
-#include "proto/handles.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

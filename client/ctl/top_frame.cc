@@ -5,8 +5,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "base/text.h"
 #include "client/ctl/report.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

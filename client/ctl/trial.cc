@@ -4,10 +4,10 @@
 #include <random>
 #include <thread>
 
+#include "base/clock.h"
+#include "base/handles.h"
 #include "kernels/dtype.h"
 #include "offload_cpp.h"
-#include "proto/clock.h"
-#include "proto/handles.h"
 
 namespace offloadd {
 namespace {

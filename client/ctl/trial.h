@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "proto/status.h"
+#include "base/status.h"
 
 namespace offloadd {
 

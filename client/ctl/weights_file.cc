@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "base/text.h"
 #include "kernels/move.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <optional>
 
+#include "base/clock.h"
 #include "kernels/dtype.h"
 #include "proto/checks.h"
-#include "proto/clock.h"
-#include "storage/checked_file.h"
-#include "storage/safetensors.h"
+#include "storage/checkpoint/checked_file.h"
+#include "storage/checkpoint/safetensors.h"
 
 namespace offloadd {
 

@@ -5,12 +5,12 @@
 
 #include <atomic>
 
+#include "base/log.h"
+#include "base/numa.h"
+#include "base/text.h"
 #include "client/device/cuda_driver.h"
 #include "client/device/device.h"
 #include "kernels/move_cuda.h"
-#include "proto/log.h"
-#include "proto/numa.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

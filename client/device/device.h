@@ -6,8 +6,8 @@
 #include <optional>
 #include <span>
 
+#include "base/status.h"
 #include "kernels/move.h"
-#include "proto/status.h"
 
 namespace offloadd {
 

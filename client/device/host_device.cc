@@ -3,10 +3,10 @@
 #include <thread>
 #include <vector>
 
+#include "base/handles.h"
+#include "base/host.h"
+#include "base/numa.h"
 #include "client/device/device.h"
-#include "proto/handles.h"
-#include "proto/host.h"
-#include "proto/numa.h"
 
 namespace offloadd {
 namespace {

@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "proto/endpoint.h"
-#include "proto/host.h"
+#include "base/endpoint.h"
+#include "base/host.h"
+#include "base/text.h"
 #include "proto/limits.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

@@ -1,6 +1,6 @@
 #include "client/transport/channel.h"
 
-#include "proto/endpoint.h"
+#include "base/endpoint.h"
 #include "proto/limits.h"
 
 namespace offloadd {

@@ -4,10 +4,10 @@
 
 #include <memory>
 
+#include "base/handles.h"
 #include "client/transport/address.h"
 #include "client/transport/patience.h"
 #include "proto/checks.h"
-#include "proto/handles.h"
 
 namespace offloadd {
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/text.h"
 #include "client/transport/channel.h"
 #include "client/transport/connection.h"
 #include "proto/session.grpc.pb.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

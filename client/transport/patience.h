@@ -2,7 +2,7 @@
 #ifndef CLIENT_TRANSPORT_PATIENCE_H_
 #define CLIENT_TRANSPORT_PATIENCE_H_
 
-#include "proto/clock.h"
+#include "base/clock.h"
 
 namespace offloadd {
 

@@ -1,7 +1,7 @@
 #ifndef CLIENT_TRANSPORT_SHARD_READER_H_
 #define CLIENT_TRANSPORT_SHARD_READER_H_
 
-#include "client/transport/line.h"
+#include "client/transport/reconnecting_session.h"
 
 namespace offloadd {
 

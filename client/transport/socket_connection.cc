@@ -1,6 +1,6 @@
+#include "base/socket.h"
 #include "client/transport/connection.h"
 #include "proto/limits.h"
-#include "proto/socket.h"
 
 namespace offloadd {
 namespace {

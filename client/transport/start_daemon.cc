@@ -9,10 +9,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "base/handles.h"
+#include "base/text.h"
 #include "client/transport/address.h"
-#include "proto/handles.h"
 #include "proto/limits.h"
-#include "proto/text.h"
 
 namespace offloadd {
 namespace {

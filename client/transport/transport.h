@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "client/device/device.h"
-#include "client/transport/line.h"
+#include "client/transport/reconnecting_session.h"
 
 namespace offloadd {
 

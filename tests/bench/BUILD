@@ -9,7 +9,7 @@ cc_library(
         "common.h",
     ],
     deps = [
-        "//client:pipeline",
+        "//client/capi",
         "//tests:test_daemon",
     ],
 )
@@ -19,7 +19,7 @@ cc_library(
     srcs = [name + ".cc"],
     deps = [
         ":common",
-        "//client:no_cuda",
+        "//client/device:no_cuda",
     ],
 ) for name in (
     "nvme",
@@ -35,9 +35,9 @@ cc_binary(
     ],
     data = ["//server:offloadd"],
     deps = [
+        "//base",
         "//client:offload",
         "//kernels:dtype",
-        "//proto:base",
     ],
 )
 
@@ -57,7 +57,7 @@ cc_binary(
     target_compatible_with = REQUIRES_CUDA,
     deps = [
         ":common",
-        "//client:cuda_device",
+        "//client/device:cuda_device",
         "//kernels:move_cuda",
     ],
 )

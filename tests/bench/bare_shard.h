@@ -1,7 +1,7 @@
 #ifndef TESTS_BENCH_BARE_SHARD_H_
 #define TESTS_BENCH_BARE_SHARD_H_
 
-#include "client/plan.h"
+#include "client/runtime/plan.h"
 #include "proto/limits.h"
 #include "tests/bench/common.h"
 

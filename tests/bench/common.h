@@ -12,9 +12,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/clock.h"
+#include "base/status.h"
 #include "kernels/dtype.h"
-#include "proto/clock.h"
-#include "proto/status.h"
 
 namespace offloadd {
 

@@ -6,8 +6,8 @@
 
 #include <cmath>
 
-#include "proto/host.h"
-#include "server/resources.h"
+#include "base/host.h"
+#include "server/runtime/resources.h"
 #include "tests/bench/bare_shard.h"
 #include "tests/test_daemon.h"
 

@@ -7,7 +7,7 @@ rm -rf "$out"
 mkdir -p "$out"/{bin,wheels}
 install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{stall_cuda,update},examples/train_cuda} "$out/bin"
 git ls-files --cached --others --exclude-standard tests/python examples deploy proto/'*.proto' \
-  client/'offload*.h' docs/'*.md' README.md pyproject.toml | xargs cp --parents -t "$out"
+  client/include/'*.h' docs/'*.md' README.md pyproject.toml | xargs cp --parents -t "$out"
 cp tests/gpu/{check.sh,train_step.py} "$out"
 cp build/dist/*.whl "$out/wheels"
 "$PYTHON" -m pip download -q --only-binary=:all: -d "$out/wheels" hjson pytest pytest-timeout pytest-xdist

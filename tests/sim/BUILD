@@ -18,12 +18,12 @@ cc_library(
     linkopts = ["-Wl,--export-dynamic-symbol=nccl*"],
     target_compatible_with = REQUIRES_NCCL,
     textual_hdrs = [
-        "//client:device/cuda_device.cc",
+        "//client/device:cuda_device.cc",
         "//kernels:move_cuda.cu",
     ],
     deps = [
-        "//client:cuda_driver",
-        "//client:device",
+        "//client/device",
+        "//client/device:cuda_driver",
         "//kernels:move_cuda_header",
     ],
     alwayslink = True,
@@ -35,7 +35,7 @@ cc_test(
     shard_count = 2,
     deps = [
         ":simulation",
-        "//client:pipeline",
+        "//client/capi",
         "//tests:scenario",
         "//tests:test_daemon",
         "@sys//:gtest_main",
@@ -50,8 +50,8 @@ cc_test(
         "storage_test.cc",
     ],
     deps = [
-        "//client:no_cuda",
-        "//client:pipeline",
+        "//client/capi",
+        "//client/device:no_cuda",
         "//tests:test_daemon",
         "@sys//:gtest_main",
     ],
@@ -62,6 +62,6 @@ cc_library(
     srcs = ["paced_device.cc"],
     hdrs = ["paced_device.h"],
     visibility = ["//tests/bench:__pkg__"],
-    deps = ["//client:device"],
+    deps = ["//client/device"],
     alwayslink = True,
 )

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <random>
 
-#include "storage/files.h"
+#include "storage/io/files.h"
 
 namespace offloadd {
 

@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "proto/clock.h"
+#include "base/clock.h"
 
 namespace offloadd::sim {
 

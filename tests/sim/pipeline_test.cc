@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
-#include "client/binding_api.h"
+#include "client/capi/binding_api.h"
 #include "offload_cpp.h"
 #include "tests/scenario.h"
 #include "tests/sim/sabotage.h"

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "offload_cpp.h"
-#include "storage/checkpoint_reader.h"
-#include "storage/checkpoint_writer.h"
+#include "storage/checkpoint/reader.h"
+#include "storage/checkpoint/writer.h"
 #include "tests/sim/faulty_files.h"
 #include "tests/test_daemon.h"
 

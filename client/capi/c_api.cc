@@ -1,0 +1,174 @@
+// The entry points of offload.h.
+#include "client/capi/c_structs.h"
+#include "client/capi/job_handle.h"
+#include "proto/limits.h"
+
+using offloadd::CallJob;
+using offloadd::Invalid;
+using offloadd::Job;
+using offloadd::Status;
+using offloadd::Translate;
+
+struct offload_saving {
+  const pid_t owner = getpid();
+  std::shared_ptr<offloadd::Saving> saving;
+};
+
+namespace {
+
+offloadd::StatusOr<offloadd::wire::State> ParseState(const Job& job, offload_state state) {
+  if (state < OFFLOAD_MASTER || state >= OFFLOAD_MASTER + job.states())
+    return Invalid("unknown state ", state);
+  return static_cast<offloadd::wire::State>(state);
+}
+
+offload_status Close(offload_job* job, Job::Ending ending) {
+  if (job == nullptr || job->owner != getpid()) return OFFLOAD_OK;
+  const std::unique_ptr<offload_job> handle(job);
+  // An earlier failure was reported when it happened.
+  const offload_status status = job->fatal.ok() ? offload_synchronize(job) : OFFLOAD_OK;
+  const Status closed = offloadd::Catching([&] {
+    Job::Close(std::move(job->job), job->fatal.ok() ? ending : Job::Ending::kBroken);
+    return Status();
+  });
+  return status == OFFLOAD_OK ? Translate(closed) : status;
+}
+
+}  // namespace
+
+offload_status offload_open(const offload_options* options, const offload_tensor* tensors,
+                            int64_t count, offload_job** job) {
+  return offloadd::OpenJob(
+      options, [&](Job& j) { return offloadd::ParseTensors(tensors, count, j.presharded()); }, job);
+}
+
+offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
+                           void* stream) {
+  return CallJob(job, [&](Job& j) {
+    return j.Add(offloadd::ParseTensors(tensors, count, j.presharded()), stream);
+  });
+}
+
+offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
+                            void* stream) {
+  return CallJob(job, [&](Job& j) {
+    if (!offloadd::IsDType(dtype)) return Invalid("unknown dtype ", dtype);
+    return j.Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
+  });
+}
+
+offload_status offload_end_pass(offload_job* job) {
+  return CallJob(job, [](Job& j) { return j.EndPass(); });
+}
+
+offload_status offload_discard(offload_job* job, int64_t tensor) {
+  return CallJob(job, [&](Job& j) { return j.Discard(tensor); });
+}
+
+offload_status offload_step(offload_job* job, const offload_step_options* options,
+                            offload_step_result* result) {
+  return CallJob(job, [&](Job& j) -> Status {
+    RETURN_IF_ERROR(offloadd::CheckResult(result));
+    RETURN_IF_ERROR(j.Step(offloadd::ParseStep(options)));
+    offloadd::WriteResult(j.last_step(), result);
+    return {};
+  });
+}
+
+offload_status offload_wait(offload_job* job, int64_t tensor, void* stream) {
+  return CallJob(job, [&](Job& j) { return j.Wait(tensor, stream); });
+}
+
+offload_status offload_synchronize(offload_job* job) {
+  return CallJob(job, [](Job& j) { return j.Synchronize(); });
+}
+
+offload_status offload_last_step(offload_job* job, offload_step_result* result) {
+  return CallJob(job, [&](Job& j) -> Status {
+    RETURN_IF_ERROR(offloadd::CheckResult(result));
+    offloadd::WriteResult(j.last_step(), result);
+    return {};
+  });
+}
+
+offload_status offload_refresh(offload_job* job, void* stream) {
+  return CallJob(job, [&](Job& j) { return j.Refresh(stream); });
+}
+
+offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights) {
+  return CallJob(job, [&](Job& j) { return j.Rebind(tensor, weights); });
+}
+
+offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values) {
+  return CallJob(job, [&](Job& j) -> Status {
+    ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
+    return j.Read(tensor, which, values);
+  });
+}
+
+offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
+                             const float* values) {
+  return CallJob(job, [&](Job& j) -> Status {
+    ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
+    return j.Write(tensor, which, values);
+  });
+}
+
+offload_status offload_get_steps(offload_job* job, int64_t tensor, int64_t* steps) {
+  return CallJob(job, [&](Job& j) -> Status {
+    if (steps == nullptr) return Invalid("the place for the steps is null");
+    offloadd::wire::Count count;
+    count.set_tensor(tensor);
+    ASSIGN_OR_RETURN(*steps, j.Count(count));
+    return {};
+  });
+}
+
+offload_status offload_set_steps(offload_job* job, int64_t tensor, int64_t steps) {
+  return CallJob(job, [&](Job& j) {
+    offloadd::wire::Count count;
+    count.set_tensor(tensor);
+    count.set_set(true);
+    count.set_steps(steps);
+    return j.Count(count).status();
+  });
+}
+
+offload_status offload_save(offload_job* job, const char* folder,
+                            const offload_step_options* settings, offload_saving** saving) {
+  auto started = std::make_unique<offload_saving>();
+  if (saving != nullptr) *saving = nullptr;
+  const offload_status status = CallJob(job, [&](Job& j) -> Status {
+    const auto given =
+        settings == nullptr ? std::nullopt : std::optional(offloadd::ParseStep(settings));
+    ASSIGN_OR_RETURN(started->saving, j.Save(folder, given));
+    return saving == nullptr ? j.FinishSave() : Status();
+  });
+  if (status == OFFLOAD_OK && saving != nullptr) *saving = started.release();
+  return status;
+}
+
+offload_status offload_save_wait(offload_saving* saving) {
+  if (saving == nullptr) return Translate(Invalid("the save is null"));
+  if (saving->owner != getpid()) return Translate(Invalid("a forked child cannot wait for a save"));
+  return Translate(std::unique_ptr<offload_saving>(saving)->saving->Wait());
+}
+
+offload_status offload_load(offload_job* job, const char* folder, void* stream) {
+  return CallJob(job, [&](Job& j) { return j.Load(folder, stream); });
+}
+
+offload_status offload_restored(offload_job* job, offload_source* source,
+                                offload_step_options* settings) {
+  return CallJob(job, [&](Job& j) {
+    if (source != nullptr) *source = j.source();
+    return offloadd::WriteSettings(j, job->groups, settings);
+  });
+}
+
+offload_status offload_close(offload_job* job) { return Close(job, Job::Ending::kFree); }
+offload_status offload_detach(offload_job* job) { return Close(job, Job::Ending::kKeep); }
+
+const char* offload_last_error() { return offloadd::LastError(); }
+
+const char* offload_version() { return offloadd::kVersion; }

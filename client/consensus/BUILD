@@ -1,0 +1,22 @@
+# How ranks agree on what to do next, and on whether a step is taken.
+
+load("//bazel:rules.bzl", "cc_unit")
+
+package(default_visibility = [
+    "//client/job:__pkg__",
+    "//client/pipeline:__pkg__",
+    "//tests:__subpackages__",
+])
+
+cc_unit(
+    name = "consensus",
+    srcs = [
+        "council.cc",
+        "vote.cc",
+    ],
+    hdrs = [
+        "council.h",
+        "vote.h",
+    ],
+    deps = ["//client/runtime"],
+)

@@ -1,0 +1,81 @@
+#include "client/job/match.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "absl/strings/str_join.h"
+#include "base/text.h"
+
+namespace offloadd {
+namespace {
+
+// The first few of some tensors, and how many there are.
+class Mention {
+ public:
+  void Add(const std::string& text) {
+    if (++count_ <= 8) absl::StrAppend(&text_, count_ == 1 ? "" : ", ", text);
+  }
+  std::string After(const char* lead) const {
+    if (count_ == 0) return "";
+    return absl::StrCat(". ", lead, text_,
+                        count_ > 8 ? absl::StrCat(" and ", count_ - 8, " more") : "");
+  }
+
+ private:
+  std::string text_;
+  int64_t count_ = 0;
+};
+
+std::string Form(const wire::Tensor& tensor, bool exact) {
+  std::string form =
+      absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "] in group ", tensor.group());
+  if (exact) {
+    absl::StrAppend(&form, " as ", NameOf(static_cast<DType>(tensor.dtype())), " with ",
+                    NameOf(static_cast<DType>(tensor.slot_dtype())), " gradients");
+  }
+  return form;
+}
+
+bool IsUnnamed(const wire::Tensor& tensor) { return tensor.name() == tensor.alias(); }
+
+}  // namespace
+
+StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
+                                            std::span<const wire::Tensor> saved,
+                                            const std::string& source,
+                                            const std::vector<int64_t>* steps) {
+  const bool exact = steps == nullptr;
+  const bool by_alias = std::ranges::all_of(saved, IsUnnamed) ||
+                        std::ranges::all_of(ours, IsUnnamed, &TensorSpec::description);
+  const auto key = [&](const wire::Tensor& tensor) -> std::string_view {
+    return by_alias && !tensor.alias().empty() ? tensor.alias() : tensor.name();
+  };
+  std::unordered_map<std::string_view, int64_t> unclaimed;
+  for (int64_t s = 0; s < std::ssize(saved); ++s) unclaimed.emplace(key(saved[s]), s);
+  std::vector<int64_t> found;
+  std::vector<bool> claimed(saved.size());
+  Mention missing, unexpected, different;
+  for (const TensorSpec& tensor : ours) {
+    const auto node = unclaimed.extract(key(tensor.description));
+    if (node.empty()) {
+      missing.Add(Quoted(tensor.name()));
+      continue;
+    }
+    found.push_back(node.mapped());
+    claimed[node.mapped()] = true;
+    const std::string here = Form(tensor.description, exact);
+    const std::string there = Form(saved[node.mapped()], exact);
+    if (here != there)
+      different.Add(absl::StrCat(Quoted(tensor.name()), " is ", there, ", not ", here));
+  }
+  for (size_t s = 0; s < saved.size(); ++s) {
+    if (!claimed[s] && (exact || (*steps)[s] > 0)) unexpected.Add(Quoted(saved[s].name()));
+  }
+  const std::string faults = missing.After("It lacks ") +
+                             unexpected.After("The optimizer was not given, or has frozen, ") +
+                             different.After("In it, ");
+  if (faults.empty()) return found;
+  return Invalid(source, " does not fit this optimizer", faults);
+}
+
+}  // namespace offloadd

@@ -1,0 +1,21 @@
+#ifndef SERVER_RPC_GRPC_SERVER_H_
+#define SERVER_RPC_GRPC_SERVER_H_
+
+#include "server/daemon.h"
+#include "server/rpc/session.h"
+
+namespace offloadd {
+
+// Serves inspection and remote sessions, on the socket and on TCP if asked, until destroyed.
+class GrpcServer {
+ public:
+  static Status Check(const DaemonOptions& options);
+  static StatusOr<std::unique_ptr<GrpcServer>> Start(const DaemonOptions& options,
+                                                     Registry& registry);
+  virtual ~GrpcServer() = default;
+  virtual int tcp_port() const = 0;
+};
+
+}  // namespace offloadd
+
+#endif  // SERVER_RPC_GRPC_SERVER_H_

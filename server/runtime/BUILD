@@ -1,0 +1,42 @@
+# What all jobs share: threads, the memory budget and the descriptor store.
+
+load("//bazel:rules.bzl", "cc_unit")
+
+package(default_visibility = [
+    "//server:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+cc_unit(
+    name = "runtime",
+    srcs = [
+        "budget.cc",
+        "descriptor_store.cc",
+        "pool.cc",
+        "process_limits.cc",
+        "resources.cc",
+    ],
+    hdrs = [
+        "budget.h",
+        "caller.h",
+        "descriptor_store.h",
+        "pool.h",
+        "process_limits.h",
+        "resources.h",
+    ],
+    deps = [
+        "//base:socket",
+        "//proto:checks",
+        "//storage/state",
+        "@sys//:tbb",
+    ],
+)
+
+cc_test(
+    name = "runtime_test",
+    srcs = ["resources_test.cc"],
+    deps = [
+        ":runtime",
+        "@sys//:gtest_main",
+    ],
+)

@@ -1,0 +1,149 @@
+#include "server/runtime/pool.h"
+
+#include <sched.h>
+#include <tbb/global_control.h>
+#include <tbb/task_arena.h>
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+
+#include "base/host.h"
+
+namespace offloadd {
+
+StatusOr<int64_t> Work::Await(int64_t end) {
+  std::unique_lock lock(mutex_);
+  while (leading_ < end) {
+    wanted_ = std::min(wanted_, end);
+    progress_.wait(lock);
+  }
+  RETURN_IF_ERROR(status_);
+  return leading_;
+}
+
+bool Work::RunOne(const std::shared_ptr<Work>& work) {
+  int64_t index = work->next_;
+  do {
+    if (index >= work->allowed_) return false;
+  } while (!work->next_.compare_exchange_weak(index, index + 1));
+  try {
+    work->task_(index, work);
+  } catch (const std::bad_alloc&) {
+    work->Finish(index, absl::DataLossError("the daemon ran out of memory"));
+  }
+  return true;
+}
+
+void Work::Finish(int64_t index, const Status& status) {
+  const std::lock_guard lock(mutex_);
+  status_.Update(status);
+  finished_[index] = true;
+  while (leading_ < count_ && finished_[leading_]) ++leading_;
+  if (leading_ == count_) seconds_ = std::max(SecondsSince(start_), 1e-9);
+  if (leading_ >= wanted_) {
+    wanted_ = INT64_MAX;
+    progress_.notify_all();
+  }
+}
+
+struct Pool::Arena {
+  Arena(int threads, const std::vector<int>& allowed) : arena(threads, 0) {
+    for (const int cpu : allowed) CPU_SET_S(cpu, sizeof cpus, cpus);
+  }
+
+  // Workers wander between arenas. They are moved only once some pool has CPUs of its own.
+  void Enter() {
+    thread_local int64_t entered = 0;
+    if (pins && std::exchange(entered, id) != id) sched_setaffinity(0, sizeof cpus, cpus);
+  }
+
+  static inline std::atomic<int64_t> made = 0;
+  const int64_t id = ++made;
+  std::optional<tbb::global_control> control;
+  tbb::task_arena arena;
+  cpu_set_t cpus[8] = {};
+  bool pins = false;
+  std::atomic<int> lanes = 0;      // Queued or running.
+  std::atomic<int> all_lanes = 0;  // Of the whole pool: its parts' too.
+};
+
+Pool::Pool(int threads)
+    : threads_(threads), arena_(std::make_unique<Arena>(threads, AllowedCpus())), whole_(*this) {
+  // TBB counts the calling thread, which never joins in here.
+  arena_->control.emplace(tbb::global_control::max_allowed_parallelism, threads + 1);
+}
+
+Pool::Pool(Pool& whole, int threads, const std::vector<int>& cpus)
+    : threads_(threads), arena_(std::make_unique<Arena>(threads, cpus)), whole_(whole) {
+  arena_->pins = whole.arena_->pins = true;
+}
+
+Pool::~Pool() {
+  // Every Work is over by now, but its last lanes may still be finding that out.
+  while (arena_->lanes > 0) std::this_thread::yield();
+}
+
+void Pool::StartThreads() {
+  // Each keeps its thread until all have one. Another Pool in the process may allow fewer.
+  const auto deadline = Clock::now() + std::chrono::seconds(2);
+  std::mutex mutex;
+  std::condition_variable all_here;
+  int here = 0;
+  const auto meet = [&](int64_t /*index*/, const std::shared_ptr<Work>& work) {
+    std::unique_lock lock(mutex);
+    const int index = here++;
+    if (here == threads_) all_here.notify_all();
+    all_here.wait_until(lock, deadline, [&] { return here == threads_; });
+    lock.unlock();
+    work->Finish(index, {});
+  };
+  const auto work = std::make_shared<Work>(threads_, meet);
+  Allow(work, threads_);
+  work->AwaitAll().IgnoreError();
+}
+
+void Pool::Allow(const std::shared_ptr<Work>& work, int64_t end) {
+  const int64_t more = end - work->allowed_.exchange(end);
+  for (int64_t lane = 0; lane < std::min<int64_t>(threads_, more); ++lane) Enqueue(work);
+}
+
+std::shared_ptr<Work> Pool::Start(std::shared_ptr<Work> work) {
+  if (work->count() == 1) {
+    work->allowed_ = 1;
+    Work::RunOne(work);
+  } else {
+    Allow(work, work->count());
+  }
+  return work;
+}
+
+std::shared_ptr<Work> Pool::Start(int64_t count, std::function<Status(int64_t)> task) {
+  return Start(std::make_shared<Work>(
+      count, [task = std::move(task)](int64_t index, const std::shared_ptr<Work>& work) {
+        work->Finish(index, task(index));
+      }));
+}
+
+void Pool::Post(std::function<void()> function) {
+  ++arena_->lanes;
+  ++whole_.arena_->all_lanes;
+  arena_->arena.enqueue([this, function = std::move(function)] {
+    arena_->Enter();
+    function();
+    --whole_.arena_->all_lanes;
+    --arena_->lanes;
+  });
+}
+
+void Pool::Enqueue(std::shared_ptr<Work> work) {
+  Post([this, work = std::move(work)] {
+    while (Work::RunOne(work)) {
+      // Another is waiting for a thread.
+      if (arena_->lanes > threads_ || whole_.arena_->all_lanes > whole_.threads_)
+        return Enqueue(work);
+    }
+  });
+}
+
+}  // namespace offloadd

@@ -1,0 +1,63 @@
+#include "server/shard/array.h"
+
+namespace offloadd {
+
+Split Array::Place(StoreShape shape, wire::Storage storage, int64_t room) {
+  if (storage == wire::STORAGE_NVME) return {shape, 0};
+  // Where the buffers would be as large as the store, a file saves nothing.
+  if (storage == wire::STORAGE_RAM || shape.bytes() <= std::max(room, Disk::BufferBytes(shape))) {
+    return {shape, shape.blocks()};
+  }
+  const int64_t block_bytes = shape.planes * StoreShape::kBlockElements * 4;
+  return {shape, std::max<int64_t>(room - Disk::BufferBytes(shape), 0) / block_bytes};
+}
+
+int64_t Array::MemoryBytes(Split split) {
+  return WholePages(RamBytes(split.ram())) + Disk::BufferBytes(split.disk());
+}
+
+StatusOr<std::unique_ptr<Array>> Array::Create(const char* name, Split split, Bookkeeping books,
+                                               Resources& resources) {
+  auto array = std::make_unique<Array>();
+  array->split_ = split;
+  std::fill_n(books.places, split.whole.blocks(), BlockPlace{});
+  if (split.disk().elements > 0) {
+    ASSIGN_OR_RETURN(array->file_, resources.disk.CreateFile(split.disk()));
+    array->file_ticket_ = resources.vault.Put(array->file_.get());
+  }
+  if (split.ram().elements > 0) {
+    ASSIGN_OR_RETURN(array->ram_, KeptRegion::Create(name, RamBytes(split.ram()), resources));
+  }
+  RETURN_IF_ERROR(array->Open(books, resources));
+  return array;
+}
+
+StatusOr<std::unique_ptr<Array>> Array::Recover(StoreShape shape, const ArrayRecord& record,
+                                                Bookkeeping books, Resources& resources) {
+  auto array = std::make_unique<Array>();
+  array->split_ = {shape, record.ram_blocks};
+  if (record.file_id != 0) {
+    ASSIGN_OR_RETURN(array->file_, resources.vault.Claim(record.file_id, array->file_ticket_));
+  }
+  if (record.ram_id != 0) {
+    ASSIGN_OR_RETURN(array->ram_, KeptRegion::Recover(record.ram_id, resources));
+  }
+  RETURN_IF_ERROR(array->Open(books, resources));
+  return array;
+}
+
+Status Array::Open(Bookkeeping books, Resources& resources) {
+  std::unique_ptr<Store> ram, disk;
+  if (file_.valid()) {
+    const StoreShape shape = split_.disk();
+    ASSIGN_OR_RETURN(buffers_,
+                     AllocateRegion("offloadd-buffers", Disk::BufferBytes(shape), resources));
+    ASSIGN_OR_RETURN(disk, resources.disk.OpenStore(shape, file_.get(), books.places,
+                                                    buffers_.At<char>(0), books.seed));
+  }
+  if (split_.ram_blocks > 0 || !disk) ram = NewRamStore(split_.ram(), ram_.At<float>(0));
+  store_ = JoinStores(split_, std::move(ram), std::move(disk));
+  return {};
+}
+
+}  // namespace offloadd

@@ -1,0 +1,79 @@
+// The memory and files of tensors that were added to a shard together.
+#ifndef SERVER_SHARD_EXTENT_H_
+#define SERVER_SHARD_EXTENT_H_
+
+#include "server/shard/array.h"
+#include "server/shard/layout.h"
+
+namespace offloadd {
+
+// What decides where a shard's arrays go.
+struct Placement {
+  wire::Storage storage = wire::STORAGE_RAM;
+  int64_t room = 0;  // The RAM that STORAGE_AUTO may take.
+  uint64_t seed = 0;
+  int states = 3;
+};
+
+class Extent {
+ public:
+  // Checks `add` against `layout`, and admits and allocates it.
+  static StatusOr<std::shared_ptr<Extent>> Create(const wire::Add& add, const Layout& layout,
+                                                  bool accumulate, Placement placement,
+                                                  Resources& resources);
+  static StatusOr<std::shared_ptr<Extent>> Recover(int64_t id, bool accumulate,
+                                                   const wire::Open& open, Resources& resources);
+
+  static void Append(const std::shared_ptr<Extent>& extent, Layout& layout);
+
+  int64_t id() const { return records_.id(); }
+  ExtentRecord& record() const { return *records_.At<ExtentRecord>(0); }
+  const wire::Add& description() const { return description_; }
+  int64_t number() const { return number_; }  // How many come before it.
+  Store& state() const { return state_->store(); }
+  Store& sums() const { return sums_->store(); }
+
+  const Region& exchange() const { return exchange_; }
+
+  // Replaces the exchange buffer by one that no client has. After a failure it holds zeros.
+  Status RenewExchange(Resources& resources);
+
+  // Takes what it uses from `placement.room`. A failure changes nothing.
+  Status AddSums(Placement& placement, Resources& resources);
+  void DropSums();
+
+  int64_t memory_bytes() const { return Budget::BytesOf(grant_) + Budget::BytesOf(sums_grant_); }
+  int64_t disk_bytes() const;
+
+ private:
+  struct Offsets {  // Into the records.
+    int64_t blocks, state_places, sum_places, steps, slots, chunks, add;
+  };
+
+  void Measure(const wire::Add& add);
+  int64_t FixedBytes(const wire::Add& add) const;
+  Status Allocate(const wire::Add& add, Split state, const Split* sums, Resources& resources);
+  Status CreateSums(Split split, Resources& resources);
+  Array::Bookkeeping Books(int64_t offset) const;
+
+  Budget::Grant grant_, sums_grant_;
+  wire::Add description_;
+  uint64_t seed_ = 0;
+  int64_t number_ = 0;
+  int64_t parameters_ = 0;
+  int64_t elements_ = 0;  // With the padding between segments.
+  int64_t chunks_ = 0;
+  Offsets offsets_ = {};
+  KeptRegion records_;
+  KeptRegion exchange_;
+  std::unique_ptr<Array> state_, sums_;
+};
+
+inline char* SlotOf(const Segment& segment, const Chunk& chunk) {
+  return segment.extent->exchange().At<char>(segment.slot_offset +
+                                             chunk.offset * SizeOf(segment.dtype));
+}
+
+}  // namespace offloadd
+
+#endif  // SERVER_SHARD_EXTENT_H_

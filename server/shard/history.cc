@@ -1,0 +1,51 @@
+#include "server/shard/history.h"
+
+#include <algorithm>
+
+namespace offloadd {
+
+void History::CatchUp() {
+  if (!update_ || !update_->over()) return;
+  running_.set_update_seconds(update_->seconds());
+  update_.reset();
+  if (running_.skipped()) last_skipped_ = running_;
+  totals_.updates += running_.skipped() ? 0 : 1;
+  totals_.update_bytes += running_.update_bytes();
+  totals_.update_seconds += running_.update_seconds();
+  events_.push_back(std::move(running_));
+  if (events_.size() > kMostSteps) events_.pop_front();
+}
+
+void History::Begin(v1::StepEvent event, std::shared_ptr<Work> update) {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  running_ = std::move(event);
+  update_ = std::move(update);
+}
+
+std::vector<v1::StepEvent> History::After(int64_t sequence, int most) {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  const auto first = std::ranges::upper_bound(events_, sequence, {}, &v1::StepEvent::sequence);
+  return {events_.end() - std::clamp<int64_t>(most, 0, events_.end() - first), events_.end()};
+}
+
+v1::StepEvent History::last_skipped() {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  return last_skipped_;
+}
+
+void History::ForgetLastSkipped() {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  last_skipped_.Clear();
+}
+
+History::Totals History::totals() {
+  const std::lock_guard lock(mutex_);
+  CatchUp();
+  return totals_;
+}
+
+}  // namespace offloadd

@@ -1,0 +1,237 @@
+#include "storage/checkpoint/manifest.h"
+
+#include <charconv>
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "base/text.h"
+#include "storage/checkpoint/json.h"
+#include "storage/io/checksum.h"
+
+namespace offloadd {
+namespace {
+
+constexpr const char* kFileKinds[] = {"master", "exp_avg", "exp_avg_sq", "extra"};
+constexpr const char* kDTypes[] = {"float32", "bfloat16", "float16"};
+constexpr std::string_view kOpening = R"({"format":"offloadd checkpoint","checksum":")";
+constexpr std::string_view kFolderKey = R"("folder":")";
+constexpr size_t kDigits = 16;
+
+std::string Hex(uint64_t value) { return absl::StrFormat("%016x", value); }
+
+template <typename T>
+bool ParseNumber(std::string_view text, T& value, int base) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base);
+  return error == std::errc() && end == text.data() + text.size();
+}
+
+Json ToJson(const wire::Prepare& settings) {
+  Json groups = Json::array();
+  for (const wire::Group& g : settings.groups()) {
+    groups.push_back({{"lr", g.lr()},
+                      {"betas", {g.beta1(), g.beta2()}},
+                      {"eps", g.eps()},
+                      {"weight_decay", g.weight_decay()},
+                      {"decoupled", g.decoupled()},
+                      {"maximize", g.maximize()},
+                      {"bias_correction", !g.no_bias_correction()},
+                      {"nesterov", g.nesterov()},
+                      {"dampening", g.dampening()},
+                      {"lr_decay", g.lr_decay()},
+                      {"initial_sum", g.initial_sum()}});
+  }
+  return {{"groups", std::move(groups)},
+          {"loss_scale", settings.loss_scale()},
+          {"max_grad_norm", settings.max_grad_norm()},
+          {"notes", settings.notes()},
+          {"edited_tensors", settings.edited_tensors()},
+          {"bucket_order", settings.bucket_order()}};
+}
+
+wire::Prepare SettingsOf(const Json& json) {
+  wire::Prepare settings;
+  for (const Json& g : ListOf(json.at("groups"))) {
+    wire::Group& group = *settings.add_groups();
+    group.set_lr(g.at("lr").get<double>());
+    group.set_beta1(g.at("betas").at(0).get<double>());
+    group.set_beta2(g.at("betas").at(1).get<double>());
+    group.set_eps(g.at("eps").get<double>());
+    group.set_weight_decay(g.at("weight_decay").get<double>());
+    group.set_decoupled(g.at("decoupled").get<bool>());
+    group.set_maximize(g.at("maximize").get<bool>());
+    // Version 1 lacks these.
+    group.set_no_bias_correction(!g.value("bias_correction", true));
+    group.set_nesterov(g.value("nesterov", false));
+    group.set_dampening(g.value("dampening", 0.0));
+    group.set_lr_decay(g.value("lr_decay", 0.0));
+    group.set_initial_sum(g.value("initial_sum", 0.0));
+  }
+  settings.set_loss_scale(json.at("loss_scale").get<double>());
+  settings.set_max_grad_norm(json.at("max_grad_norm").get<double>());
+  settings.set_notes(json.at("notes").get<std::string>());
+  for (const Json& t : ListOf(json.at("edited_tensors"))) settings.add_edited_tensors(CountOf(t));
+  for (const Json& b : ListOf(json.at("bucket_order"))) settings.add_bucket_order(CountOf(b));
+  const Status status = CheckPrepare(settings, 0);
+  Require(status.ok(), std::string(status.message()));
+  return settings;
+}
+
+Json ToJson(const wire::Tensor& tensor, int64_t steps) {
+  return {{"name", tensor.name()},   {"alias", tensor.alias()},
+          {"shape", tensor.shape()}, {"dtype", kDTypes[tensor.dtype() - 1]},
+          {"group", tensor.group()}, {"steps", steps}};
+}
+
+wire::Tensor TensorOf(const Json& json) {
+  wire::Tensor tensor;
+  tensor.set_name(json.at("name").get<std::string>());
+  tensor.set_alias(json.at("alias").get<std::string>());
+  for (const Json& size : ListOf(json.at("shape"))) tensor.add_shape(CountOf(size));
+  const auto* dtype = std::ranges::find(kDTypes, json.at("dtype").get<std::string>());
+  tensor.set_dtype(static_cast<int>(dtype - kDTypes) + 1);
+  tensor.set_slot_dtype(tensor.dtype());
+  tensor.set_group(static_cast<int>(CountOf(json.at("group"), kMaxGroups)));
+  const Status status = CheckTensor(tensor).status();
+  Require(status.ok(), std::string(status.message()));
+  return tensor;
+}
+
+Json ToJson(const RankFiles& files) {
+  Json json;
+  for (size_t i = 0; i < files.size(); ++i) {
+    std::string checksums;
+    for (const uint64_t checksum : files[i].checksums) checksums += Hex(checksum);
+    json[kFileKinds[i]] = {{"bytes", files[i].bytes}, {"checksums", checksums}};
+  }
+  return json;
+}
+
+RankFiles FilesOf(const Json& json) {
+  RankFiles files;
+  for (size_t i = 0; i < files.size(); ++i) {
+    const Json& file = json.at(kFileKinds[i]);
+    const std::string_view text = file.at("checksums").get_ref<const std::string&>();
+    files[i].bytes = CountOf(file.at("bytes"), i == kExtraFile ? kMaxExtraBytes : kMaxSteps);
+    const size_t spans = RoundUp(files[i].bytes, FileDigest::kSpanBytes) / FileDigest::kSpanBytes;
+    Require(text.size() == spans * kDigits, "a file has the wrong number of checksums");
+    for (size_t at = 0; at < text.size(); at += kDigits) {
+      Require(ParseNumber(text.substr(at, kDigits), files[i].checksums.emplace_back(), 16),
+              "a checksum is not hexadecimal");
+    }
+  }
+  return files;
+}
+
+Stage StageOf(const Json& json) {
+  Stage stage = {.settings = SettingsOf(json.at("settings"))};
+  const auto* named = std::ranges::find(kAlgorithmNames, json.value("optimizer", "Adam"));
+  Require(named != std::end(kAlgorithmNames), "its optimizer is unknown");
+  stage.algorithm = static_cast<wire::Algorithm>(named - kAlgorithmNames);
+  std::set<std::string> names;
+  for (const Json& tensor : ListOf(json.at("tensors"))) {
+    stage.tensors.push_back(TensorOf(tensor));
+    stage.tensor_steps.push_back(CountOf(tensor.at("steps")));
+    Require(names.insert(stage.tensors.back().name()).second, "two tensors have one name");
+  }
+  for (const Json& rank : ListOf(json.at("ranks"))) stage.ranks.push_back(FilesOf(rank));
+  Require(!stage.ranks.empty(), "a stage has no ranks");
+  return stage;
+}
+
+}  // namespace
+
+bool Manifest::Seal(std::string& text) {
+  if (!text.starts_with(kOpening) || text.size() < kOpening.size() + kDigits) return false;
+  const uint64_t checksum = Checksum(std::string_view(text).substr(kOpening.size() + kDigits));
+  text.replace(kOpening.size(), kDigits, Hex(checksum));
+  return true;
+}
+
+// Written piece by piece, so that the keys keep their order and a line holds one tensor or rank.
+std::string Manifest::ToString() const {
+  std::string text = absl::StrFormat(
+      R"(%s%016x","version":%d,%s%s","steps":%d,"skipped_steps":%d,"stages":[)",
+      std::string(kOpening), 0, kVersion, std::string(kFolderKey), folder, steps, skipped_steps);
+  for (const Stage& stage : stages) {
+    absl::StrAppend(&text, &stage == stages.data() ? "" : ",", "\n{\"optimizer\":\"",
+                    kAlgorithmNames[stage.algorithm],
+                    "\",\"settings\":", ToJson(stage.settings).dump(), ",\n\"tensors\":[");
+    for (size_t t = 0; t < stage.tensors.size(); ++t) {
+      absl::StrAppend(&text, t == 0 ? "\n" : ",\n",
+                      ToJson(stage.tensors[t], stage.tensor_steps[t]).dump());
+    }
+    text += "],\n\"ranks\":[";
+    for (size_t r = 0; r < stage.ranks.size(); ++r) {
+      absl::StrAppend(&text, r == 0 ? "\n" : ",\n", ToJson(stage.ranks[r]).dump());
+    }
+    text += "]}";
+  }
+  text += "]}\n";
+  Seal(text);
+  return text;
+}
+
+StatusOr<Manifest> Manifest::Parse(std::string text, const std::string& path) {
+  const std::string head = text.substr(0, kHeadBytes);
+  if (!Seal(text)) return Damaged(path, "it does not start as a manifest does");
+  if (!text.starts_with(head)) return Damaged(path, "it does not match its checksum");
+  try {
+    const Json json = ParseJson(text);
+    if (const int64_t version = CountOf(json.at("version")); version > kVersion) {
+      return Error(kFileError, Quoted(path), " has format ", version, ": upgrade offloadd");
+    }
+    Manifest manifest = {json.at("folder").get<std::string>(), CountOf(json.at("steps")),
+                         CountOf(json.at("skipped_steps"))};
+    Require(SaveNumberOf(manifest.folder) > 0, "it names a folder that no save makes");
+    for (const Json& stage : ListOf(json.at("stages"))) manifest.stages.push_back(StageOf(stage));
+    Require(!manifest.stages.empty(), "it has no stages");
+    return manifest;
+  } catch (const std::exception& error) {
+    return Damaged(path, Printable(std::string_view(error.what()).substr(0, 200)));
+  }
+}
+
+std::string Manifest::FolderIn(std::string_view head) {
+  const size_t key = head.find(kFolderKey);
+  if (key == std::string_view::npos) return "";
+  head.remove_prefix(key + kFolderKey.size());
+  return std::string(head.substr(0, head.find('"')));
+}
+
+std::string DataFolderName(int64_t number, uint64_t random) {
+  return absl::StrFormat("offloadd-%06d-%016x", number, random);
+}
+
+int64_t SaveNumberOf(std::string_view name) {
+  constexpr size_t kPrefix = sizeof "offloadd";
+  if (name.size() < kPrefix + kDigits + 2) return 0;
+  int64_t number = 0;
+  uint64_t random = 0;
+  const bool parsed =
+      ParseNumber(name.substr(kPrefix, name.size() - kPrefix - kDigits - 1), number, 10) &&
+      ParseNumber(name.substr(name.size() - kDigits), random, 16);
+  return parsed && number > 0 && number < kMaxSteps && name == DataFolderName(number, random)
+             ? number
+             : 0;
+}
+
+std::string DataFileName(int file, int64_t stage, int64_t rank) {
+  return absl::StrFormat("%s-%d-%d.%s", kFileKinds[file], stage, rank,
+                         file == kExtraFile ? "bin" : "safetensors");
+}
+
+StatusOr<Slice> Slice::FromKey(const std::string& key) {
+  const std::string_view text = key;
+  const size_t bracket = text.rfind('[');
+  const size_t colon = text.rfind(':');
+  Slice slice = {key.substr(0, bracket)};
+  if (colon != std::string_view::npos && bracket < colon && text.ends_with(']') &&
+      ParseNumber(text.substr(bracket + 1, colon - bracket - 1), slice.begin, 10) &&
+      ParseNumber(text.substr(colon + 1, text.size() - colon - 2), slice.end, 10) &&
+      slice.begin >= 0 && slice.begin < slice.end && slice.end <= kMaxElements) {
+    return slice;
+  }
+  return Invalid(Quoted(text.substr(0, 200)), " is not NAME[BEGIN:END]");
+}
+
+}  // namespace offloadd

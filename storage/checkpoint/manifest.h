@@ -1,0 +1,66 @@
+// What a checkpoint holds, and the names of its files. docs/checkpoints.md gives the format.
+#ifndef STORAGE_CHECKPOINT_MANIFEST_H_
+#define STORAGE_CHECKPOINT_MANIFEST_H_
+
+#include <array>
+
+#include "proto/checks.h"
+#include "storage/checkpoint/checked_file.h"
+
+namespace offloadd {
+
+inline constexpr char kManifestName[] = "offloadd-manifest.json";
+inline constexpr int64_t kMaxManifestBytes = 1 << 30;
+
+// A rank's files: one for each wire::State, in that order, and then its `extra`. Those of no
+// bytes do not exist.
+inline constexpr int kExtraFile = 3;
+using RankFiles = std::array<FileDigest, kExtraFile + 1>;
+
+// One model-parallel rank's part of the job.
+struct Stage {
+  std::vector<wire::Tensor> tensors;
+  std::vector<int64_t> tensor_steps;
+  wire::Prepare settings;        // Without `extra`.
+  std::vector<RankFiles> ranks;  // By data-parallel rank.
+  wire::Algorithm algorithm = wire::ALGORITHM_ADAM;
+};
+
+struct Manifest {
+  static constexpr int kVersion = 2;
+
+  // Takes any bytes. `path` is for messages.
+  static StatusOr<Manifest> Parse(std::string text, const std::string& path);
+  std::string ToString() const;
+
+  // Writes the checksum of a manifest's text into it. False if the text has no place for one.
+  static bool Seal(std::string& text);
+
+  // The `folder` of the manifest that starts with `head`, or nothing. Checks nothing else.
+  static constexpr int64_t kHeadBytes = 256;
+  static std::string FolderIn(std::string_view head);
+
+  std::string folder;  // Of the data files, beside the manifest.
+  int64_t steps = 0;
+  int64_t skipped_steps = 0;
+  std::vector<Stage> stages;
+};
+
+// A data folder's name holds the number of the save, which counts from 1 within a checkpoint.
+std::string DataFolderName(int64_t number, uint64_t random);
+int64_t SaveNumberOf(std::string_view name);  // Zero if it is not such a name.
+
+std::string DataFileName(int file, int64_t stage, int64_t rank);
+
+// Elements of a flattened tensor, which a data file holds under the key "NAME[BEGIN:END]".
+struct Slice {
+  static StatusOr<Slice> FromKey(const std::string& key);
+  std::string Key() const { return absl::StrCat(name, "[", begin, ":", end, "]"); }
+
+  std::string name;
+  int64_t begin = 0, end = 0;
+};
+
+}  // namespace offloadd
+
+#endif  // STORAGE_CHECKPOINT_MANIFEST_H_

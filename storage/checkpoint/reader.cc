@@ -1,0 +1,158 @@
+#include "storage/checkpoint/reader.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "storage/checkpoint/safetensors.h"
+
+namespace offloadd {
+namespace {
+
+// Each holds a descriptor and a span.
+constexpr size_t kMostOpenFiles = 24;
+
+// Only where that is certain. A folder that cannot be searched may hold the newest checkpoint.
+bool IsMissing(const std::string& path) {
+  return access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+}  // namespace
+
+StatusOr<CheckpointReader> CheckpointReader::Open(const std::string& folder) {
+  const std::string path = folder + "/" + kManifestName;
+  if (IsMissing(path)) {
+    return Error(kFileError, "there is no checkpoint in ", Quoted(folder), ": ",
+                 IsMissing(folder) ? "the folder does not exist"
+                                   : absl::StrCat("it has no ", kManifestName));
+  }
+  ASSIGN_OR_RETURN(std::string text, ReadWholeFile(path, kMaxManifestBytes));
+  CheckpointReader reader;
+  ASSIGN_OR_RETURN(reader.manifest_, Manifest::Parse(std::move(text), path));
+  reader.folder_ = folder;
+  return reader;
+}
+
+StatusOr<std::string> CheckpointReader::FindNewest(const std::string& folder) {
+  if (access(folder.c_str(), F_OK) != 0 && errno == ENOENT) return "";
+  ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder));
+  std::ranges::sort(names);
+  names.emplace_back();
+  std::string newest;
+  std::pair<int64_t, int64_t> most;
+  for (const std::string& name : names) {
+    const std::string candidate = name.empty() ? folder : absl::StrCat(folder, "/", name);
+    if (name == "lost+found" || IsMissing(candidate + "/" + kManifestName)) continue;
+    const auto reader = Open(candidate);
+    if (!reader.ok()) {
+      return Error(kFileError, reader.status().message(),
+                   ". It may be the newest: move it away to resume without it");
+    }
+    const std::pair steps(reader->manifest().steps, reader->manifest().skipped_steps);
+    if (steps < most) continue;
+    most = steps;
+    newest = candidate;
+  }
+  return newest;
+}
+
+StatusOr<CheckedReader*> CheckpointReader::ReaderOf(int file, int64_t rank) {
+  const auto found = std::ranges::find_if(
+      open_, [&](const OpenFile& open) { return open.file == file && open.rank == rank; });
+  if (found != open_.end()) {
+    open_.splice(open_.begin(), open_, found);
+    return &found->reader;
+  }
+  if (open_.size() == kMostOpenFiles) open_.pop_back();
+  const std::string path =
+      absl::StrCat(folder_, "/", manifest_.folder, "/", DataFileName(file, stage_, rank));
+  ASSIGN_OR_RETURN(CheckedReader reader, CheckedReader::Open(path, stage().ranks[rank][file]));
+  open_.push_front({file, rank, std::move(reader)});
+  return &open_.front().reader;
+}
+
+StatusOr<std::string> CheckpointReader::HeaderOf(int file, int64_t rank) {
+  ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(file, rank));
+  int64_t length = 0;
+  RETURN_IF_ERROR(reader->Read(reinterpret_cast<char*>(&length), 8, 0));
+  if (length < 0 || length > std::min(kMaxSafetensorsHeader, stage().ranks[rank][file].bytes)) {
+    return Damaged(reader->path(), "its header is too long");
+  }
+  std::string json(length, 0);
+  RETURN_IF_ERROR(reader->Read(json.data(), length, 8));
+  return json;
+}
+
+Status CheckpointReader::IndexRank(int64_t rank,
+                                   const std::unordered_map<std::string, int64_t>& tensors) {
+  ASSIGN_OR_RETURN(const std::string json, HeaderOf(0, rank));
+  const std::string path = open_.front().reader.path();
+  const auto entries = ParseSafetensors(json, stage().ranks[rank][0].bytes);
+  if (!entries.ok()) return Damaged(path, std::string(entries.status().message()));
+  for (const SafetensorsEntry& entry : *entries) {
+    const auto slice = Slice::FromKey(entry.name);
+    if (!slice.ok() || !tensors.contains(slice->name) || entry.dtype != "F32" ||
+        (slice->end - slice->begin) * 4 != entry.end - entry.begin) {
+      return Damaged(path, Quoted(entry.name.substr(0, 200)) + " is no slice of a listed tensor");
+    }
+    places_[tensors.at(slice->name)].push_back({slice->begin, slice->end, rank, entry.begin});
+  }
+  for (int file = 1; file < StatesOf(stage().algorithm); ++file) {
+    ASSIGN_OR_RETURN(const std::string other, HeaderOf(file, rank));
+    if (other != json) return Damaged(open_.front().reader.path(), "it lists other slices");
+  }
+  return {};
+}
+
+Status CheckpointReader::SelectStage(int64_t index) {
+  stage_ = index;
+  open_.clear();
+  places_.assign(stage().tensors.size(), {});
+  std::unordered_map<std::string, int64_t> tensors;
+  for (const wire::Tensor& tensor : stage().tensors) tensors.emplace(tensor.name(), tensors.size());
+  for (int64_t rank = 0; rank < std::ssize(stage().ranks); ++rank) {
+    RETURN_IF_ERROR(IndexRank(rank, tensors));
+  }
+  for (size_t t = 0; t < places_.size(); ++t) {
+    std::ranges::sort(places_[t], {}, &Place::begin);
+    int64_t end = 0;
+    for (const Place& place : places_[t]) end = place.begin == end ? place.end : -1;
+    if (end != CheckTensor(stage().tensors[t]).value_or(0)) {
+      return Damaged(folder_, "its slices do not make up " + Quoted(stage().tensors[t].name()));
+    }
+  }
+  return {};
+}
+
+Status CheckpointReader::Read(int64_t tensor, int state, int64_t offset, int64_t count, char* to) {
+  auto place = std::ranges::upper_bound(places_[tensor], offset, {}, &Place::end);
+  for (const int64_t end = offset + count; offset < end; ++place) {
+    const int64_t length = std::min(end, place->end) - offset;
+    ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(state, place->rank));
+    RETURN_IF_ERROR(reader->Read(to, length * 4, place->file_offset + (offset - place->begin) * 4));
+    to += length * 4;
+    offset += length;
+  }
+  return {};
+}
+
+Status CheckpointReader::Verify(int64_t tensor, int states, int64_t offset, int64_t count) {
+  constexpr int64_t kStride = 1 << 18;
+  const auto scratch = std::make_unique_for_overwrite<char[]>(4 * std::min(kStride, count));
+  for (int state = 0; state < states; ++state) {
+    for (int64_t at = 0; at < count; at += kStride) {
+      RETURN_IF_ERROR(
+          Read(tensor, state, offset + at, std::min(kStride, count - at), scratch.get()));
+    }
+  }
+  return {};
+}
+
+StatusOr<std::string> CheckpointReader::ReadExtra(int64_t rank) {
+  std::string extra(stage().ranks[rank][kExtraFile].bytes, 0);
+  if (extra.empty()) return extra;
+  ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(kExtraFile, rank));
+  RETURN_IF_ERROR(reader->Read(extra.data(), std::ssize(extra), 0));
+  return extra;
+}
+
+}  // namespace offloadd

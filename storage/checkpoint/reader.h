@@ -1,0 +1,60 @@
+#ifndef STORAGE_CHECKPOINT_READER_H_
+#define STORAGE_CHECKPOINT_READER_H_
+
+#include <list>
+#include <unordered_map>
+
+#include "storage/checkpoint/manifest.h"
+
+namespace offloadd {
+
+// Reads any range of any tensor, whatever the ranks that saved it. One thread at a time. Every byte
+// that it gives out has matched its checksum. Failures are kFileError, and name the file.
+class CheckpointReader {
+ public:
+  // Reads the manifest only.
+  static StatusOr<CheckpointReader> Open(const std::string& folder);
+
+  // The folder itself or, of those directly in it, the one with a checkpoint of the most steps.
+  // Empty if there is none.
+  static StatusOr<std::string> FindNewest(const std::string& folder);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  // Chooses the stage that the calls below read. Checks that its files exist and have their sizes,
+  // and that their slices make up each tensor exactly.
+  Status SelectStage(int64_t stage);
+
+  // `tensor` indexes the stage's list, and the range lies within it. `state` counts from 0.
+  Status Read(int64_t tensor, int state, int64_t offset, int64_t count, char* to);
+  // Reads that range of the first `states` states, and keeps nothing.
+  Status Verify(int64_t tensor, int states, int64_t offset, int64_t count);
+  StatusOr<std::string> ReadExtra(int64_t rank);
+
+ private:
+  struct Place {
+    int64_t begin, end;  // Elements of the tensor.
+    int64_t rank;
+    int64_t file_offset;  // The same in each of the rank's state files.
+  };
+  struct OpenFile {
+    int file;
+    int64_t rank;
+    CheckedReader reader;
+  };
+
+  const Stage& stage() const { return manifest_.stages[stage_]; }
+  StatusOr<CheckedReader*> ReaderOf(int file, int64_t rank);
+  StatusOr<std::string> HeaderOf(int file, int64_t rank);
+  Status IndexRank(int64_t rank, const std::unordered_map<std::string, int64_t>& tensors);
+
+  std::string folder_;
+  Manifest manifest_;
+  int64_t stage_ = 0;
+  std::vector<std::vector<Place>> places_;  // For each tensor, ascending.
+  std::list<OpenFile> open_;                // The most recently used first.
+};
+
+}  // namespace offloadd
+
+#endif  // STORAGE_CHECKPOINT_READER_H_

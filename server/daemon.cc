@@ -112,7 +112,7 @@ class RunningDaemon final : public Daemon {
         registry_(resources_, options.keep_jobs) {}
 
   ~RunningDaemon() override {
-    resources_.vault.Notify("STOPPING=1");
+    resources_.descriptor_store.Notify("STOPPING=1");
     registry_.Stop();
     metrics_.reset();
     // Together, since a session of either may be waiting for a reader of the other.
@@ -121,12 +121,12 @@ class RunningDaemon final : public Daemon {
     sockets_.reset();
     other.wait();
     ticker_ = {};
-    resources_.vault.Seal();
+    resources_.descriptor_store.Seal();
   }
 
   Status Listen(const DaemonOptions& options) {
-    if (options.supervised) RETURN_IF_ERROR(resources_.vault.MeetSupervisor());
-    RETURN_IF_ERROR(claim_.Take(options.socket, resources_.vault.supervised()));
+    if (options.supervised) RETURN_IF_ERROR(resources_.descriptor_store.MeetSupervisor());
+    RETURN_IF_ERROR(claim_.Take(options.socket, resources_.descriptor_store.supervised()));
     RETURN_IF_ERROR(resources_.disk.Check());
     resources_.pool.StartThreads();
     // Clients that connect now wait in the backlog, so whoever gets an answer finds both sockets.
@@ -146,7 +146,7 @@ class RunningDaemon final : public Daemon {
         options.listen.empty() ? "" : absl::StrCat(" and port ", tcp_port()), " with ",
         resources_.pool.threads(), " threads (", SimdTargetName(), "); ", FormatBytes(room.bytes),
         " is available ", room.bound);
-    resources_.vault.Notify("READY=1");
+    resources_.descriptor_store.Notify("READY=1");
     return {};
   }
 
@@ -169,8 +169,8 @@ class RunningDaemon final : public Daemon {
       if (now < granted) malloc_trim(0);
       if (std::exchange(granted, now) == now) continue;
       const size_t shards = registry_.All().size();
-      resources_.vault.Notify(absl::StrCat("STATUS=", shards, shards == 1 ? " shard" : " shards",
-                                           " in ", FormatBytes(now)));
+      resources_.descriptor_store.Notify(absl::StrCat(
+          "STATUS=", shards, shards == 1 ? " shard" : " shards", " in ", FormatBytes(now)));
     }
   }
 
@@ -179,7 +179,7 @@ class RunningDaemon final : public Daemon {
   void FeedWatchdog() {
     if (!watched_ || probing_.exchange(true)) return;
     resources_.pool.Post([this] { probing_ = false; });
-    resources_.vault.Notify("WATCHDOG=1");
+    resources_.descriptor_store.Notify("WATCHDOG=1");
   }
 
   const bool watched_ = !Variable("WATCHDOG_USEC").empty();

@@ -122,7 +122,7 @@ TEST_F(Requests, ThatAreRepeatedLateReorderedOrStaleFollowTheModel) {
       if (random() % 30 == 0) {
         ASSERT_TRUE(open("MODE_ATTACH", 0));
         ASSERT_EQ(reply_.epoch(), ++model.epoch);
-        ASSERT_EQ(reply_.standing().has_prepared(), model.prepared);
+        ASSERT_EQ(reply_.progress().has_prepared(), model.prepared);
         ASSERT_FALSE(open("MODE_RECONNECT", model.epoch - 1));
       }
       ASSERT_TRUE(random() % 30 != 0 || open("MODE_RECONNECT", model.epoch));
@@ -214,7 +214,7 @@ const std::pair<int, const char*> kScript[] = {
     {0, "retract { number: 2 }"},
     {0, "add {}"},
     {2, R"(open { version: 2 name: "j" mode: MODE_ATTACH })"},
-    {2, "restock { take_over: true }"},
+    {2, "refill_slots { take_over: true }"},
     {2, "describe {}"},
     {2, R"(begin_load { folder: "f" restore_bytes: 99 })"},
     {2, "abandon_load {}"},

@@ -142,8 +142,8 @@ TEST_F(Sharing, AnotherUserIsRefusedOnEveryRpcAndDescriptorRequest) {
     EXPECT_FALSE(given_.valid());
   }
   // The name means a job of their own.
-  EXPECT_FALSE(other.Open(wire::MODE_ATTACH).has_standing());
-  EXPECT_FALSE(OpenAs(kOther, OpenRequest(wire::MODE_ATTACH)).has_standing());
+  EXPECT_FALSE(other.Open(wire::MODE_ATTACH).has_progress());
+  EXPECT_FALSE(OpenAs(kOther, OpenRequest(wire::MODE_ATTACH)).has_progress());
   EXPECT_EQ(OpenAs(kOther, OpenRequest(wire::MODE_REPLACE, 8)).code(), 0);
 
   const Rpcs owner = As(kOwner);
@@ -164,7 +164,7 @@ TEST_F(Sharing, TheReadOnlyTokenOnlyInspects) {
   for (int mode = 0; mode <= wire::Mode_MAX; ++mode) {
     EXPECT_EQ(viewer.Open(static_cast<wire::Mode>(mode)).code(), StatusCode::PERMISSION_DENIED);
   }
-  EXPECT_FALSE(With(token_).Open(wire::MODE_ATTACH).has_standing());
+  EXPECT_FALSE(With(token_).Open(wire::MODE_ATTACH).has_progress());
   EXPECT_EQ(With(token_).Drop(), StatusCode::OK);
 }
 

@@ -104,7 +104,7 @@ StatusOr<LiveShards> FindShards(const ExportOptions& options) {
 // A lease holds its shard's next update, and so the job. Shards that lag are one commit behind.
 StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards) {
   for (auto& [seat, shard] : shards) RETURN_IF_ERROR(shard.Borrow());
-  const wire::Open job = shards.begin()->second.reader.standing().open();
+  const wire::Open job = shards.begin()->second.reader.progress().open();
   ASSIGN_OR_RETURN(const auto stages, StagesOf(options, std::max(job.model_parallel_size(), 1)));
   for (int stage = stages.first; stage < stages.second; ++stage) {
     for (int rank = 0; rank < job.world_size(); ++rank) {
@@ -113,7 +113,7 @@ StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards
                      " is on another daemon: give --address for each of the job's");
     }
   }
-  const auto sequence = [](const auto& entry) { return entry.second.reader.standing().sequence(); };
+  const auto sequence = [](const auto& entry) { return entry.second.reader.progress().sequence(); };
   for (const Clock::time_point start = Clock::now();; usleep(1000)) {
     const auto [behind, ahead] = std::ranges::minmax_element(shards, {}, sequence);
     if (sequence(*behind) == sequence(*ahead)) break;
@@ -124,12 +124,12 @@ StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards
     RETURN_IF_ERROR(behind->second.Borrow());
   }
   for (const auto& [seat, shard] : shards) {
-    const wire::Standing& standing = shard.reader.standing();
-    if (!standing.has_state()) return absl::FailedPreconditionError("the job has not stepped yet");
-    if (!standing.damage().empty())
-      return absl::FailedPreconditionError("the job cannot be read: " + standing.damage());
+    const wire::ShardProgress& progress = shard.reader.progress();
+    if (!progress.has_state()) return absl::FailedPreconditionError("the job has not stepped yet");
+    if (!progress.damage().empty())
+      return absl::FailedPreconditionError("the job cannot be read: " + progress.damage());
   }
-  return shards.begin()->second.reader.standing().steps();
+  return shards.begin()->second.reader.progress().steps();
 }
 
 StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, WeightsFile& file) {

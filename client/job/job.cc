@@ -126,7 +126,7 @@ void Job::Close(std::unique_ptr<Job> job, Ending ending) {
     request.mutable_close()->set_clean(ending == Ending::kKeep);
     // A script should not hang at its end because the service was stopped.
     if (job->rig_->AwaitCourier().ok()) {
-      job->rig_->transport().line().set_restart_patience(Seconds(5));
+      job->rig_->transport().session().set_restart_patience(Seconds(5));
       job->rig_->Call(request).IgnoreError();
     }
   }

@@ -132,8 +132,8 @@ class Job {
   StatusOr<Found> FindCheckpoint();
   Status StartOver(Tensors tensors, const Survey& survey, const Found& found);
   Status VerifyWhole(const Found& found, const std::vector<TensorSpec>& tensors) const;
-  StatusOr<wire::Standing> TakeOver(const Survey& survey);
-  Status Attach(std::vector<TensorSpec> tensors, wire::Standing standing);
+  StatusOr<wire::ShardProgress> TakeOver(const Survey& survey);
+  Status Attach(std::vector<TensorSpec> tensors, wire::ShardProgress progress);
   Status FinishLoad(const std::string& folder);
   Status RollForward(const Survey& survey);
   Status AdoptPlan(std::vector<TensorSpec> tensors, int64_t extents);
@@ -151,8 +151,8 @@ class Job {
   Status BeginLoad(const std::string& folder, size_t restore_bytes);
   Status AbandonLoad();
   Status Overwrite(Loading& loading);
-  StatusOr<wire::Standing> Restock(bool take_over);
-  Status ReturnWeights(wire::Standing standing, offload_source source);
+  StatusOr<wire::ShardProgress> RefillSlots(bool take_over);
+  Status ReturnWeights(wire::ShardProgress progress, offload_source source);
 
   const std::unique_ptr<Rig> rig_;
   const JobOptions options_;

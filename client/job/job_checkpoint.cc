@@ -56,7 +56,7 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
   wire::Open mine = identity_;
   mine.set_epoch(rig_->transport().epoch());
   status = writer->Join(names[0][0]);
-  auto reader = ShardReader::Open(rig_->transport().line().address(), mine, rig_->patience());
+  auto reader = ShardReader::Open(rig_->transport().session().address(), mine, rig_->patience());
   status.Update(reader.status());
   status = council_.AgreeAll(SaveFailure(*folder, status));
   if (!status.ok()) return writer->Conclude(status);
@@ -198,32 +198,33 @@ Status Job::Load(const char* folder, Stream stream) {
   RETURN_IF_ERROR(council_.AgreeAll(status));
   RETURN_IF_ERROR(council_.AgreeAll(Fatal(rig_->Call(request).status())));
   RETURN_IF_ERROR(Fatal(ScanForEdits(stream)));
-  ASSIGN_OR_RETURN(wire::Standing standing, Restock(false));
-  return ReturnWeights(std::move(standing), OFFLOAD_CHECKPOINT);
+  ASSIGN_OR_RETURN(wire::ShardProgress progress, RefillSlots(false));
+  return ReturnWeights(std::move(progress), OFFLOAD_CHECKPOINT);
 }
 
-StatusOr<wire::Standing> Job::Restock(bool take_over) {
+StatusOr<wire::ShardProgress> Job::RefillSlots(bool take_over) {
   wire::Request request;
-  request.mutable_restock()->set_take_over(take_over);
+  request.mutable_refill_slots()->set_take_over(take_over);
   auto reply = rig_->Call(request);
   RETURN_IF_ERROR(council_.AgreeAll(Fatal(reply.status())));
-  return std::move(*reply->mutable_standing());
+  return std::move(*reply->mutable_progress());
 }
 
-// Brings back the weights that Restock has put in the slots, and goes on from the daemon's step.
-Status Job::ReturnWeights(wire::Standing standing, offload_source source) {
+// Brings back the weights that RefillSlots has put in the slots, and goes on from the daemon's
+// step.
+Status Job::ReturnWeights(wire::ShardProgress progress, offload_source source) {
   source_ = source;
-  sequence_ = standing.sequence();
-  settings_ = std::move(*standing.mutable_last());
+  sequence_ = progress.sequence();
+  settings_ = std::move(*progress.mutable_last());
   std::ranges::fill(ever_edited_, 0);
   for (const int64_t tensor : settings_.edited_tensors()) {
     if (tensor >= 0 && tensor < plan_.tensor_count()) ever_edited_[tensor] = 1;
   }
   has_stepped_ = just_resumed_ = false;
-  last_step_ = {.number = standing.steps(),
-                .skipped = std::isfinite(standing.grad_norm()) ? 0 : 1,
-                .grad_norm = standing.grad_norm()};
-  outbound_.set_deliveries(standing.deliveries());
+  last_step_ = {.number = progress.steps(),
+                .skipped = std::isfinite(progress.grad_norm()) ? 0 : 1,
+                .grad_norm = progress.grad_norm()};
+  outbound_.set_deliveries(progress.deliveries());
   outbound_.SuggestOrder({settings_.bucket_order().begin(), settings_.bucket_order().end()});
   std::ranges::fill(edited_, 0);
   std::ranges::fill(master_written_, 0);

@@ -24,11 +24,11 @@ Status Job::Resume(Tensors tensors) {
                                  whole.message(), ")");
     }
   }
-  auto standing = survey.usable() ? TakeOver(survey) : wire::Standing();
-  if (absl::IsDataLoss(standing.status())) survey.flaw = std::string(standing.status().message());
+  auto progress = survey.usable() ? TakeOver(survey) : wire::ShardProgress();
+  if (absl::IsDataLoss(progress.status())) survey.flaw = std::string(progress.status().message());
   if (survey.usable()) {
-    RETURN_IF_ERROR(standing.status());
-    RETURN_IF_ERROR(Attach(*std::move(tensors), *std::move(standing)));
+    RETURN_IF_ERROR(progress.status());
+    RETURN_IF_ERROR(Attach(*std::move(tensors), *std::move(progress)));
     RETURN_IF_ERROR(FinishLoad(survey.unfinished_load));
   } else {
     RETURN_IF_ERROR(StartOver(std::move(tensors), survey, found));
@@ -68,10 +68,10 @@ Status Job::CheckAgainstRunning(const std::vector<TensorSpec>& tensors) const {
   which.set_model_parallel_rank(rig_->model().rank());
   ASSIGN_OR_RETURN(const Address address, Address::Resolve(options_.address, options_.nvme_dir));
   auto reader = ShardReader::Open(address, which, rig_->patience());
-  if (!reader.ok() || !reader->standing().has_trainer() || !reader->standing().has_state())
+  if (!reader.ok() || !reader->progress().has_trainer() || !reader->progress().has_state())
     return {};
   const std::string source = "the running job " + Quoted(options_.name);
-  const wire::Open& made = reader->standing().open();
+  const wire::Open& made = reader->progress().open();
   if (made.world_size() != rig_->data().size() ||
       made.model_parallel_size() != rig_->model().size()) {
     return Invalid(source, " has ", made.world_size(), " data-parallel and ",
@@ -90,10 +90,10 @@ StatusOr<Survey> Job::SurveyDaemons() {
   if (!options_.attach) return Survey();
   attached_ = true;
   RETURN_IF_ERROR(council_.AgreeAll(Connect(wire::MODE_ATTACH)));
-  wire::Reply mine = rig_->transport().line().greeting();
-  if (mine.has_standing()) {
-    mine.mutable_standing()->clear_updated();
-    if (mine.standing().has_prepared()) mine.mutable_standing()->mutable_prepared()->Clear();
+  wire::Reply mine = rig_->transport().session().greeting();
+  if (mine.has_progress()) {
+    mine.mutable_progress()->clear_updated();
+    if (mine.progress().has_prepared()) mine.mutable_progress()->mutable_prepared()->Clear();
   } else {
     rig_->set_transport(nullptr);
   }
@@ -158,7 +158,7 @@ Status Job::StartOver(Tensors tensors, const Survey& survey, const Found& found)
 
 // Nobody commits before all have voted, so a shard that lags still has its gradients and settings.
 Status Job::RollForward(const Survey& survey) {
-  const wire::Standing mine = rig_->transport().line().greeting().standing();
+  const wire::ShardProgress mine = rig_->transport().session().greeting().progress();
   sequence_ = mine.sequence();
   if (survey.abandons_load) return Fatal(AbandonLoad());
   if (!survey.lagging) return {};
@@ -174,30 +174,30 @@ Status Job::RollForward(const Survey& survey) {
   return Fatal(Commit(mine.prepared(), std::move(sent), survey.leader.grad_norm()).status());
 }
 
-StatusOr<wire::Standing> Job::TakeOver(const Survey& survey) {
+StatusOr<wire::ShardProgress> Job::TakeOver(const Survey& survey) {
   RETURN_IF_ERROR(council_.AgreeAll(RollForward(survey)));
-  return Restock(true);
+  return RefillSlots(true);
 }
 
-Status Job::Attach(std::vector<TensorSpec> tensors, wire::Standing standing) {
+Status Job::Attach(std::vector<TensorSpec> tensors, wire::ShardProgress progress) {
   RETURN_IF_ERROR(council_.AgreeAll(CheckAlgorithm(
-      standing.open().algorithm(), "the live state of job " + Quoted(options_.name))));
-  identity_.set_job_id(standing.open().job_id());
-  left_cleanly_ = standing.left_cleanly();
-  if (standing.merged()) {
+      progress.open().algorithm(), "the live state of job " + Quoted(options_.name))));
+  identity_.set_job_id(progress.open().job_id());
+  left_cleanly_ = progress.left_cleanly();
+  if (progress.merged()) {
     Log("warning: the weights of rank ", rig_->data().rank(),
         " already have some or all of the changes that the script made to them after step ",
-        standing.steps());
+        progress.steps());
   }
-  plan_.set_bucket_elements(standing.open().bucket_elements());
-  RETURN_IF_ERROR(council_.Agree(rig_->model(), AdoptPlan(std::move(tensors), standing.extents())));
+  plan_.set_bucket_elements(progress.open().bucket_elements());
+  RETURN_IF_ERROR(council_.Agree(rig_->model(), AdoptPlan(std::move(tensors), progress.extents())));
   if (options_.accumulate) {
     wire::Request request;
     request.mutable_reserve();
     RETURN_IF_ERROR(council_.AgreeAll(rig_->Call(request).status()));
   }
   RETURN_IF_ERROR(rig_->FollowCaller(options_.stream));
-  return ReturnWeights(std::move(standing), OFFLOAD_LIVE);
+  return ReturnWeights(std::move(progress), OFFLOAD_LIVE);
 }
 
 // Lays the caller's tensors out as the daemon has them, whatever their order and however they were

@@ -56,10 +56,10 @@ void Saving::Cancel() {
 }
 
 Status Saving::WritePart(ShardReader reader, wire::Prepare settings) {
-  Manifest part = {.steps = reader.standing().steps(),
-                   .skipped_steps = reader.standing().skipped_steps()};
+  Manifest part = {.steps = reader.progress().steps(),
+                   .skipped_steps = reader.progress().skipped_steps()};
   Stage& stage = part.stages.emplace_back();
-  stage.algorithm = reader.standing().open().algorithm();
+  stage.algorithm = reader.progress().open().algorithm();
   const int states = StatesOf(stage.algorithm);
   wire::Add shard;
   RETURN_IF_ERROR(reader.Describe(shard, stage.tensor_steps));
@@ -72,7 +72,7 @@ Status Saving::WritePart(ShardReader reader, wire::Prepare settings) {
       RETURN_IF_ERROR(writer_->Append(state, values.substr(state * each, each)));
     }
   }
-  if (reader.standing().open().rank() == 0) {
+  if (reader.progress().open().rank() == 0) {
     for (wire::Tensor& tensor : *shard.mutable_tensors())
       stage.tensors.push_back(std::move(tensor));
   }

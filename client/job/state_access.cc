@@ -17,9 +17,10 @@ Status StateAccess::ReadShare(const Piece& piece, wire::State state, char* to) {
     read.set_offset(at);
     read.set_count(std::min(kStride, count - at));
   }
-  return rig_.transport().line().CallAhead(requests, [&](size_t index, const wire::Reply& reply) {
-    return CopyData(reply, requests[index].read().count() * 4, to + index * kMaxPieceBytes);
-  });
+  return rig_.transport().session().CallAhead(
+      requests, [&](size_t index, const wire::Reply& reply) {
+        return CopyData(reply, requests[index].read().count() * 4, to + index * kMaxPieceBytes);
+      });
 }
 
 Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {

@@ -8,9 +8,9 @@ void FindUnfinishedLoad(const std::vector<std::vector<wire::Reply>>& grid, Surve
   bool changed = false;
   for (const auto& stage : grid) {
     for (const wire::Reply& reply : stage) {
-      const wire::Standing& standing = reply.standing();
-      if (standing.has_loading()) folder = standing.loading();
-      changed |= standing.load_has_written() || standing.load_id() != stage[0].standing().load_id();
+      const wire::ShardProgress& progress = reply.progress();
+      if (progress.has_loading()) folder = progress.loading();
+      changed |= progress.load_has_written() || progress.load_id() != stage[0].progress().load_id();
     }
   }
   survey.abandons_load = folder && !changed;
@@ -18,9 +18,9 @@ void FindUnfinishedLoad(const std::vector<std::vector<wire::Reply>>& grid, Surve
 }
 
 std::string FlawOf(const wire::Reply& reply, const Survey& survey, int64_t stages, int64_t ranks) {
-  const wire::Standing& leader = survey.leader;
-  const wire::Standing& mine = reply.standing();
-  if (!reply.has_standing()) return "finds no state for it on its node";
+  const wire::ShardProgress& leader = survey.leader;
+  const wire::ShardProgress& mine = reply.progress();
+  if (!reply.has_progress()) return "finds no state for it on its node";
   if (mine.open().world_size() != ranks || mine.open().model_parallel_size() != stages) {
     return absl::StrCat("finds that it was made for ", mine.open().world_size(),
                         " data-parallel and ", mine.open().model_parallel_size(),
@@ -47,11 +47,11 @@ Survey Survey::Of(const Council::Grid& replies) {
     for (const std::string& bytes : row) {
       wire::Reply& reply = grid.back().emplace_back();
       reply.ParseFromString(bytes);
-      const wire::Standing& standing = reply.standing();
-      survey.exists |= reply.namesakes() > 0 || standing.has_state();
-      if (standing.has_state() &&
-          (!survey.leader.has_state() || standing.sequence() > survey.leader.sequence())) {
-        survey.leader = standing;
+      const wire::ShardProgress& progress = reply.progress();
+      survey.exists |= reply.namesakes() > 0 || progress.has_state();
+      if (progress.has_state() &&
+          (!survey.leader.has_state() || progress.sequence() > survey.leader.sequence())) {
+        survey.leader = progress;
       }
     }
   }
@@ -63,7 +63,7 @@ Survey Survey::Of(const Council::Grid& replies) {
   for (size_t stage = 0; stage < grid.size(); ++stage) {
     for (size_t rank = 0; rank < grid[stage].size() && survey.flaw.empty(); ++rank) {
       const wire::Reply& reply = grid[stage][rank];
-      survey.lagging |= reply.standing().sequence() < survey.leader.sequence();
+      survey.lagging |= reply.progress().sequence() < survey.leader.sequence();
       const std::string flaw = FlawOf(reply, survey, std::ssize(grid), std::ssize(grid[stage]));
       if (flaw.empty()) continue;
       survey.flaw = absl::StrCat(

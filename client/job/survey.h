@@ -20,7 +20,7 @@ struct Survey {
   bool abandons_load = false;
   std::string unfinished_load;
   bool whole_for_other_ranks = false;  // The first rank's daemon has all of it.
-  wire::Standing leader;               // Of a shard that has the last step.
+  wire::ShardProgress leader;          // Of a shard that has the last step.
 };
 
 }  // namespace offloadd

@@ -31,7 +31,7 @@ Status Rig::Start() {
 }
 
 bool Rig::Shutdown() {
-  if (transport_) transport_->line().Cancel();
+  if (transport_) transport_->session().Cancel();
   courier_.Stop();
   if (!event_) return true;
   const Clock::time_point start = Clock::now();

@@ -6,17 +6,17 @@ namespace {
 // The windows are the daemon's slots themselves.
 class LocalTransport final : public Transport {
  public:
-  LocalTransport(std::unique_ptr<Line> line, Device& device)
-      : Transport(std::move(line)), device_(device) {}
+  LocalTransport(std::unique_ptr<ReconnectingSession> session, Device& device)
+      : Transport(std::move(session)), device_(device) {}
 
   Status Call(const wire::Request& request, wire::Reply& reply) override {
-    return line().Call(request, reply);
+    return session().Call(request, reply);
   }
 
   Status Add(const wire::Request& add, int64_t /*largest_slice_bytes*/) override {
     wire::Reply reply;
     UniqueFd fd;
-    RETURN_IF_ERROR(line().Call(add, reply, &fd));
+    RETURN_IF_ERROR(session().Call(add, reply, &fd));
     StatusOr<Mapping> mapping = SystemError(EMFILE, "cannot receive the exchange buffer");
     if (fd.valid()) mapping = Mapping::Create(fd.get(), WholePages(add.add().exchange_bytes()));
     if (!mapping.ok()) {
@@ -48,8 +48,9 @@ class LocalTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<Line> line, Device& device) {
-  return std::make_unique<LocalTransport>(std::move(line), device);
+std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<ReconnectingSession> session,
+                                             Device& device) {
+  return std::make_unique<LocalTransport>(std::move(session), device);
 }
 
 }  // namespace offloadd

@@ -40,7 +40,7 @@ Status CopyData(const wire::Reply& reply, int64_t bytes, char* to) {
   return {};
 }
 
-Status Line::Dial() {
+Status ReconnectingSession::Dial() {
   if (cancelled_ || patience_.cancelled()) return absl::CancelledError("the job is closing");
   ASSIGN_OR_RETURN(auto connection,
                    (address_.socket.empty() ? DialRemote : DialLocal)(address_, patience_));
@@ -61,19 +61,20 @@ Status Line::Dial() {
   return {};
 }
 
-StatusOr<std::unique_ptr<Line>> Line::Open(const Address& address, const wire::Open& open,
-                                           Patience patience) {
-  auto line = std::make_unique<Line>(address, open, patience);
+StatusOr<std::unique_ptr<ReconnectingSession>> ReconnectingSession::Open(const Address& address,
+                                                                         const wire::Open& open,
+                                                                         Patience patience) {
+  auto session = std::make_unique<ReconnectingSession>(address, open, patience);
   const bool starts = address.on_demand && open.mode() != wire::MODE_BORROW;
   // A trainer that borrows its own shard has reached this daemon before.
   const bool is_known = address.socket.empty() && open.epoch() != 0;
-  Status status = line->Dial();
+  Status status = session->Dial();
   // More than one try, since an idle daemon may be leaving, or another rank's may be starting.
   for (const Clock::time_point start = Clock::now();
        absl::IsUnavailable(status) && (starts || is_known || IsRestarting(address)) &&
        Clock::now() - start <
            (starts ? kStartPatience : std::min(kStartPatience, patience.timeout));
-       status = line->Dial()) {
+       status = session->Dial()) {
     Pause(start);
     if (starts) RETURN_IF_ERROR(StartDaemon(address));
   }
@@ -87,16 +88,16 @@ StatusOr<std::unique_ptr<Line>> Line::Open(const Address& address, const wire::O
                  "): start one with offloadd --socket PATH");
   }
   RETURN_IF_ERROR(status);
-  if (open.mode() == wire::MODE_BORROW) return line;
-  line->open_.set_mode(wire::MODE_RECONNECT);
-  line->open_.set_epoch(line->greeting_.epoch());
-  if (line->greeting_.has_standing()) {
-    line->open_.set_job_id(line->greeting_.standing().open().job_id());
+  if (open.mode() == wire::MODE_BORROW) return session;
+  session->open_.set_mode(wire::MODE_RECONNECT);
+  session->open_.set_epoch(session->greeting_.epoch());
+  if (session->greeting_.has_progress()) {
+    session->open_.set_job_id(session->greeting_.progress().open().job_id());
   }
-  return line;
+  return session;
 }
 
-Status Line::Redial(const Status& cause) {
+Status ReconnectingSession::Redial(const Status& cause) {
   connection_->Cancel();
   const std::string daemon = "the daemon at " + Printable(address_.ToString());
   if (absl::IsDeadlineExceeded(cause)) {
@@ -120,7 +121,7 @@ Status Line::Redial(const Status& cause) {
                            : "), and with it this job's optimizer state");
 }
 
-Status Line::Converse(absl::FunctionRef<Status(Connection&)> talk) {
+Status ReconnectingSession::Converse(absl::FunctionRef<Status(Connection&)> talk) {
   if (patience_.cancelled()) return absl::CancelledError("the job is closing");
   for (const Clock::time_point start = Clock::now(); end_.ok();) {
     const Status status = talk(*connection_);
@@ -133,7 +134,7 @@ Status Line::Converse(absl::FunctionRef<Status(Connection&)> talk) {
   return end_;
 }
 
-Status Line::Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd) {
+Status ReconnectingSession::Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd) {
   RETURN_IF_ERROR(Converse([&](Connection& connection) -> Status {
     RETURN_IF_ERROR(connection.Send(request));
     return connection.Receive(reply, fd);
@@ -141,8 +142,8 @@ Status Line::Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd
   return StatusOf(reply);
 }
 
-Status Line::CallAhead(std::span<const wire::Request> requests,
-                       absl::FunctionRef<Status(size_t, const wire::Reply&)> take) {
+Status ReconnectingSession::CallAhead(std::span<const wire::Request> requests,
+                                      absl::FunctionRef<Status(size_t, const wire::Reply&)> take) {
   Status refusal;
   RETURN_IF_ERROR(Converse([&](Connection& connection) -> Status {
     size_t sent = 0;
@@ -159,7 +160,7 @@ Status Line::CallAhead(std::span<const wire::Request> requests,
   return refusal;
 }
 
-void Line::Cancel() {
+void ReconnectingSession::Cancel() {
   const std::lock_guard lock(mutex_);
   cancelled_ = true;
   if (connection_) connection_->Cancel();

@@ -19,12 +19,13 @@ Status CopyData(const wire::Reply& reply, int64_t bytes, char* to);
 
 // One thread at a time, but for Cancel. Once the session is beyond recovery, every call fails with
 // kDataLoss or with the daemon's reason.
-class Line {
+class ReconnectingSession {
  public:
   // kUnavailable if no daemon answers. Starts one if the address is on demand.
-  static StatusOr<std::unique_ptr<Line>> Open(const Address& address, const wire::Open& open,
-                                              Patience patience);
-  Line(Address address, wire::Open open, Patience patience)
+  static StatusOr<std::unique_ptr<ReconnectingSession>> Open(const Address& address,
+                                                             const wire::Open& open,
+                                                             Patience patience);
+  ReconnectingSession(Address address, wire::Open open, Patience patience)
       : address_(std::move(address)), open_(std::move(open)), patience_(patience) {}
 
   const Address& address() const { return address_; }

@@ -9,13 +9,13 @@ namespace {
 // The windows are a small ring of this process's memory, whose bytes travel in pieces.
 class RemoteTransport final : public Transport {
  public:
-  RemoteTransport(std::unique_ptr<Line> line, Device& device)
-      : Transport(std::move(line)), device_(device) {}
+  RemoteTransport(std::unique_ptr<ReconnectingSession> session, Device& device)
+      : Transport(std::move(session)), device_(device) {}
 
   // Pieces get no reply of their own. This one acknowledges them, and without it all go again.
   Status Call(const wire::Request& request, wire::Reply& reply) override {
     const auto uploads = std::exchange(uploads_, {});
-    RETURN_IF_ERROR(line().Converse([&](Connection& connection) -> Status {
+    RETURN_IF_ERROR(session().Converse([&](Connection& connection) -> Status {
       for (const auto& [range, window] : uploads) RETURN_IF_ERROR(Put(connection, range, window));
       RETURN_IF_ERROR(connection.Send(request));
       return connection.Receive(reply, nullptr);
@@ -54,7 +54,7 @@ class RemoteTransport final : public Transport {
       get.set_offset(range.offset + at);
       get.set_size(std::min(kMaxPieceBytes, range.bytes - at));
     }
-    return line().CallAhead(requests, [&](size_t index, const wire::Reply& reply) {
+    return session().CallAhead(requests, [&](size_t index, const wire::Reply& reply) {
       return CopyData(reply, requests[index].get().size(), window + index * kMaxPieceBytes);
     });
   }
@@ -80,8 +80,9 @@ class RemoteTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<Line> line, Device& device) {
-  return std::make_unique<RemoteTransport>(std::move(line), device);
+std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<ReconnectingSession> session,
+                                              Device& device) {
+  return std::make_unique<RemoteTransport>(std::move(session), device);
 }
 
 }  // namespace offloadd

@@ -9,19 +9,19 @@ StatusOr<ShardReader> ShardReader::Open(const Address& address, wire::Open which
   which.set_version(kProtocolVersion);
   which.set_mode(wire::MODE_BORROW);
   ShardReader reader;
-  ASSIGN_OR_RETURN(reader.line_, Line::Open(address, which, patience));
-  reader.standing_ = reader.line_->greeting().standing();
+  ASSIGN_OR_RETURN(reader.session_, ReconnectingSession::Open(address, which, patience));
+  reader.progress_ = reader.session_->greeting().progress();
   return reader;
 }
 
 Status ShardReader::Call(const wire::Request& request) {
-  RETURN_IF_ERROR(line_->Call(request, reply_));
+  RETURN_IF_ERROR(session_->Call(request, reply_));
   // A restart ends the lease, and the new one will do only if nothing has changed in between.
-  const wire::Standing& now = line_->greeting().standing();
-  if (now.sequence() != standing_.sequence() || now.writes() != standing_.writes()) {
+  const wire::ShardProgress& now = session_->greeting().progress();
+  if (now.sequence() != progress_.sequence() || now.writes() != progress_.writes()) {
     return absl::CancelledError("the daemon was restarted, and has gone on to a later step");
   }
-  if (const UniqueFd fd = line_->TakeGreetingFd(); fd.valid()) {
+  if (const UniqueFd fd = session_->TakeGreetingFd(); fd.valid()) {
     ASSIGN_OR_RETURN(window_, Mapping::Create(fd.get(), kFetchWindowBytes));
   }
   return {};
@@ -29,7 +29,7 @@ Status ShardReader::Call(const wire::Request& request) {
 
 Status ShardReader::Describe(wire::Add& all, std::vector<int64_t>& steps) {
   wire::Request request;
-  for (int64_t extent = 0; extent < standing_.extents(); ++extent) {
+  for (int64_t extent = 0; extent < progress_.extents(); ++extent) {
     request.mutable_describe()->set_extent(extent);
     RETURN_IF_ERROR(Call(request));
     all.MergeFrom(reply_.add());

@@ -15,7 +15,7 @@ class ShardReader {
     return Open(address, std::move(which), Patience{timeout});
   }
 
-  const wire::Standing& standing() const { return standing_; }
+  const wire::ShardProgress& progress() const { return progress_; }
 
   // The extents as one, with a step count for each tensor.
   Status Describe(wire::Add& all, std::vector<int64_t>& steps);
@@ -27,8 +27,8 @@ class ShardReader {
  private:
   Status Call(const wire::Request& request);
 
-  std::unique_ptr<Line> line_;
-  wire::Standing standing_;
+  std::unique_ptr<ReconnectingSession> session_;
+  wire::ShardProgress progress_;
   wire::Reply reply_;
   Mapping window_;
   int64_t position_ = 0;

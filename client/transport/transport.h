@@ -19,14 +19,14 @@ struct SlotRange {
   int64_t bytes = 0;
 };
 
-// One thread at a time, but for Window. It fails as its Line does.
+// One thread at a time, but for Window. It fails as its ReconnectingSession does.
 class Transport {
  public:
-  explicit Transport(std::unique_ptr<Line> line) : line_(std::move(line)) {}
+  explicit Transport(std::unique_ptr<ReconnectingSession> session) : session_(std::move(session)) {}
   virtual ~Transport() = default;
 
-  Line& line() const { return *line_; }
-  int64_t epoch() const { return line_->greeting().epoch(); }
+  ReconnectingSession& session() const { return *session_; }
+  int64_t epoch() const { return session_->greeting().epoch(); }
 
   // Returns the daemon's refusal as the status.
   virtual Status Call(const wire::Request& request, wire::Reply& reply) = 0;
@@ -59,12 +59,14 @@ class Transport {
   }
 
  private:
-  const std::unique_ptr<Line> line_;
+  const std::unique_ptr<ReconnectingSession> session_;
 };
 
 // `device` pins their memory and outlives them.
-std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<Line> line, Device& device);
-std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<Line> line, Device& device);
+std::unique_ptr<Transport> NewLocalTransport(std::unique_ptr<ReconnectingSession> session,
+                                             Device& device);
+std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<ReconnectingSession> session,
+                                              Device& device);
 
 StatusOr<std::unique_ptr<Transport>> Connect(const Address& address, const wire::Open& open,
                                              Device& device, Patience patience);

@@ -81,7 +81,7 @@ v1::GetStatusResponse GetStatus(const Registry& registry) {
   status.set_jobs(std::ssize(ShardsByJob(registry, Caller::Viewer())));
   status.set_nvme_dir(Printable(resources.disk.folder()));
   status.set_nvme_available_bytes(FreeBytesIn(resources.disk.folder()));
-  status.set_supervised(resources.vault.supervised());
+  status.set_supervised(resources.descriptor_store.supervised());
   return status;
 }
 

@@ -1,8 +1,8 @@
 #ifndef SERVER_RPC_GRPC_SERVER_H_
 #define SERVER_RPC_GRPC_SERVER_H_
 
-#include "server/daemon.h"
 #include "server/rpc/session.h"
+#include "server/runtime/daemon_options.h"
 
 namespace offloadd {
 

@@ -160,8 +160,8 @@ Status Session::Serve(Shard& shard, const wire::Request& request, wire::Reply& r
       return shard.AbandonLoad();
     case wire::Request::kRestore:
       return shard.Restore(request.restore());
-    case wire::Request::kRestock:
-      return shard.Restock(request.restock(), reply);
+    case wire::Request::kRefillSlots:
+      return shard.RefillSlots(request.refill_slots(), reply);
     default:
       return absl::UnimplementedError("this daemon does not know the request: upgrade it");
   }
@@ -193,7 +193,7 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcom
                  ": upgrade it");
   }
   if (!caller_.MayTrain()) return absl::PermissionDeniedError(kOnlyInspectsMessage);
-  reply.set_restarts(registry_.resources().vault.supervised());
+  reply.set_restarts(registry_.resources().descriptor_store.supervised());
   if (open.mode() == wire::MODE_BORROW) return Borrow(open, reply, outcome);
   std::shared_ptr<Shard> shard;
   if (open.mode() == wire::MODE_ATTACH) {
@@ -209,7 +209,7 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcom
   const auto turn = shard->TakeTurn();  // The session before may be in its last request.
   reply.set_epoch(shard->tenancy().epoch());
   if (!shard->tenancy().IsHeldBy(number_)) return absl::FailedPreconditionError(kFencedMessage);
-  if (open.mode() == wire::MODE_ATTACH) *reply.mutable_standing() = shard->Stand();
+  if (open.mode() == wire::MODE_ATTACH) *reply.mutable_progress() = shard->Stand();
   return {};
 }
 
@@ -220,7 +220,7 @@ Status Session::Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outc
   const int64_t bytes = trainer ? 0 : kFetchWindowBytes;
   ASSIGN_OR_RETURN(Budget::Grant grant, registry_.resources().budget.Admit(
                                             bytes, "a read", [] { return Status(); }, bytes));
-  ASSIGN_OR_RETURN(auto reader, shard->Lend(trainer, *reply.mutable_standing()));
+  ASSIGN_OR_RETURN(auto reader, shard->Lend(trainer, *reply.mutable_progress()));
   if (caller_.takes_descriptors) {
     ASSIGN_OR_RETURN(const int window, reader->OpenWindow());
     outcome.fd = UniqueFd(fcntl(window, F_DUPFD_CLOEXEC, 0));

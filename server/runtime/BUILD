@@ -19,6 +19,7 @@ cc_unit(
     hdrs = [
         "budget.h",
         "caller.h",
+        "daemon_options.h",
         "descriptor_store.h",
         "pool.h",
         "process_limits.h",

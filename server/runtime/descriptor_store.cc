@@ -16,7 +16,7 @@ constexpr char kRoot = 'r', kPart = 'p';
 
 }  // namespace
 
-Status Vault::MeetSupervisor() {
+Status DescriptorStore::MeetSupervisor() {
   address_ = Variable("NOTIFY_SOCKET");
   if (address_.empty()) return {};
   if (address_[0] == '@') address_[0] = 0;
@@ -32,7 +32,7 @@ Status Vault::MeetSupervisor() {
   return {};
 }
 
-void Vault::Inherit() {
+void DescriptorStore::Inherit() {
   int count = 0;
   if (!absl::SimpleAtoi(Variable("LISTEN_FDS"), &count)) return;
   const std::vector<std::string> names = absl::StrSplit(Variable("LISTEN_FDNAMES"), ':');
@@ -51,13 +51,13 @@ void Vault::Inherit() {
   }
 }
 
-void Vault::Notify(const std::string& message, int fd) {
+void DescriptorStore::Notify(const std::string& message, int fd) {
   if (!supervised()) return;
   const Status status = SendDatagram(socket_.get(), address_, message, fd);
   if (!status.ok()) Log("warning: jobs may not survive a restart: ", status.message());
 }
 
-Vault::Ticket Vault::Put(int fd, bool root) {
+DescriptorStore::Ticket DescriptorStore::Put(int fd, bool root) {
   const int64_t id = ++last_id_;
   ++count_;
   const std::string name = std::string(1, root ? kRoot : kPart) + std::to_string(id);
@@ -66,20 +66,20 @@ Vault::Ticket Vault::Put(int fd, bool root) {
   return {this, Remove{id, name}};
 }
 
-void Vault::Forget(const std::string& name) {
+void DescriptorStore::Forget(const std::string& name) {
   if (dropped_ != nullptr) return dropped_->push_back(name);
   --count_;
   if (!sealed_) Notify("FDSTOREREMOVE=1\nFDNAME=" + name);
 }
 
-Status Vault::CheckRoom() const {
+Status DescriptorStore::CheckRoom() const {
   // The rest is for what admitted jobs add as they run, which is at most as much again.
   if (!supervised() || count_ + 8 <= capacity_ / 2) return {};
   return Error(absl::StatusCode::kResourceExhausted, "jobs already keep ", count_.load(),
                " descriptors with systemd, and are admitted up to half of ", capacity_);
 }
 
-void Vault::Attempt(absl::FunctionRef<bool()> recover) {
+void DescriptorStore::Attempt(absl::FunctionRef<bool()> recover) {
   std::vector<std::string> dropped;
   dropped_ = &dropped;
   const bool removes = recover();
@@ -87,7 +87,7 @@ void Vault::Attempt(absl::FunctionRef<bool()> recover) {
   for (size_t i = 0; removes && i < dropped.size(); ++i) Forget(dropped[i]);
 }
 
-std::vector<int64_t> Vault::Roots() const {
+std::vector<int64_t> DescriptorStore::Roots() const {
   std::vector<int64_t> roots;
   for (const auto& [id, inherited] : inherited_) {
     if (inherited.name[0] == kRoot) roots.push_back(id);
@@ -95,7 +95,7 @@ std::vector<int64_t> Vault::Roots() const {
   return roots;
 }
 
-StatusOr<UniqueFd> Vault::Claim(int64_t id, Ticket& ticket) {
+StatusOr<UniqueFd> DescriptorStore::Claim(int64_t id, Ticket& ticket) {
   auto node = inherited_.extract(id);
   if (node.empty()) {
     return absl::DataLossError("a descriptor was not kept: raise FileDescriptorStoreMax");
@@ -104,7 +104,7 @@ StatusOr<UniqueFd> Vault::Claim(int64_t id, Ticket& ticket) {
   return std::move(node.mapped().fd);
 }
 
-void Vault::DropUnclaimed() {
+void DescriptorStore::DropUnclaimed() {
   for (const auto& [id, inherited] : std::exchange(inherited_, {})) Forget(inherited.name);
 }
 

@@ -18,16 +18,16 @@ namespace offloadd {
 // kept.
 //
 // Put, and dropping a ticket, are thread-safe.
-class Vault {
+class DescriptorStore {
   struct Remove {
-    void operator()(Vault* vault) const { vault->Forget(name); }
+    void operator()(DescriptorStore* descriptor_store) const { descriptor_store->Forget(name); }
     int64_t id;
     std::string name;
   };
 
  public:
   // Removes its descriptor from the store when it goes.
-  using Ticket = std::unique_ptr<Vault, Remove>;
+  using Ticket = std::unique_ptr<DescriptorStore, Remove>;
   static int64_t IdOf(const Ticket& ticket) { return ticket ? ticket.get_deleter().id : 0; }
 
   // Reads NOTIFY_SOCKET and takes the descriptors of LISTEN_FDS.

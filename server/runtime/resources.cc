@@ -15,9 +15,9 @@ Status PopulateOn(Pool& pool, const Region& region, int64_t offset, int64_t byte
 Resources::Resources(int64_t memory_limit, std::function<Headroom()> headroom, int threads,
                      const std::string& nvme_folder, const std::vector<NumaNode>& nodes)
     : own_budget_(std::in_place, memory_limit, std::move(headroom)),
-      own_vault_(std::in_place),
+      own_descriptor_store_(std::in_place),
       budget(*own_budget_),
-      vault(*own_vault_),
+      descriptor_store(*own_descriptor_store_),
       pool(threads),
       disk(nvme_folder, [this](auto function) { pool.Post(std::move(function)); }) {
   if (nodes.size() < 2) return;
@@ -32,7 +32,7 @@ Resources::Resources(int64_t memory_limit, std::function<Headroom()> headroom, i
 
 Resources::Resources(Resources& whole, int threads, const NumaNode& node)
     : budget(whole.budget),
-      vault(whole.vault),
+      descriptor_store(whole.descriptor_store),
       pool(whole.pool, threads, node.cpus),
       disk(whole.disk.folder(), [this](auto function) { pool.Post(std::move(function)); }),
       node(node.id) {}
@@ -45,7 +45,7 @@ Resources& Resources::For(const wire::Open& open) {
 }
 
 Status Resources::CheckDescriptors() const {
-  RETURN_IF_ERROR(vault.CheckRoom());
+  RETURN_IF_ERROR(descriptor_store.CheckRoom());
   return CheckDescriptorsFor(Claimant::kNewJob);
 }
 
@@ -65,13 +65,13 @@ StatusOr<Region> AllocateRegion(const char* name, int64_t bytes, Resources& reso
 
 StatusOr<KeptRegion> KeptRegion::Create(const char* name, int64_t bytes, Resources& resources) {
   ASSIGN_OR_RETURN(Region region, AllocateRegion(name, bytes, resources));
-  Vault::Ticket ticket = resources.vault.Put(region.fd());
+  DescriptorStore::Ticket ticket = resources.descriptor_store.Put(region.fd());
   return KeptRegion{std::move(region), std::move(ticket)};
 }
 
 StatusOr<KeptRegion> KeptRegion::Recover(int64_t id, Resources& resources) {
-  Vault::Ticket ticket;
-  ASSIGN_OR_RETURN(UniqueFd fd, resources.vault.Claim(id, ticket));
+  DescriptorStore::Ticket ticket;
+  ASSIGN_OR_RETURN(UniqueFd fd, resources.descriptor_store.Claim(id, ticket));
   ASSIGN_OR_RETURN(Region region, Region::Adopt(std::move(fd)));
   return KeptRegion{std::move(region), std::move(ticket)};
 }

@@ -30,11 +30,11 @@ struct Resources {
 
  private:
   std::optional<Budget> own_budget_;
-  std::optional<Vault> own_vault_;
+  std::optional<DescriptorStore> own_descriptor_store_;
 
  public:
   Budget& budget;
-  Vault& vault;
+  DescriptorStore& descriptor_store;
   Pool pool;
   Disk disk;
   const std::optional<int> node;
@@ -54,9 +54,9 @@ struct KeptRegion : Region {
   static StatusOr<KeptRegion> Create(const char* name, int64_t bytes, Resources& resources);
   static StatusOr<KeptRegion> Recover(int64_t id, Resources& resources);
 
-  int64_t id() const { return Vault::IdOf(ticket); }
+  int64_t id() const { return DescriptorStore::IdOf(ticket); }
 
-  Vault::Ticket ticket;
+  DescriptorStore::Ticket ticket;
 };
 
 }  // namespace offloadd

@@ -23,7 +23,7 @@ StatusOr<std::unique_ptr<Array>> Array::Create(const char* name, Split split, Bo
   std::fill_n(books.places, split.whole.blocks(), BlockPlace{});
   if (split.disk().elements > 0) {
     ASSIGN_OR_RETURN(array->file_, resources.disk.CreateFile(split.disk()));
-    array->file_ticket_ = resources.vault.Put(array->file_.get());
+    array->file_ticket_ = resources.descriptor_store.Put(array->file_.get());
   }
   if (split.ram().elements > 0) {
     ASSIGN_OR_RETURN(array->ram_, KeptRegion::Create(name, RamBytes(split.ram()), resources));
@@ -37,7 +37,8 @@ StatusOr<std::unique_ptr<Array>> Array::Recover(StoreShape shape, const ArrayRec
   auto array = std::make_unique<Array>();
   array->split_ = {shape, record.ram_blocks};
   if (record.file_id != 0) {
-    ASSIGN_OR_RETURN(array->file_, resources.vault.Claim(record.file_id, array->file_ticket_));
+    ASSIGN_OR_RETURN(array->file_,
+                     resources.descriptor_store.Claim(record.file_id, array->file_ticket_));
   }
   if (record.ram_id != 0) {
     ASSIGN_OR_RETURN(array->ram_, KeptRegion::Recover(record.ram_id, resources));

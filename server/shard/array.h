@@ -25,7 +25,9 @@ class Array {
   static StatusOr<std::unique_ptr<Array>> Recover(StoreShape shape, const ArrayRecord& record,
                                                   Bookkeeping books, Resources& resources);
 
-  ArrayRecord record() const { return {split_.ram_blocks, ram_.id(), Vault::IdOf(file_ticket_)}; }
+  ArrayRecord record() const {
+    return {split_.ram_blocks, ram_.id(), DescriptorStore::IdOf(file_ticket_)};
+  }
   Split split() const { return split_; }
   Store& store() const { return *store_; }
 
@@ -35,7 +37,7 @@ class Array {
   Split split_;
   KeptRegion ram_;
   UniqueFd file_;
-  Vault::Ticket file_ticket_;
+  DescriptorStore::Ticket file_ticket_;
   Region buffers_;
   std::unique_ptr<Store> store_;
 };

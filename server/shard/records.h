@@ -16,7 +16,7 @@ namespace offloadd {
 // ShardRecord::sequence does.
 using ByParity = int64_t[2];
 
-// Who trains the shard. An "id" here and below is a number in the Vault, or zero.
+// Who trains the shard. An "id" here and below is a number in the DescriptorStore, or zero.
 struct TenancyRecord {
   int64_t owner;
   int64_t epoch;

@@ -34,8 +34,8 @@ Status Fenced() { return absl::FailedPreconditionError(kFencedMessage); }
 void Registry::Recover() {
   const std::lock_guard lock(mutex_);
   bool any_left = false;
-  for (const int64_t id : resources_.vault.Roots()) {
-    resources_.vault.Attempt([&] {
+  for (const int64_t id : resources_.descriptor_store.Roots()) {
+    resources_.descriptor_store.Attempt([&] {
       auto shard = Shard::Recover(id, resources_);
       if (shard.ok()) {
         Log(LabelOf(**shard), " was taken over at step ", (*shard)->Summarize().steps,
@@ -50,7 +50,7 @@ void Registry::Recover() {
       return lost;
     });
   }
-  if (!any_left) resources_.vault.DropUnclaimed();
+  if (!any_left) resources_.descriptor_store.DropUnclaimed();
 }
 
 Registry::Shards Registry::All() const {

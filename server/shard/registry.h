@@ -21,7 +21,7 @@ class Registry {
   // A named job that has had no trainer for `keep` is freed.
   Registry(Resources& resources, Seconds keep) : resources_(resources), keep_(keep) {}
 
-  // Takes over what an earlier daemon left in the vault.
+  // Takes over what an earlier daemon left in the descriptor store.
   void Recover();
 
   Resources& resources() const { return resources_; }

@@ -69,7 +69,7 @@ StatusOr<std::shared_ptr<Shard>> Shard::Create(const wire::Open& open, int64_t o
                                 .open_bytes = described,
                                 .accumulating = open.accumulate() ? 1 : 0};
   open.SerializeToArray(region.At<char>(sizeof(ShardRecord)), described);
-  Vault::Ticket ticket = resources.vault.Put(region.fd(), true);
+  DescriptorStore::Ticket ticket = resources.descriptor_store.Put(region.fd(), true);
   shard->records_ = {std::move(region), std::move(ticket)};
   RETURN_IF_ERROR(shard->OpenRecords());
   return shard;
@@ -109,7 +109,7 @@ Status Shard::OpenRecords() {
   // Half the trainer's patience, so that the reader fails and not the training.
   const double timeout = open_.timeout_seconds() > 0 ? open_.timeout_seconds() : 1800;
   leases_ = std::make_shared<Leases>(resources_.pool, Seconds(timeout / 2));
-  tenancy_.Open(record().tenancy, record().since_3.cut_off, resources_.vault);
+  tenancy_.Open(record().tenancy, record().since_3.cut_off, resources_.descriptor_store);
   if (const int64_t id = record().since_3.open_load_id; id != 0) {
     ASSIGN_OR_RETURN(load_, KeptRegion::Recover(id, resources_));
   }
@@ -221,30 +221,30 @@ void Shard::KeepExtents(int64_t count) {
   UpdateSummary();
 }
 
-wire::Standing Shard::StandLocked() const {
+wire::ShardProgress Shard::StandLocked() const {
   const ShardRecord& shard = record();
-  wire::Standing standing;
-  *standing.mutable_open() = open_;
-  standing.set_sequence(shard.sequence);
-  standing.set_steps(shard.steps[now()]);
-  standing.set_skipped_steps(shard.skipped_steps[now()]);
-  standing.set_deliveries(shard.deliveries);
-  standing.set_writes(shard.writes);
-  standing.set_extents(LastingExtents());
-  standing.set_has_state(shard.sequence > 0 || shard.restored != 0);
-  standing.set_merged(shard.merged == shard.sequence + 1);
-  standing.set_grad_norm(commit_.grad_norm());
-  standing.set_load_id(shard.since_3.last_load);
-  standing.set_left_cleanly(shard.since_3.left_cleanly == shard.sequence + 1);
+  wire::ShardProgress progress;
+  *progress.mutable_open() = open_;
+  progress.set_sequence(shard.sequence);
+  progress.set_steps(shard.steps[now()]);
+  progress.set_skipped_steps(shard.skipped_steps[now()]);
+  progress.set_deliveries(shard.deliveries);
+  progress.set_writes(shard.writes);
+  progress.set_extents(LastingExtents());
+  progress.set_has_state(shard.sequence > 0 || shard.restored != 0);
+  progress.set_merged(shard.merged == shard.sequence + 1);
+  progress.set_grad_norm(commit_.grad_norm());
+  progress.set_load_id(shard.since_3.last_load);
+  progress.set_left_cleanly(shard.since_3.left_cleanly == shard.sequence + 1);
   const bool overwritten = shard.overwritten == shard.sequence + 1;
   if (const LoadRecord* load = open_load()) {
-    standing.set_loading(load_.At<char>(sizeof(LoadRecord)), load->folder_bytes);
-    standing.set_load_has_written(load->written != 0 || overwritten);
-    standing.set_damage("its state was being overwritten by a load that has not ended");
+    progress.set_loading(load_.At<char>(sizeof(LoadRecord)), load->folder_bytes);
+    progress.set_load_has_written(load->written != 0 || overwritten);
+    progress.set_damage("its state was being overwritten by a load that has not ended");
   } else if (overwritten) {
-    standing.set_damage("its state was being overwritten, and no step has followed");
+    progress.set_damage("its state was being overwritten, and no step has followed");
   }
-  return standing;
+  return progress;
 }
 
 void Shard::NoteCleanExit() {
@@ -252,26 +252,26 @@ void Shard::NoteCleanExit() {
   Publish(record().since_3.left_cleanly, record().sequence + 1);
 }
 
-wire::Standing Shard::Stand() {
+wire::ShardProgress Shard::Stand() {
   auto settled = Settle();
   const Lock lock = settled.ok() ? *std::move(settled) : Lock(mutex_);
-  wire::Standing standing = StandLocked();
-  standing.set_updated(commit_.updated());
+  wire::ShardProgress progress = StandLocked();
+  progress.set_updated(commit_.updated());
   if (record().settled != record().sequence) {
-    standing.set_damage(std::string(update_->AwaitAll().message()));
+    progress.set_damage(std::string(update_->AwaitAll().message()));
   } else if (record().prepared == record().sequence + 1) {
-    prepares_[1 - now()].Load(*standing.mutable_prepared());
-    standing.mutable_prepared()->clear_extra();
+    prepares_[1 - now()].Load(*progress.mutable_prepared());
+    progress.mutable_prepared()->clear_extra();
   }
-  return standing;
+  return progress;
 }
 
-StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::Standing& standing) {
+StatusOr<std::unique_ptr<Reader>> Shard::Lend(bool to_trainer, wire::ShardProgress& progress) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   if (to_trainer) RETURN_IF_ERROR(CheckNoOpenLoad());
-  standing = StandLocked();
-  standing.set_has_trainer(!tenancy_.client().empty());
-  if (to_trainer) standing.set_extents(std::ssize(layout().extents));
+  progress = StandLocked();
+  progress.set_has_trainer(!tenancy_.client().empty());
+  if (to_trainer) progress.set_extents(std::ssize(layout().extents));
   return NewReader(to_trainer ? Leases::Holder::kTrainer : Leases::Holder::kExport);
 }
 

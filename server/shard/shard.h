@@ -66,7 +66,7 @@ class Shard {
   Tenancy& tenancy() { return tenancy_; }
   Leases& leases() { return *leases_; }
   ShardSummary Summarize() const;  // Never waits for work.
-  StatusOr<std::unique_ptr<Reader>> Lend(bool to_trainer, wire::Standing& standing);
+  StatusOr<std::unique_ptr<Reader>> Lend(bool to_trainer, wire::ShardProgress& progress);
   StatusOr<Snapshot> Snap();
   std::timed_mutex& inspection_turn() { return inspection_turn_; }
   const std::shared_ptr<History>& history() const { return history_; }
@@ -76,7 +76,7 @@ class Shard {
   // The rest are the trainer's requests, and need this lock.
   std::unique_lock<std::mutex> TakeTurn() { return std::unique_lock(turn_); }
 
-  wire::Standing Stand();
+  wire::ShardProgress Stand();
 
   // Returns the exchange buffer's descriptor, which stays the shard's.
   StatusOr<int> Add(const wire::Add& add, RamShare share);
@@ -97,7 +97,7 @@ class Shard {
   Status BeginLoad(const wire::BeginLoad& begin);
   Status AbandonLoad();
   Status Restore(const wire::Restore& restore);
-  Status Restock(const wire::Restock& restock, wire::Reply& reply);
+  Status RefillSlots(const wire::RefillSlots& refill_slots, wire::Reply& reply);
   void NoteCleanExit();
 
  private:
@@ -123,7 +123,7 @@ class Shard {
   Placement PlacementFor(RamShare share) const;
   int64_t LastingExtents() const;  // Those that neither a Retract nor a take-over drops.
   void KeepExtents(int64_t count);
-  wire::Standing StandLocked() const;
+  wire::ShardProgress StandLocked() const;
   void UpdateSummary();
 
   // shard_step.cc. Settle locks the shard, waits for the update in flight, and releases its slots.

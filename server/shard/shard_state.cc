@@ -152,12 +152,12 @@ Status Shard::Describe(const wire::Describe& describe, wire::Reply& reply) {
       [&](int64_t tensor) { return layout().tensors[tensor].steps[now()]; }, reply);
 }
 
-Status Shard::Restock(const wire::Restock& restock, wire::Reply& reply) {
+Status Shard::RefillSlots(const wire::RefillSlots& refill_slots, wire::Reply& reply) {
   ASSIGN_OR_RETURN(const Lock lock, Settle());
   Publish(record().prepared, 0);
   for (const Segment& s : layout().segments) s.record->Set(SlotState::kFree, s.record->delivery());
-  if (restock.take_over()) KeepExtents(LastingExtents());
-  if (restock.take_over() && tenancy_.exposed()) {
+  if (refill_slots.take_over()) KeepExtents(LastingExtents());
+  if (refill_slots.take_over() && tenancy_.exposed()) {
     for (const auto& extent : layout().extents) RETURN_IF_ERROR(extent->RenewExchange(resources_));
     tenancy_.ClearExposed();
   }
@@ -172,8 +172,8 @@ Status Shard::Restock(const wire::Restock& restock, wire::Reply& reply) {
     }
   };
   RETURN_IF_ERROR(Run(std::move(sweep)));
-  *reply.mutable_standing() = StandLocked();
-  prepares_[now()].Load(*reply.mutable_standing()->mutable_last());
+  *reply.mutable_progress() = StandLocked();
+  prepares_[now()].Load(*reply.mutable_progress()->mutable_last());
   return {};
 }
 

@@ -13,13 +13,13 @@ int64_t NowMs() {
 
 }  // namespace
 
-void Tenancy::Open(TenancyRecord& record, int64_t& cut_off, Vault& vault) {
+void Tenancy::Open(TenancyRecord& record, int64_t& cut_off, DescriptorStore& descriptor_store) {
   cut_off_ = &cut_off;
   record_ = &record;
-  vault_ = &vault;
+  descriptor_store_ = &descriptor_store;
   if (record.epoch == 0) return;
   if (record.left_at_ms == 0) client_ = "not yet reconnected";
-  auto process = vault.Claim(record.process_id, process_ticket_);
+  auto process = descriptor_store.Claim(record.process_id, process_ticket_);
   if (process.ok()) process_ = *std::move(process);
 }
 
@@ -45,12 +45,13 @@ bool Tenancy::ProcessHasEnded() const {
 
 void Tenancy::Admit(int64_t session, const Caller& caller) {
   UniqueFd process = caller.pid > 0 ? WatchProcess(caller.pid) : UniqueFd();
-  Vault::Ticket ticket = process.valid() ? vault_->Put(process.get()) : Vault::Ticket();
+  DescriptorStore::Ticket ticket =
+      process.valid() ? descriptor_store_->Put(process.get()) : DescriptorStore::Ticket();
   const std::lock_guard lock(mutex_);
   if (record_->shares != 0 && !ProcessHasEnded()) Publish(record_->exposed, 1);
   Publish(record_->epoch, record_->epoch + 1);
   Publish(record_->shares, caller.takes_descriptors ? 1 : 0);
-  Publish(record_->process_id, Vault::IdOf(ticket));
+  Publish(record_->process_id, DescriptorStore::IdOf(ticket));
   Publish(*cut_off_, 0);
   Publish(record_->left_at_ms, 0);
   process_ = std::move(process);

@@ -14,7 +14,7 @@ namespace offloadd {
 class Tenancy {
  public:
   // Takes up a new record, or one that an earlier daemon left.
-  void Open(TenancyRecord& record, int64_t& cut_off, Vault& vault);
+  void Open(TenancyRecord& record, int64_t& cut_off, DescriptorStore& descriptor_store);
 
   int64_t owner() const { return record_->owner; }
   int64_t epoch() const;
@@ -47,12 +47,12 @@ class Tenancy {
 
   TenancyRecord* record_ = nullptr;
   int64_t* cut_off_ = nullptr;
-  Vault* vault_ = nullptr;
+  DescriptorStore* descriptor_store_ = nullptr;
   mutable std::mutex mutex_;
   int64_t session_ = 0;
   std::string client_;
   UniqueFd process_;
-  Vault::Ticket process_ticket_;
+  DescriptorStore::Ticket process_ticket_;
 };
 
 }  // namespace offloadd

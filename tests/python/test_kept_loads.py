@@ -35,9 +35,9 @@ def attach(daemon, job="job"):
     return RawSession(daemon, f'name: "{job}" mode: MODE_ATTACH')
 
 
-def standing(daemon, job="job"):
+def progress(daemon, job="job"):
     with attach(daemon, job) as trainer:
-        return trainer.greeting.standing
+        return trainer.greeting.progress
 
 
 def master(trainer):
@@ -56,15 +56,15 @@ def test_a_load_outlives_trainer_and_daemon_and_is_made_again(kept):
     create(kept, add(1), begin, WRITE_TWO, begin)
     kept.restart()
     with attach(kept) as trainer:
-        found = trainer.greeting.standing
+        found = trainer.greeting.progress
         assert (found.loading, found.load_has_written, found.load_id) == (folder, True, 1)
-        assert found.extents == trainer.call("restock { take_over: true }").standing.extents == 2
+        assert found.extents == trainer.call("refill_slots { take_over: true }").progress.extents == 2
         assert trainer.call("describe { extent: 1 }").add.tensors[0].name == b"w1"
         for request in (add(0), add(1), begin, WRITE_TWO, restore(7, 2), restore(7, 2)):
             trainer.call(request)
     kept.restart()
     with attach(kept) as trainer:
-        found = trainer.greeting.standing
+        found = trainer.greeting.progress
         assert (found.HasField("loading"), found.damage) == (False, b"")
         assert (found.steps, found.load_id, master(trainer)) == (7, 7, 2)
         trainer.call("close {}")
@@ -75,16 +75,16 @@ def test_a_load_outlives_trainer_and_daemon_and_is_made_again(kept):
 def test_a_load_can_be_abandoned_only_until_it_has_written(kept, change):
     create(kept, add(1), "begin_load {}", "count {}")
     with attach(kept) as trainer:
-        found = trainer.greeting.standing
+        found = trainer.greeting.progress
         assert (found.HasField("loading"), found.load_has_written) == (True, False)
         trainer.call("abandon_load {}")
-        found = trainer.call("restock { take_over: true }").standing
+        found = trainer.call("refill_slots { take_over: true }").progress
         assert (found.HasField("loading"), found.damage, found.extents) == (False, b"", 1)
         trainer.call("begin_load {}")
         trainer.call(change)
         with pytest.raises(RefusedError, match="cannot be abandoned"):
             trainer.call("abandon_load {}")
-    assert standing(kept).load_has_written
+    assert progress(kept).load_has_written
 
 
 def test_an_open_load_is_neither_read_nor_trained_on(kept, tmp_path):
@@ -110,27 +110,27 @@ def test_a_clean_exit_is_reported_until_the_state_moves_on(kept, ending):
     create(kept, "close { keep: true }", job="stopped", job_id=2)
     create(kept, "close { keep: true clean: true }")
     kept.restart()
-    assert not standing(kept, "stopped").left_cleanly
-    assert standing(kept).left_cleanly
+    assert not progress(kept, "stopped").left_cleanly
+    assert progress(kept).left_cleanly
     with attach(kept) as trainer:
-        assert trainer.greeting.standing.left_cleanly
+        assert trainer.greeting.progress.left_cleanly
         commit = f"commit {{ epoch: {trainer.greeting.epoch} sequence: 1 skip: true }}"
         for request in (PREPARE, commit) if ending == "step" else (restore(2),):
             trainer.call(request)
-    assert not standing(kept).left_cleanly
+    assert not progress(kept).left_cleanly
 
 
 def test_a_trainer_that_was_fenced_out_cannot_report_a_clean_exit(kept):
     create(kept)
     with attach(kept) as old, attach(kept):
         old.call("close { keep: true clean: true }")
-    assert not standing(kept).left_cleanly
+    assert not progress(kept).left_cleanly
 
 
 def test_jobs_kept_in_layout_3_are_taken_over(tmp_path):
     with SupervisedDaemon(inherited=inherit(tmp_path, 3)) as daemon:
-        found = standing(daemon, "loading")
+        found = progress(daemon, "loading")
         assert (found.loading, found.load_has_written, found.load_id) == (b"/saved", True, 1)
-        assert (found.left_cleanly, standing(daemon, "finished").left_cleanly) == (False, True)
+        assert (found.left_cleanly, progress(daemon, "finished").left_cleanly) == (False, True)
         with attach(daemon, "loading") as trainer:
             assert master(trainer) == 2

@@ -1,4 +1,4 @@
-"""Runs the manual's code. The README's is in test_install, and DeepSpeed's in test_recipes."""
+"""Runs the manual's code. See also test_install, test_recipes and test_tutorial."""
 
 import io
 import os

@@ -16,7 +16,8 @@ import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 from daemons import free_port, wait_until
 from forked import succeed
-from offloadd import _job, _ranks, _second_connection
+from offloadd._job import job
+from offloadd._ranks import groups, second_connection
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -145,12 +146,12 @@ SimulatedNccl.__name__ = "ProcessGroupNCCL"
 def simulate_nccl():
     first = SimulatedNccl.__new__(SimulatedNccl)
     first._gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
-    _ranks._backend_for = lambda _, device: (first, device)
+    groups._backend_for = lambda _, device: (first, device)
 
 
 def close_alone(rank, folder):
     simulate_nccl()
-    _second_connection._SHUTDOWN_SECONDS = 0.1
+    second_connection._SHUTDOWN_SECONDS = 0.1
     model = nn.Linear(8, 1)
     optimizer = offloadd.SGD(model.parameters(), process_group=dist.group.WORLD)
     offloadd.DataParallel(model, optimizer)(torch.ones(8)).backward()
@@ -198,9 +199,9 @@ def test_a_rank_that_raises_ends_without_waiting_for_the_others():
 def test_each_nccl_class_of_this_torch_takes_our_arguments():
     kinds = {getattr(c10d, name) for name in dir(c10d) if name.startswith("ProcessGroupNCCL")}
     for kind in kinds:
-        assert kind.__name__ in _second_connection._NCCL_CLASSES
+        assert kind.__name__ in second_connection._NCCL_CLASSES
         device, timeout = torch.device("cuda", 0), datetime.timedelta(seconds=5)
-        arguments = _second_connection.nccl_arguments(kind, timeout, device)
+        arguments = second_connection.nccl_arguments(kind, timeout, device)
         signature = next(line for line in kind.__init__.__doc__.splitlines() if "options:" in line)
         assert len(arguments) == 1 + ("device" in signature), signature
         assert hasattr(kind, "abort")
@@ -211,7 +212,7 @@ def step_by_way_of_a_device(rank):
     """A SIMULATION of a group with only NCCL: another name for the CPU stands for the GPU."""
     group = dist.new_group(backend="cuda:gloo")
     backend = group._get_backend(torch.device("cuda"))
-    _ranks._backend_for = lambda *_: (backend, torch.device("cpu", 0))
+    groups._backend_for = lambda *_: (backend, torch.device("cpu", 0))
     weight = nn.Parameter(torch.full((100,), float(rank)))
     optimizer = offloadd.SGD([weight], lr=1, process_group=group)
     assert lent_ranks(optimizer)._detour is not None
@@ -243,7 +244,7 @@ def send_a_gradient_that_is_still_coming(_rank):
     loss = offloadd.DataParallel(model, optimizer)(torch.ones(4)).sum()
     stream = SimpleNamespace(synchronize=end_copies)
     cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda: stream)
-    _job.torch = SimpleNamespace(**vars(torch) | {"cuda": cuda})
+    job.torch = SimpleNamespace(**vars(torch) | {"cuda": cuda})
     loss.backward()
     optimizer.step()
     return optimizer.read(model.weight, "master").tolist()

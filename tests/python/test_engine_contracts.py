@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 import transformers
 from forked import Ranks, succeed
-from offloadd import _ranks, _returns, hf
+from offloadd import hf
 from offloadd._engine import pinned_shards
+from offloadd._job import returns
+from offloadd._ranks import groups
 from offloadd.hf import _generators
 from torch import nn
 from trainers import arguments, counting, gpt2
@@ -28,16 +30,16 @@ class LooksAlone(transformers.TrainerCallback):
 
 def record_the_order(rank, how, folder):
     """For each collective on the second communicator, how many the script's had made before."""
-    order, gather = [], _ranks.Ranks._all_gather
+    order, gather = [], groups.Ranks._all_gather
     script = dist.group.WORLD._get_backend(torch.device("cpu"))
 
     def recorded(*arguments):
         order.append(script._get_sequence_number_for_group())
         return gather(*arguments)
 
-    _ranks.Ranks._all_gather = recorded
+    groups.Ranks._all_gather = recorded
     # That thread would free a rank that waits alone, and on NCCL it may not get through.
-    mock.patch.object(_returns.Returns, "start_helper").start()
+    mock.patch.object(returns.Returns, "start_helper").start()
     if how == "engine":
         config = {"train_batch_size": 2, "optimizer": SGD}
         engines = [offloadd.initialize(model=nn.Linear(2, 1), config=config)[0] for _ in range(2)]

@@ -6,7 +6,7 @@ import mmap
 import offloadd
 import pytest
 import torch
-from offloadd import _file_watch
+from offloadd._tensors import file_watch
 from torch import nn
 
 
@@ -28,10 +28,10 @@ def test_a_step_reads_weights_on_nvme_only_after_an_edit(tmp_path):
         "optimizer": {"type": "SGD", "params": {"lr": 1}},
         "zero_optimization": {"stage": 3, "offload_param": on_nvme},
     }
-    model, before = nn.Linear(1 << 16, 1, bias=False), _file_watch.all_watches()
+    model, before = nn.Linear(1 << 16, 1, bias=False), file_watch.all_watches()
     nn.init.zeros_(model.weight)
     engine = offloadd.initialize(model=model, config=config)[0]
-    watches = [watch for watch in _file_watch.all_watches() if watch not in before]
+    watches = [watch for watch in file_watch.all_watches() if watch not in before]
     if not watches:
         pytest.skip("this file system does not note writes to a mapping")
     job, pages = engine.optimizer._link.job, []

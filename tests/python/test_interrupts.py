@@ -17,7 +17,7 @@ import torch.distributed as dist
 from daemons import Daemon, wait_until
 from forked import succeed
 from interrupts import CALLS, Interrupt, sweep
-from offloadd import _autograd_signals
+from offloadd._library import autograd_signals
 from torch import nn
 
 
@@ -118,7 +118,7 @@ def test_ctrl_c_reaches_a_hook_that_runs_on_autograds_own_thread():
         running.release()
 
     def press_once_watched():
-        wait_until(_autograd_signals._watching.locked)
+        wait_until(autograd_signals._watching.locked)
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGINT)
 

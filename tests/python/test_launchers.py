@@ -9,8 +9,9 @@ import torch.distributed as dist
 import transformers
 from daemons import free_port
 from forked import succeed
-from offloadd import _launcher, hf
-from offloadd._launcher import Tasks
+from offloadd import hf
+from offloadd._ranks import launcher
+from offloadd._ranks.launcher import Tasks
 from trainers import arguments, counting, gpt2
 
 pytestmark = pytest.mark.usefixtures("no_group_afterwards")
@@ -52,8 +53,8 @@ def launched(monkeypatch):
 )
 def test_the_tasks_are_found(launched, text, tasks):
     launched(text)
-    assert _launcher.tasks() == tasks
-    assert (_launcher.training_apart() is None) == (tasks is None)
+    assert launcher.tasks() == tasks
+    assert (launcher.training_apart() is None) == (tasks is None)
 
 
 def test_a_lone_process_in_a_batch_script_trains_alone(launched):

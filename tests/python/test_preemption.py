@@ -11,7 +11,7 @@ import torch
 import transformers
 from forked import Ranks, succeed
 from offloadd import hf
-from offloadd._sigterm import SigtermWatch
+from offloadd._parallel.sigterm import SigtermWatch
 from torch import nn
 from trainers import arguments, counting, gpt2
 

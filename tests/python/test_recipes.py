@@ -9,7 +9,7 @@ import torch
 import transformers
 from forked import succeed
 from manual import page
-from offloadd._shards import whole
+from offloadd._tensors.shards import whole
 from reference import same_bits
 from trainers import counting, gpt2
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
 
 if TYPE_CHECKING:
-    from ._data_parallel import DataParallel
     from ._engine.initialize import initialize
     from ._engine.launch import add_config_arguments, init_distributed
-    from ._optimizers import SGD, Adagrad, Adam, AdamW, Lion
-    from ._sigterm import SigtermWatch
+    from ._optim.optimizers import SGD, Adagrad, Adam, AdamW, Lion
+    from ._parallel.data_parallel import DataParallel
+    from ._parallel.sigterm import SigtermWatch
 
 __all__ = [
     "SGD",
@@ -32,10 +32,10 @@ __all__ = [
 
 # Loaded at first use, so that the commands start without importing torch.
 _LAZY = {
-    **dict.fromkeys(("Adam", "AdamW", "SGD", "Adagrad", "Lion"), "._optimizers"),
+    **dict.fromkeys(("Adam", "AdamW", "SGD", "Adagrad", "Lion"), "._optim.optimizers"),
     **dict.fromkeys(("add_config_arguments", "init_distributed"), "._engine.launch"),
-    "DataParallel": "._data_parallel",
-    "SigtermWatch": "._sigterm",
+    "DataParallel": "._parallel.data_parallel",
+    "SigtermWatch": "._parallel.sigterm",
     "initialize": "._engine.initialize",
 }
 
@@ -52,7 +52,9 @@ _INSTEAD = {
 
 def __getattr__(name: str) -> object:
     if name == "__version__":
-        return importlib.import_module("._capi", __name__).library().offload_version().decode()
+        return (
+            importlib.import_module("._library.capi", __name__).library().offload_version().decode()
+        )
     if name == "hf":
         return importlib.import_module(".hf", __name__)
     if name not in _LAZY:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import _capi
 from .._errors import StorageError
+from .._library import capi
 
 Digest = dict[str, Any]  # A file's size and checksums.
 
@@ -30,7 +30,7 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def _function(name: str) -> Any:
-    function = _capi.library()[f"offload_private_files_{name}"]
+    function = capi.library()[f"offload_private_files_{name}"]
     function.argtypes = _ARGUMENTS[name]
     function.restype = c_char_p if name == "text" else ctypes.c_bool
     return function

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._call_thread import CallThread
 from .._errors import Error, StorageError
-from .._optimizer import Optimizer
+from .._library.call_thread import CallThread
+from .._optim.optimizer import Optimizer
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _capi
 from .._errors import ConfigError, StorageError
-from .._last_step import LastStep
+from .._library import capi
+from .._optim.last_step import LastStep
 from . import pickles
 from .collectives import together
 from .launch import Seat
@@ -224,7 +224,7 @@ class DeepSpeedCheckpoint:
                 job.write_own(binding, state, values)
             job.call("set_steps", binding.index, entry.steps)
         number = max(entry.steps for entry in entries.values())
-        job.call("set_steps", _capi.ALL, number)
+        job.call("set_steps", capi.ALL, number)
         for group in optimizer.param_groups:
             saved: Any = next(
                 (entries[id(p)].group for p in group["params"] if id(p) in entries), {}

@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from .. import _capi
-from .._call_thread import CallThread
 from .._config import rules
 from .._config.config import Config
 from .._config.keys import ZERO
-from .._data_parallel import DataParallel
 from .._errors import CapacityError, ConfigError, DataLossError
-from .._sigterm import EXIT_STATUS, SigtermWatch
-from .._streaming import Streamer
+from .._library import capi
+from .._library.call_thread import CallThread
+from .._parallel.data_parallel import DataParallel
+from .._parallel.sigterm import EXIT_STATUS, SigtermWatch
+from .._parallel.streaming import Streamer
 from . import checkpoint, resume
 from .collectives import meet, to_the_end, together
 from .launch import local_rank
@@ -382,9 +382,9 @@ class Engine(torch.nn.Module):
     def bfloat16_enabled(self) -> bool:
         return bool(self._config["bf16.enabled"])
 
-    save_checkpoint = _whole(checkpoint.save, _capi.SAVE)
-    load_checkpoint = _whole(checkpoint.load, _capi.LOAD)
-    save_16bit_model = save_fp16_model = _whole(checkpoint.save_weights, _capi.SAVE)
+    save_checkpoint = _whole(checkpoint.save, capi.SAVE)
+    load_checkpoint = _whole(checkpoint.load, capi.LOAD)
+    save_16bit_model = save_fp16_model = _whole(checkpoint.save_weights, capi.SAVE)
 
     def empty_partition_cache(self) -> None:
         self._placement.rest()

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from .. import _shards
 from .._config import rules
 from .._config.config import Config
 from .._errors import ConfigError
+from .._tensors import shards
 from . import launch, optimizers
 from .collectives import together
 from .engine import Engine
@@ -92,7 +92,7 @@ def _engine(
     passes = rules.batch_sizes(settings, seat.data.size())[1]
 
     # Whatever can be refused is, before the model is changed.
-    _shards.reshard(model)
+    shards.reshard(model)
     params = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(params) if callable(optimizer) else optimizer

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _launcher
 from .._errors import ConfigError
+from .._ranks import launcher
 
 
 def own_device() -> torch.device:
@@ -21,7 +21,7 @@ def own_device() -> torch.device:
 
 
 def local_rank() -> int:
-    tasks = _launcher.tasks()
+    tasks = launcher.tasks()
     return tasks.local_rank if tasks else int(os.environ.get("LOCAL_RANK", 0))
 
 
@@ -42,10 +42,10 @@ def init_distributed(
     if dist.is_initialized():
         return
     if init_method is None and world_size != 1:
-        _launcher.need_meeting_address()
+        launcher.need_meeting_address()
     if auto_mpi_discovery and world_size != 1:
-        _launcher.set_torch_variables()
-    elif world_size < 0 and "WORLD_SIZE" not in os.environ and (tasks := _launcher.tasks()):
+        launcher.set_torch_variables()
+    elif world_size < 0 and "WORLD_SIZE" not in os.environ and (tasks := launcher.tasks()):
         raise ConfigError(
             f"{tasks.launcher} started {tasks.size} tasks, and with auto_mpi_discovery=False each "
             "would train alone: give rank and world_size"

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from .. import _capi
 from .._config.config import Config
 from .._config.keys import STATE
 from .._errors import ConfigError
-from .._loss_scale import LossScale
-from .._optimizer import Optimizer
-from .._optimizers import SGD, Adagrad, Adam, AdamW, Lion
+from .._library import capi
+from .._optim.loss_scale import LossScale
+from .._optim.optimizer import Optimizer
+from .._optim.optimizers import SGD, Adagrad, Adam, AdamW, Lion
 from .collectives import enrol, meet, together
 from .placement import Placement, nvme_folder
 
@@ -40,7 +40,7 @@ class Managed(Optimizer):
     def _can_open(self) -> bool:
         return False
 
-    def _take_result(self, extra: bytes | None, result: _capi.StepResult) -> None:
+    def _take_result(self, extra: bytes | None, result: capi.StepResult) -> None:
         try:
             super()._take_result(extra, result)
         finally:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import _shards
 from .._errors import CapacityError
+from .._tensors import shards
 
 _ALIGNMENT = 256
 
@@ -28,8 +28,8 @@ def move(params: list[Any]) -> None:
 
     torch's own allocator would round each of them up to a power of two.
     """
-    params = [param for param in params if _shards.local(param).numel()]
-    sizes = [-(-_shards.local(param).nbytes // _ALIGNMENT) * _ALIGNMENT for param in params]
+    params = [param for param in params if shards.local(param).numel()]
+    sizes = [-(-shards.local(param).nbytes // _ALIGNMENT) * _ALIGNMENT for param in params]
     if not params:
         return
     # It is shared, since a fork would copy private pages that are pinned.
@@ -43,6 +43,6 @@ def move(params: list[Any]) -> None:
         )
     weakref.finalize(memory, _unpin, runtime, address, os.getpid()).atexit = False  # type: ignore[misc]
     for param, offset in zip(params, itertools.accumulate(sizes, initial=0), strict=False):
-        old = _shards.local(param)
+        old = shards.local(param)
         flat = torch.frombuffer(memory, dtype=old.dtype, count=old.numel(), offset=offset)
         param._local_tensor = flat.view(old.shape)

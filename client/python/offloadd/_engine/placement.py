@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import _ranks, _shards
 from .._config import rules
 from .._config.config import Config
 from .._config.keys import WEIGHTS, ZERO
 from .._errors import ConfigError
+from .._ranks import groups
+from .._tensors import shards
 from . import pinned_shards, pretrained, weights
 from .collectives import gather, meet, settle, together
 from .launch import Seat
@@ -55,27 +56,27 @@ class Placement:
     ) -> None:
         self.model, self.seat, self.device = model, seat, device
         self.dtype = _dtype_of(config)
-        self._units = _shards.reshard(model)
+        self._units = shards.reshard(model)
         self._file: WeightFile | None = None
         self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Old and new, by id.
         self._scalars: set[str] = set()  # FSDP2 shards none, so they become one row.
         params = dict(model.named_parameters())
-        shards = config[ZERO + "stage"] == 3 and not any(map(_shards.is_sharded, params.values()))
+        to_shard = config[ZERO + "stage"] == 3 and not any(map(shards.is_sharded, params.values()))
         nvme = together(lambda: nvme_folder(config, WEIGHTS))
         source, keys = together(lambda: self._find_source(folder or config["offloadd.weights"]))
-        self._check_alike(shards)
-        self.sharded = shards or any(map(_shards.is_sharded, params.values()))
+        self._check_alike(to_shard)
+        self.sharded = to_shard or any(map(shards.is_sharded, params.values()))
         self._place_buffers(getattr(torch, config["data_types.buffer_dtype"] or "", None), keys)
-        if shards:
+        if to_shard:
             self._shard(config, nvme)
         meet()
         for name, old in params.items():
-            self._place(name, old, shards)
+            self._place(name, old, to_shard)
         if source:
             together(lambda: self._copy(source, keys))
         self.rest()
 
-    def _check_alike(self, shards: bool) -> None:
+    def _check_alike(self, to_shard: bool) -> None:
         """A broadcast between tensors that differ would hang, or mix up their bytes."""
 
         def outline() -> dict[str, str]:
@@ -85,7 +86,7 @@ class Placement:
                 for name, tensor in tensors.items()
                 if not nn.parameter.is_lazy(tensor)
             }
-            return {"stage 3": "on" if shards else "off", "the dtype": str(self.dtype), **shapes}
+            return {"stage 3": "on" if to_shard else "off", "the dtype": str(self.dtype), **shapes}
 
         mine, ranks = together(outline), dist.get_process_group_ranks(self.seat.data)
         # Only the first rank's is sent, since all ranks' together would grow with their square.
@@ -106,9 +107,9 @@ class Placement:
         """For a model without an optimizer, which would otherwise do this."""
         tensors = [*self.model.parameters(), *self.model.buffers()]
         # Megatron marks each rank's own experts with allreduce = False.
-        shared = [t for t in tensors if not _shards.is_sharded(t) and getattr(t, "allreduce", True)]
+        shared = [t for t in tensors if not shards.is_sharded(t) and getattr(t, "allreduce", True)]
         meet()
-        _ranks.broadcast(self.seat.data, shared)
+        groups.broadcast(self.seat.data, shared)
 
     def _cast_of(self, tensor: torch.Tensor) -> torch.dtype:
         castable = tensor.is_floating_point() and tensor.element_size() > 1
@@ -154,18 +155,18 @@ class Placement:
 
     def _is_short(self, param: torch.Tensor) -> bool:
         """FSDP2 pads such a shard into memory of its own."""
-        return len(_shards.local(param)) * self.seat.data.size() < len(param)
+        return len(shards.local(param)) * self.seat.data.size() < len(param)
 
     def _move_to_file(self, folder: str, room: int) -> None:
         filed: list[Any] = []
         is_short = {p: self._is_short(p) for p in self.model.parameters()}
         for param in sorted(is_short, key=lambda p: (not is_short[p], p.numel())):
-            room -= _shards.local(param).numel()
+            room -= shards.local(param).numel()
             if room < 0 and not is_short[param] and param.numel():
                 filed.append(param)
         if not filed:
             return
-        file = self._file = WeightFile(folder, filed, [_shards.local(p).nbytes for p in filed])
+        file = self._file = WeightFile(folder, filed, [shards.local(p).nbytes for p in filed])
         for param in filed:
             param._local_tensor = file.memory_of(param).view(param._local_tensor.shape)
             if param.requires_grad:
@@ -179,13 +180,13 @@ class Placement:
             self.rebound(old).tensor_model_parallel = True  # type: ignore[attr-defined]
         if sharded and not old.is_meta:
             values = old.detach().to(self.device, self._cast_of(old)).contiguous()
-            _ranks.broadcast(self.seat.data, [values])
+            groups.broadcast(self.seat.data, [values])
             self._copy(weights.InMemory({name: values}), {name: name})
             old.data = old.new_empty(0)  # The caller's optimizer still refers to it.
         elif not sharded and old.is_meta:
             held = torch.empty_like(old, dtype=self._cast_of(old), device=self.device)
             self._replace(old, nn.Parameter(held, old.requires_grad))
-        elif not sharded and not _shards.is_sharded(old):
+        elif not sharded and not shards.is_sharded(old):
             old.grad, old.data = None, old.data.to(self.device, self._cast_of(old))
 
     def _place_buffers(self, dtype: torch.dtype | None, keys: dict[str, str]) -> None:
@@ -277,8 +278,8 @@ class Placement:
         for name, key in keys.items():
             prefix, _, attribute = name.rpartition(".")
             tensor = getattr(self.model.get_submodule(prefix), attribute)
-            if (held := _shards.local(tensor)).numel():
-                first = _shards.part_of(tensor, name)[0] // math.prod(tensor.shape[1:])
+            if (held := shards.local(tensor)).numel():
+                first = shards.part_of(tensor, name)[0] // math.prod(tensor.shape[1:])
                 rows = source.rows(key, first, first + (len(held) if held.dim() else 1))
                 held.copy_(rows.reshape(held.shape))
             if self._file:
@@ -304,7 +305,7 @@ class Placement:
         settle()
         tensors = self.tensors()
         for name in names:
-            values = _shards.whole(tensors[name])
+            values = shards.whole(tensors[name])
             yield name, values.reshape(()) if name in self._scalars else values
             if self._file:
                 self._file.release([tensors[name]])

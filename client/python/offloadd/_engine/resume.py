@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _capi
 from .._errors import ConfigError
+from .._library import capi
 from . import checkpoint, checkpoint_folder, pickles, weights
 from .collectives import gather, together
 from .placement import mention
@@ -122,13 +122,13 @@ def arrange(engine: "Engine", folder: Any) -> Path | None:
 
 def finish(engine: "Engine", found: Path | None) -> object:
     optimizer = engine._trainer()
-    source = optimizer._link.job.resumed_from if optimizer._link.job else _capi.FRESH
+    source = optimizer._link.job.resumed_from if optimizer._link.job else capi.FRESH
     extra = optimizer._last.extra
-    kept = pickles.load(extra)[0] if extra and source == _capi.LIVE else None
+    kept = pickles.load(extra)[0] if extra and source == capi.LIVE else None
     if kept is None:  # The daemon's state is a checkpoint's, if anyone's.
         if found:
-            checkpoint.load(engine, found.parent, found.name, _has_optimizer=source != _capi.FRESH)
-        elif source != _capi.FRESH:
+            checkpoint.load(engine, found.parent, found.name, _has_optimizer=source != capi.FRESH)
+        elif source != capi.FRESH:
             raise ConfigError(
                 "the live job has made no step since it was loaded: set offloadd.resume to the "
                 "folder of its checkpoint"

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_leaves
 
 from .._errors import ConfigError
-from .._shards import is_sharded
+from .._tensors.shards import is_sharded
 
 _uncompiled: Callable[..., Any] = torch.compiler.disable
 

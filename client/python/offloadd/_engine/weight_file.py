@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from .._errors import CapacityError
-from .._file_watch import FileWatch
+from .._tensors.file_watch import FileWatch
 
 
 class WeightFile:

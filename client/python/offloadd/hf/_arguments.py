@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from .. import _launcher
 from .._config.config import Config
 from .._errors import ConfigError
+from .._ranks import launcher
 from . import _settings
 
 # Hidden from transformers, which would start DeepSpeed, autocast and a GradScaler for them.
@@ -24,12 +24,12 @@ def _running_ranks() -> int:
 
 def _announce_ranks() -> None:
     """Accelerate takes a process for alone unless it finds torchrun's variables."""
-    if not dist.is_initialized() and _launcher.tasks():
-        _launcher.need_meeting_address()
-        _launcher.set_torch_variables()
+    if not dist.is_initialized() and launcher.tasks():
+        launcher.need_meeting_address()
+        launcher.set_torch_variables()
         os.environ.setdefault("MASTER_PORT", "29500")
     elif _running_ranks() > 1:
-        tasks = _launcher.tasks()
+        tasks = launcher.tasks()
         local_rank = torch.cuda.current_device() if torch.cuda.is_available() else dist.get_rank()
         os.environ.setdefault("LOCAL_RANK", str(tasks.local_rank if tasks else local_rank))
         os.environ.setdefault("RANK", str(dist.get_rank()))
@@ -66,7 +66,7 @@ def adopt(args: Any) -> None:
     """Makes stock arguments fit too."""
     if getattr(args, "deepspeed_plugin", None) or args.fsdp:
         raise ConfigError("import TrainingArguments from offloadd.hf too, and leave out fsdp=")
-    tasks = _launcher.tasks()
+    tasks = launcher.tasks()
     if (_running_ranks() or (tasks.size if tasks else 1)) > args.world_size:
         whose = f" that {tasks.launcher} started" if tasks else ""
         raise ConfigError(

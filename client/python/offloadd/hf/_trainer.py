@@ -16,14 +16,14 @@ import torch
 import transformers
 from transformers.trainer_utils import rotate_checkpoints
 
-from .. import _shards
 from .._engine import checkpoint, checkpoint_folder, launch, optimizers, pickles, pretrained
 from .._engine.collectives import gather, settle, together
 from .._engine.engine import Engine
 from .._engine.initialize import scheduler_of
 from .._engine.placement import Placement
 from .._errors import ConfigError
-from .._sigterm import SigtermWatch
+from .._parallel.sigterm import SigtermWatch
+from .._tensors import shards
 from . import _arguments, _checkpoints, _generators, _settings
 from ._accelerator import Accelerator
 from ._clipping import Clipping
@@ -182,7 +182,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         own_scheduler = self.lr_scheduler is not None and not self._owns_scheduler
         own_scheduler = own_scheduler or self._overrides("create_scheduler")
         _settings.tell_winners(self._config, self.args, self._own_optimizer(), own_scheduler)
-        _shards.reshard(self.model)
+        shards.reshard(self.model)
         recipe = self._recipe()
         placement = self._place()
         accumulates = self.args.gradient_accumulation_steps > 1

@@ -15,16 +15,20 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from . import _capi, _kept, _ranks, _saving, _shards, _state
-from ._algorithms import Algorithm
-from ._edit_watch import EditWatch
-from ._errors import ConfigError, Error
-from ._job import Job, Settings
-from ._last_step import LastStep, Seconds
-from ._link import Link
-from ._loss_scale import LossScale, positive
-from ._step_protocol import StepProtocol
-from ._streaming import Streamer
+from .._errors import ConfigError, Error
+from .._job.algorithms import Algorithm
+from .._job.job import Job, Settings
+from .._library import capi
+from .._parallel.streaming import Streamer
+from .._ranks.groups import check_group, default_group, size_of
+from .._tensors import shards
+from . import saving, state_dicts
+from .edit_watch import EditWatch
+from .kept import Kept, notes_of, path_of
+from .last_step import LastStep, Seconds
+from .link import Link
+from .loss_scale import LossScale, positive
+from .step_protocol import StepProtocol
 
 _log = logging.getLogger("offloadd")
 _P = ParamSpec("_P")
@@ -44,7 +48,7 @@ def _whole(
 
 
 def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
-    if not isinstance(storage, str) or storage not in _capi.STORAGES:
+    if not isinstance(storage, str) or storage not in capi.STORAGES:
         raise ConfigError(f'storage must be "ram", "nvme" or "auto", not {storage!r}')
     if job is not None and not (
         isinstance(job, str)
@@ -57,7 +61,7 @@ def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
         raise ConfigError("resume=True needs the name of the job to resume: job=NAME")
     if resume is None or isinstance(resume, bool):
         return bool(resume)
-    return _kept.path_of(resume, "resume, unless True or False,")
+    return path_of(resume, "resume, unless True or False,")
 
 
 class Optimizer(StepProtocol):
@@ -101,9 +105,9 @@ class Optimizer(StepProtocol):
         fused: bool | None = None,
     ) -> None:
         del foreach, fused
-        _ranks.check_group("process_group", process_group)
-        _ranks.check_group("model_parallel_group", model_parallel_group)
-        if process_group is model_parallel_group and _ranks.size_of(process_group) > 1:
+        check_group("process_group", process_group)
+        check_group("model_parallel_group", model_parallel_group)
+        if process_group is model_parallel_group and size_of(process_group) > 1:
             raise ConfigError("process_group and model_parallel_group are the same group")
         if reduce_dtype not in (None, torch.float32):
             raise ConfigError(f"reduce_dtype must be None or torch.float32, not {reduce_dtype!r}")
@@ -140,8 +144,8 @@ class Optimizer(StepProtocol):
     def _can_open(self) -> bool:
         settings = self._link.settings
         alone = settings.data_group is None and settings.model_group is None
-        sharded = any(_shards.is_sharded(param) for param in self._params())
-        undecided = alone and not sharded and _ranks.size_of(_ranks.default_group()) > 1
+        sharded = any(shards.is_sharded(param) for param in self._params())
+        undecided = alone and not sharded and size_of(default_group()) > 1
         return not undecided and not any(_is_placeholder(p) for p in self._params())
 
     def _params(self) -> list[torch.Tensor]:
@@ -156,16 +160,16 @@ class Optimizer(StepProtocol):
             self._streamer.watch(job)
         if job and self._resume_due:
             self._resume_due = False
-            if job.resumed_from != _capi.FRESH:
+            if job.resumed_from != capi.FRESH:
                 kept = self._take_restored(job)
-                if job.resumed_from == _capi.LIVE:
+                if job.resumed_from == capi.LIVE:
                     self._link.start.take_up(job, kept.started_from, self._last.number)
         if job and job.awaits_settings:
             job.end_writes(self._step_options(None, stepping=False))
         return job
 
-    def _take_restored(self, job: Job) -> _kept.Kept:
-        kept, result = _kept.Kept.of(job.restored()[1], self._algorithm), _capi.StepResult()
+    def _take_restored(self, job: Job) -> Kept:
+        kept, result = Kept.of(job.restored()[1], self._algorithm), capi.StepResult()
         job.call("last_step", result)
         kept.apply_to(self.param_groups)
         for group in self.param_groups:
@@ -211,7 +215,7 @@ class Optimizer(StepProtocol):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         count = len(self.param_groups)
         try:
-            with self._agreeing(_capi.ADD):
+            with self._agreeing(capi.ADD):
                 super().add_param_group(param_group)
                 self._algorithm.encode(param_group, count)
             if self._link.job:
@@ -220,8 +224,8 @@ class Optimizer(StepProtocol):
             del self.param_groups[count:]
             raise
         Streamer.evict_from(param_group["params"])
-        if _ranks.size_of(self._link.settings.data_group) > 1:
-            self._edits.watch([p for p in param_group["params"] if not _shards.is_sharded(p)])
+        if size_of(self._link.settings.data_group) > 1:
+            self._edits.watch([p for p in param_group["params"] if not shards.is_sharded(p)])
 
     def _note_state(self) -> None:
         """torch.distributed.checkpoint runs a dummy step if, and only if, it finds no state."""
@@ -234,7 +238,7 @@ class Optimizer(StepProtocol):
         """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra` and `seconds`."""
         self._check_resumed()
         if self._link.job:
-            result = _capi.StepResult()
+            result = capi.StepResult()
             with contextlib.suppress(Error):  # After a failure, what was last known.
                 self._link.job.call("last_step", result)
                 seconds = Seconds(result.send_seconds, result.update_seconds, result.wait_seconds)
@@ -295,7 +299,7 @@ class Optimizer(StepProtocol):
             if (grad := grads.get(key)) is not None:
                 job.send(binding, grad)
         if not job.sent:
-            _shards.check_not_replaced(self._params())
+            shards.check_not_replaced(self._params())
 
     def _keep_gradients(self) -> None:
         """After a step that failed, they are where they were before it."""
@@ -305,7 +309,7 @@ class Optimizer(StepProtocol):
             with contextlib.suppress(Error):
                 self._link.job.discard_all()
 
-    def _take_result(self, extra: bytes | None, result: _capi.StepResult) -> None:
+    def _take_result(self, extra: bytes | None, result: capi.StepResult) -> None:
         was_scaled = self._scale.scale != 1 or hasattr(self, "found_inf")
         if self._streamer:
             self._streamer.step_committed()
@@ -324,24 +328,22 @@ class Optimizer(StepProtocol):
             self._scale_unused = False
             _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
 
-    def _step_options(self, extra: bytes | None, stepping: bool) -> _capi.StepOptions:
+    def _step_options(self, extra: bytes | None, stepping: bool) -> capi.StepOptions:
         groups = [
             self._algorithm.encode(group, number) for number, group in enumerate(self.param_groups)
         ]
         grad_scale = self._grad_scale
         start = self._link.start.fingerprints
         noted = not stepping or self._link.settings.name is not None
-        return _capi.StepOptions(
-            groups=(_capi.Group * len(groups))(*groups),
+        return capi.StepOptions(
+            groups=(capi.Group * len(groups))(*groups),
             group_count=len(groups),
             max_grad_norm=self._clip_norm(),
             loss_scale=self._scale.scale * (1 if grad_scale is None else float(grad_scale)),
             extra=ctypes.cast(ctypes.c_char_p(extra), ctypes.POINTER(ctypes.c_char)),
             extra_bytes=len(extra or b""),
             overflowed=bool(getattr(self, "found_inf", False)),
-            notes=_kept.notes_of(self.param_groups, self._scale, stepping, start)
-            if noted
-            else None,
+            notes=notes_of(self.param_groups, self._scale, stepping, start) if noted else None,
         )
 
     @_whole
@@ -388,12 +390,12 @@ class Optimizer(StepProtocol):
             raise ConfigError("there is nothing to save: no parameter is trainable")
         if self._streamer and self._streamer.buffers:
             self._streamer.buffers.before_save()
-        with job.agreeing(_capi.SAVE, spans_model=True):
-            path = _kept.path_of(folder, "folder")
+        with job.agreeing(capi.SAVE, spans_model=True):
+            path = path_of(folder, "folder")
             job.refresh()
             settings = self._step_options(self._last.extra, stepping=False)
         if not wait:
-            return _saving.start(job, path, settings)
+            return saving.start(job, path, settings)
         job.call("save", path, settings, None)
         return None
 
@@ -405,8 +407,8 @@ class Optimizer(StepProtocol):
         """
         if (job := self._job_between_passes()) is None:
             raise ConfigError("there is nothing to load into: no parameter is trainable")
-        with job.agreeing(_capi.LOAD, spans_model=True):
-            path = _kept.path_of(folder, "folder")
+        with job.agreeing(capi.LOAD, spans_model=True):
+            path = path_of(folder, "folder")
             job.follow_moves()
         job.load(path)
         if self._streamer:
@@ -420,7 +422,7 @@ class Optimizer(StepProtocol):
         Collective over `process_group`.
         """
         job = self._job_between_passes()
-        with self._agreeing(_capi.READ):
+        with self._agreeing(capi.READ):
             if state not in (states := self._algorithm.states):
                 raise ConfigError(f"there is no state {state!r}, only {', '.join(states)}")
             if job is None or id(param) not in job.bindings:
@@ -430,7 +432,7 @@ class Optimizer(StepProtocol):
             if state == "master":
                 job.refresh()
             values = job.room_for(job.bindings[id(param)])
-        return _shards.whole(job.read(job.bindings[id(param)], state, values)).cpu()
+        return shards.whole(job.read(job.bindings[id(param)], state, values)).cpu()
 
     @_whole
     def state_dict(self) -> dict[str, Any]:
@@ -438,14 +440,14 @@ class Optimizer(StepProtocol):
         self._check_resumed()
         stepped = self._last.number or self._link.carried or self._link.closed
         job = self._job_between_passes() if stepped else None
-        entries = _state.collect(job, refresh=True) if job else {}
+        entries = state_dicts.collect(job, refresh=True) if job else {}
         placeholders = self.state
         self.state = {p: entries[id(p)] for p in self._params() if id(p) in entries}  # type: ignore[assignment]
         try:
             packed = super().state_dict()
         finally:
             self.state = placeholders
-        packed["offloadd"] = {"version": _state.FORMAT_VERSION, "number": self._last.number}
+        packed["offloadd"] = {"version": state_dicts.FORMAT_VERSION, "number": self._last.number}
         if self._scale.dynamic:
             packed["offloadd"]["loss_scale"] = self._scale.state()
         return packed
@@ -454,8 +456,8 @@ class Optimizer(StepProtocol):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         self._check_resumed()
-        with self._agreeing(_capi.LOAD, spans_model=True):
-            entries, number = _state.unpack(
+        with self._agreeing(capi.LOAD, spans_model=True):
+            entries, number = state_dicts.unpack(
                 state_dict, self.param_groups, self._link.name_of, self._algorithm
             )
             for index, group in enumerate(state_dict["param_groups"]):

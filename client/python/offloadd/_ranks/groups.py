@@ -10,12 +10,13 @@ import torch
 import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
-from . import _capi, _second_connection
-from ._errors import ConfigError
-from ._second_connection import SecondConnection
-from ._weight_requests import WeightRequests
+from .._errors import ConfigError
+from .._library import capi
+from . import second_connection
+from .second_connection import SecondConnection
+from .weight_requests import WeightRequests
 
-_DTYPE_OF = {number: dtype for dtype, number in _capi.DTYPES.items()}
+_DTYPE_OF = {number: dtype for dtype, number in capi.DTYPES.items()}
 
 
 def size_of(group: dist.ProcessGroup | None) -> int:
@@ -56,7 +57,7 @@ def _backend_for(group: dist.ProcessGroup, device: torch.device) -> tuple[Any, t
         raise ConfigError(f"the process group has no backend for {device.type}")
     # Such as shards that FSDP2 keeps on the host, in a group that has only NCCL.
     backend = group._get_backend(torch.device("cuda"))
-    if _second_connection.is_gloo(backend):
+    if second_connection.is_gloo(backend):
         return backend, device
     return backend, torch.device("cuda", torch.cuda.current_device())
 
@@ -74,7 +75,7 @@ class Ranks:
         self._detour = None if carrier == device else carrier  # Host data goes by way of this GPU.
         self._group = group if device.type in [d.type for d in group._device_types] else None
         self._second: SecondConnection | None = None
-        if deferring and _second_connection.is_possible(backend):
+        if deferring and second_connection.is_possible(backend):
             patience = timeout or dist.default_pg_timeout
             self._second = SecondConnection(group, backend, patience, carrier)
             self.requests = WeightRequests(self._second.store, group, self._second.is_nccl)
@@ -82,11 +83,11 @@ class Ranks:
         chosen = self._second.backend if self._second else backend
         self._reduce = _method(chosen, "reduce_scatter_single", "_reduce_scatter_base")
         self._gather = _method(chosen, "all_gather_single", "_allgather_base")
-        self.collective = _capi.Collective(
+        self.collective = capi.Collective(
             rank=self._rank,
             size=self._size,
-            reduce_scatter=_capi.ReduceScatter(self._reduce_scatter),
-            all_gather=_capi.AllGather(self._all_gather),
+            reduce_scatter=capi.ReduceScatter(self._reduce_scatter),
+            all_gather=capi.AllGather(self._all_gather),
         )
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from ._errors import ConfigError
+from .._errors import ConfigError
 
 # The variables of the size, the rank and the rank on the node. An MPI launcher comes before the
 # scheduler that it runs in, whose variables then describe the launcher's own daemons.

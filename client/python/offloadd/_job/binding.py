@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
-from . import _capi, _pending, _shards
-from ._errors import ConfigError
+from .._errors import ConfigError
+from .._library import capi
+from .._tensors import pending, shards
 
 
 def check(param: torch.Tensor, name: str) -> None:
-    param = _shards.local(param)
-    if param.dtype not in _capi.DTYPES:
+    param = shards.local(param)
+    if param.dtype not in capi.DTYPES:
         raise ConfigError(
             f"{name!r} is {param.dtype}; offloadd takes float32, bfloat16 and float16"
         )
@@ -31,7 +32,7 @@ def check_apart(params: Iterable[tuple[torch.Tensor, "Spec"]]) -> None:
     """Two parameters on the same memory would have two masters, and one would undo the other."""
     spans = []
     for tensor, spec in params:
-        param = _shards.local(tensor)
+        param = shards.local(tensor)
         reach = 1 + sum(
             (size - 1) * step for size, step in zip(param.shape, param.stride(), strict=True)
         )
@@ -68,10 +69,10 @@ class Spec:
         wide = torch.float32 in (reduce_dtype, getattr(param, "grad_dtype", None))
         grad_dtype = torch.float32 if wide else param.dtype
         # Megatron's names.
-        flags = _capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
-        flags |= _capi.DUPLICATE if getattr(param, "shared", False) is True else 0
-        part = _shards.part_of(param, name) if _shards.is_sharded(param) else None
-        device = _shards.local(param).device if part else param.device
+        flags = capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
+        flags |= capi.DUPLICATE if getattr(param, "shared", False) is True else 0
+        part = shards.part_of(param, name) if shards.is_sharded(param) else None
+        device = shards.local(param).device if part else param.device
         return cls(name, alias, group, param.shape, param.dtype, grad_dtype, device, flags, part)
 
 
@@ -85,25 +86,25 @@ class Binding:
 
     def __init__(self, param: torch.Tensor, spec: Spec, index: int) -> None:
         self.param, self.spec, self.index = param, spec, index
-        if _shards.local(param).numel() and not _shards.local(param).untyped_storage().nbytes():
+        if shards.local(param).numel() and not shards.local(param).untyped_storage().nbytes():
             raise ConfigError(
                 f"the memory of {spec.name!r} has been freed. If it is a copy that FSDP2 gathered, "
                 "call reshard() on the model before taking its parameters"
             )
-        self.weights, self.copied = _shards.local(param), not _is_usable(_shards.local(param))
+        self.weights, self.copied = shards.local(param), not _is_usable(shards.local(param))
         if self.copied:
             self.weights = self.weights.clone(memory_format=torch.contiguous_format)
         self._address = self.weights.data_ptr()  # Resizing a storage moves all its views.
 
-    def describe(self) -> _capi.Tensor:
+    def describe(self) -> capi.Tensor:
         spec = self.spec
         begin, count = spec.part or (0, 0)
-        return _capi.Tensor(
+        return capi.Tensor(
             name=spec.name.encode(errors="backslashreplace"),
             shape=(ctypes.c_int64 * len(spec.shape))(*spec.shape),
             dimensions=len(spec.shape),
-            dtype=_capi.DTYPES[spec.dtype],
-            grad_dtype=_capi.DTYPES[spec.grad_dtype],
+            dtype=capi.DTYPES[spec.dtype],
+            grad_dtype=capi.DTYPES[spec.grad_dtype],
             group=spec.group,
             flags=spec.flags,
             weights=self.weights.data_ptr(),
@@ -113,15 +114,15 @@ class Binding:
         )
 
     def has_moved(self) -> bool:
-        held = _shards.local(self.param) if self.spec.part else self.param
+        held = shards.local(self.param) if self.spec.part else self.param
         if self.copied:
             return _is_usable(held)
         return held.data_ptr() != self._address or not held.is_contiguous()
 
     def copy_in(self) -> None:
         if self.copied:
-            self.weights.copy_(_shards.local(self.param))
+            self.weights.copy_(shards.local(self.param))
 
     def copy_out(self) -> None:
         if self.copied:
-            _shards.local(_pending.plainly(getattr, self.param, "data")).copy_(self.weights)
+            shards.local(pending.plainly(getattr, self.param, "data")).copy_(self.weights)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _ranks
-from ._call_thread import CallThread
-from ._errors import ConfigError
+from .._errors import ConfigError
+from .._library.call_thread import CallThread
+from .._ranks import groups
 
 EXIT_STATUS = 128 + signal.SIGTERM  # What a shell reports for a process that the signal ended.
 
@@ -66,7 +66,7 @@ class SigtermWatch:
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         global _previous
-        _ranks.check_group("process_group", process_group)
+        groups.check_group("process_group", process_group)
         if threading.current_thread() is not threading.main_thread():
             raise ConfigError("only the main thread can watch for SIGTERM")
         self._group, self._calls = process_group, CallThread()
@@ -79,7 +79,7 @@ class SigtermWatch:
         """Whether any rank has had the signal. Collective: call it right after each step()."""
         # No rank leaves this before all have entered it, so on all it precedes the return of the
         # step's weights, which need not be waited for.
-        found, group = self._received, self._group or _ranks.default_group()
+        found, group = self._received, self._group or groups.default_group()
         if group is not None and group.size() > 1:
             on_host = any(device.type == "cpu" for device in group._device_types)
             votes = torch.tensor([found], dtype=torch.int32, device="cpu" if on_host else "cuda")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from . import _shards
-from ._job import Job
+from .._job.job import Job
+from .._tensors import shards
 
 _SAMPLE_ELEMENTS = 1024  # Of each tensor.
 
@@ -20,7 +20,7 @@ def _fingerprint(params: Iterable[torch.Tensor]) -> int:
     for param in params:
         if isinstance(param, torch.nn.UninitializedParameter):
             continue
-        values = _shards.local(param).data
+        values = shards.local(param).data
         if type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta:
             sample = values.reshape(-1)[:: max(1, values.numel() // _SAMPLE_ELEMENTS)]
             packed = sample.to("cpu", copy=True).contiguous()

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _binding, _capi, _file_watch, _shards
-from ._algorithms import Algorithm
-from ._binding import Binding, Spec
-from ._call_thread import CallThread
-from ._errors import CapacityError, ConfigError, Error, StorageError
-from ._ranks import Ranks, same_ranks, size_of
-from ._returns import Returns
+from .._errors import CapacityError, ConfigError, Error, StorageError
+from .._library import capi
+from .._library.call_thread import CallThread
+from .._ranks.groups import Ranks, same_ranks, size_of
+from .._tensors import file_watch, shards
+from .algorithms import Algorithm
+from .binding import Binding, Spec, check, check_apart
+from .returns import Returns
 
 Wanted = Sequence[tuple[torch.Tensor, Spec]]
 
@@ -54,7 +55,7 @@ class Job:
         self.device = device
         self.sharded = any(spec.part for _, spec in wanted)
         self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
-        self._library = _capi.library()
+        self._library = capi.library()
         self._owner = os.getpid()
         self._handle = ctypes.c_void_p()
         self.sent: list[torch.Tensor] = []  # Parameters with a gradient since the last step.
@@ -63,11 +64,11 @@ class Job:
         self.half_written = self.awaits_settings = False
         self._shared_errors = weakref.WeakSet[Exception]()  # The other ranks have them too.
         self.has_shared_error = False  # Since its user last cleared this.
-        self._file_versions: dict[_file_watch.FileWatch, int] = {}  # After the last step.
+        self._file_versions: dict[file_watch.FileWatch, int] = {}  # After the last step.
         self._returns = Returns(self)
         self._data = self._lend(settings.data_group, settings.overlapped is not None)
         self._model = self._lend(settings.model_group, False)
-        options = _capi.Options(
+        options = capi.Options(
             address=None if settings.address is None else os.fsencode(settings.address),
             device=self.device.type == "cuda",
             device_index=self.device.index or 0,
@@ -78,7 +79,7 @@ class Job:
             timeout_seconds=max((r.timeout_seconds for r in self._ranks()), default=0),
             watch_weights=True,
             name=None if settings.name is None else settings.name.encode(),
-            storage=_capi.STORAGES[settings.storage],
+            storage=capi.STORAGES[settings.storage],
             resume=bool(settings.resume),
             resume_folder=settings.resume if isinstance(settings.resume, bytes) else None,
             nvme_dir=settings.nvme_dir,
@@ -93,7 +94,7 @@ class Job:
             # Where the state came from, until a step or a load makes it this trainer's own.
             self.resumed_from = self.restored()[0]
             # Whether the daemon has a whole step, which a new job of this name would find.
-            self.is_whole = self.resumed_from != _capi.FRESH
+            self.is_whole = self.resumed_from != capi.FRESH
             if self.is_whole:
                 _weights_arrived(new)
             self._adopt(new)
@@ -103,12 +104,12 @@ class Job:
         if self._data and self._data.requests:
             self._returns.start_helper(self._data.requests)
 
-    def _open(self, options: _capi.Options, wanted: Wanted) -> list[Binding]:
+    def _open(self, options: capi.Options, wanted: Wanted) -> list[Binding]:
         try:
             new, array = self._describe(wanted)
         except Exception as error:
             if self.has_peers:
-                self._library.offload_private_refuse_open(options, *_capi.refusal_of(error))
+                self._library.offload_private_refuse_open(options, *capi.refusal_of(error))
             raise
         self._check(self._library.offload_open(options, array, len(new), self._handle))
         self.call("private_watch_abandoned", self.calls.abandoned)
@@ -127,7 +128,7 @@ class Job:
     def _check(self, status: int) -> None:
         if status == 0:
             return
-        error = _capi.error_of(status)
+        error = capi.error_of(status)
         self.healthy &= isinstance(error, (ConfigError, CapacityError, StorageError))
         raise error from next((ranks.error for ranks in self._ranks() if ranks.error), None)
 
@@ -156,7 +157,7 @@ class Job:
         `keeping` stays alive for as long as the call runs.
         """
         self.calls.settle()
-        if (status := self._status_of(quick, arguments)) != _capi.WOULD_BLOCK:
+        if (status := self._status_of(quick, arguments)) != capi.WOULD_BLOCK:
             self._check(status)
             return
 
@@ -176,9 +177,9 @@ class Job:
         except Exception as error:
             if self.healthy and error not in self._shared_errors:
                 with contextlib.suppress(ConfigError, CapacityError, StorageError):
-                    self.call("private_agree", intent, spans_model, *_capi.refusal_of(error))
+                    self.call("private_agree", intent, spans_model, *capi.refusal_of(error))
             raise
-        self.call("private_agree", intent, spans_model, *_capi.refusal_of(None))
+        self.call("private_agree", intent, spans_model, *capi.refusal_of(None))
 
     def refuse_step(self, error: Exception, yielding: bool = False) -> None:
         """Takes this rank's part in the vote, so that the others get its error. Collective.
@@ -191,7 +192,7 @@ class Job:
                 contextlib.suppress(ConfigError, CapacityError, StorageError),
                 self.calls.yielding() if yielding else contextlib.nullcontext(),
             ):
-                self.call("private_refuse_step", *_capi.refusal_of(error), is_shared)
+                self.call("private_refuse_step", *capi.refusal_of(error), is_shared)
 
     def stream(self) -> int | None:
         return (
@@ -206,9 +207,9 @@ class Job:
 
     def _describe(self, wanted: Wanted) -> tuple[list[Binding], Any]:
         for param, spec in wanted:
-            _binding.check(param, spec.name)
+            check(param, spec.name)
             if bool(spec.part) != self.sharded or (
-                spec.part and not same_ranks(_shards.group_of(param), self.settings.data_group)
+                spec.part and not same_ranks(shards.group_of(param), self.settings.data_group)
             ):
                 raise ConfigError(
                     f"{spec.name!r} is not sharded over the ranks that the optimizer's other "
@@ -224,9 +225,9 @@ class Job:
                     f"{spec.name!r} is on {spec.device} and other parameters are on {self.device}: "
                     "use one optimizer for each device"
                 )
-        _binding.check_apart([*((b.param, b.spec) for b in self.bindings.values()), *wanted])
+        check_apart([*((b.param, b.spec) for b in self.bindings.values()), *wanted])
         new = [Binding(p, spec, len(self.bindings) + i) for i, (p, spec) in enumerate(wanted)]
-        return new, (_capi.Tensor * len(new))(*(binding.describe() for binding in new))
+        return new, (capi.Tensor * len(new))(*(binding.describe() for binding in new))
 
     def _adopt(self, new: list[Binding]) -> None:
         self.bindings.update((id(binding.param), binding) for binding in new)
@@ -246,7 +247,7 @@ class Job:
 
     def add(self, wanted: Wanted) -> None:
         self.synchronize()
-        with self.agreeing(_capi.ADD):
+        with self.agreeing(capi.ADD):
             new, array = self._describe(wanted)
         self.call("add", array, len(new), self.stream())
         self._adopt(new)
@@ -267,18 +268,18 @@ class Job:
             raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
         if grad.shape != binding.spec.shape:
             raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
-        if self.sharded and _shards.part_of(grad, binding.spec.name) != binding.spec.part:
+        if self.sharded and shards.part_of(grad, binding.spec.name) != binding.spec.part:
             raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
-        grad = _shards.local(grad).resolve_neg().contiguous()
+        grad = shards.local(grad).resolve_neg().contiguous()
         if self.sharded and self.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.
             torch.cuda.current_stream().synchronize()
-        arguments = (binding.index, grad.data_ptr(), _capi.DTYPES.get(grad.dtype, 0), self.stream())
+        arguments = (binding.index, grad.data_ptr(), capi.DTYPES.get(grad.dtype, 0), self.stream())
         self.try_call("private_try_send", "send", *arguments, keeping=grad)
         self.sent.append(binding.param)
 
     def discard_all(self) -> None:
-        self.call("discard", _capi.ALL)
+        self.call("discard", capi.ALL)
         self.sent = []
 
     def _skip_unwritten_files(self) -> None:
@@ -287,16 +288,14 @@ class Job:
                 if binding.weights.data_ptr() in watch.addresses:
                     self.call("private_skip_scan", binding.index)
 
-    def step(
-        self, options: _capi.StepOptions, committed: Callable[[_capi.StepResult], None]
-    ) -> None:
+    def step(self, options: capi.StepOptions, committed: Callable[[capi.StepResult], None]) -> None:
         """Calls `committed` at the commit, since waiting for the weights may still fail."""
         options.stream = self.stream()
-        result = _capi.StepResult()
+        result = capi.StepResult()
         self._skip_unwritten_files()
         self.call("step", options, result)
         sent, self.sent = self.sent, []
-        self.resumed_from, self.is_whole, self._file_versions = _capi.FRESH, True, {}
+        self.resumed_from, self.is_whole, self._file_versions = capi.FRESH, True, {}
         try:
             committed(result)
         finally:
@@ -306,7 +305,7 @@ class Job:
                 may_defer = self._data is None or self._data.requests is not None
                 self._returns.begin(self.settings.overlapped if may_defer else None)
         if self.sharded:  # All weights are in place.
-            self._file_versions = {watch: watch.version() for watch in _file_watch.all_watches()}
+            self._file_versions = {watch: watch.version() for watch in file_watch.all_watches()}
 
     def synchronize(self) -> None:
         self._returns.synchronize()
@@ -327,16 +326,16 @@ class Job:
 
     def read(self, binding: Binding, state: str, values: torch.Tensor) -> torch.Tensor:
         """Fills and returns `values`, which come from room_for()."""
-        self.call("read", binding.index, self._number_of(state), _shards.local(values).data_ptr())
+        self.call("read", binding.index, self._number_of(state), shards.local(values).data_ptr())
         return values
 
     def write(self, binding: Binding, state: str, values: torch.Tensor) -> None:
         """`values` is a whole tensor, or a DTensor."""
         part = binding.spec.part
-        if not _shards.is_sharded(values) or _shards.part_of(values) != part:
-            values = _shards.whole(values)
+        if not shards.is_sharded(values) or shards.part_of(values) != part:
+            values = shards.whole(values)
             values = values.reshape(-1).narrow(0, *part) if part else values
-        self.write_own(binding, state, _shards.local(values))
+        self.write_own(binding, state, shards.local(values))
 
     def write_own(self, binding: Binding, state: str, values: torch.Tensor) -> None:
         """`values` has as many elements as this rank has of the weights."""
@@ -345,9 +344,9 @@ class Job:
 
     def begin_writes(self) -> None:
         self.call("private_begin_writes")
-        self.resumed_from, self.is_whole, self.half_written = _capi.FRESH, False, True
+        self.resumed_from, self.is_whole, self.half_written = capi.FRESH, False, True
 
-    def end_writes(self, settings: _capi.StepOptions) -> None:
+    def end_writes(self, settings: capi.StepOptions) -> None:
         self.call("private_end_writes", settings)
         self.is_whole, self.awaits_settings = True, False
 
@@ -363,13 +362,13 @@ class Job:
     def load(self, folder: bytes) -> None:
         self._file_versions = {}
         self.call("load", folder, self.stream())
-        self.sent, self.resumed_from, self.is_whole = [], _capi.FRESH, True
+        self.sent, self.resumed_from, self.is_whole = [], capi.FRESH, True
         self.half_written = self.awaits_settings = False
         _weights_arrived(self.bindings.values())
 
-    def restored(self) -> tuple[int, _capi.StepOptions]:
+    def restored(self) -> tuple[int, capi.StepOptions]:
         """The source of the state, and its settings, which last until the next call."""
-        source, settings = ctypes.c_int32(), _capi.StepOptions()
+        source, settings = ctypes.c_int32(), capi.StepOptions()
         self.call("restored", source, settings)
         return source.value, settings
 

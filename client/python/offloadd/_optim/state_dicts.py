@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from . import _capi
-from ._algorithms import ADAM, Algorithm
-from ._errors import ConfigError
-from ._job import Job
+from .._errors import ConfigError
+from .._job.algorithms import ADAM, Algorithm
+from .._job.job import Job
+from .._library import capi
 
 FORMAT_VERSION = 1
 
@@ -21,7 +21,7 @@ Entries = dict[int, Mapping[str, Any]]
 def collect(job: Job, refresh: bool = False) -> Entries:
     """As in torch, a parameter that was never updated has no entry."""
     states, found = job.settings.algorithm.states, []
-    with job.agreeing(_capi.READ):  # One rank alone may lack the memory.
+    with job.agreeing(capi.READ):  # One rank alone may lack the memory.
         if refresh:
             job.refresh()
         for binding in job.bindings.values():
@@ -104,7 +104,7 @@ def restore(job: Job, entries: Entries, number: int) -> None:
         return
     states, was_half_written = job.settings.algorithm.states, job.half_written
     job.begin_writes()
-    with job.agreeing(_capi.LOAD):
+    with job.agreeing(capi.LOAD):
         for key, binding in job.bindings.items():
             entry = entries.get(key, {})
             if was_half_written or job.steps(binding.index):
@@ -116,5 +116,5 @@ def restore(job: Job, entries: Entries, number: int) -> None:
                 if entry.get(state) is not None:
                     job.write(binding, state, entry[state])
             job.call("set_steps", binding.index, int(entry.get("step", 0)))
-        job.call("set_steps", _capi.ALL, number)
+        job.call("set_steps", capi.ALL, number)
     job.half_written, job.awaits_settings = False, True

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ._errors import Error
-from ._weight_requests import WeightRequests
+from .._errors import Error
+from .._ranks.weight_requests import WeightRequests
 
 # How long the script must have asked for no weights before the thread looks at the store, and how
 # often it looks while another rank is reading alone.

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from . import _ranks
+from .._ranks import groups
 
 
 class BufferBroadcast:
@@ -15,7 +15,7 @@ class BufferBroadcast:
 
     def _run(self) -> None:
         self._due_since_step = False
-        _ranks.broadcast(self._group, [buffer.data for buffer in self._module.buffers()])
+        groups.broadcast(self._group, [buffer.data for buffer in self._module.buffers()])
 
     def before_forward(self, syncing: bool) -> None:
         if self._due:

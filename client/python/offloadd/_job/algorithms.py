@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from . import _capi
-from ._errors import ConfigError
+from .._errors import ConfigError
+from .._library import capi
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Algorithm:
     fields: Mapping[str, str]  # A group's numbers but for betas, and their names in offload_group.
     has_betas: bool = False
 
-    def encode(self, group: Mapping[str, Any], number: int) -> _capi.Group:
+    def encode(self, group: Mapping[str, Any], number: int) -> capi.Group:
         if group.get("amsgrad"):
             raise ConfigError("amsgrad is not supported")
         try:
@@ -34,7 +34,7 @@ class Algorithm:
                 raise ConfigError(f"group {number}: {key} is {value}; it must be in [0, {bound})")
         if group.get("nesterov") and (values.get("dampening") or not values.get("momentum")):
             raise ConfigError(f"group {number}: nesterov needs a momentum, and no dampening")
-        return _capi.Group(
+        return capi.Group(
             **{self.fields.get(key, key): value for key, value in values.items()},
             l2_decay=not group.get("decoupled_weight_decay"),
             maximize=bool(group.get("maximize")),
@@ -42,7 +42,7 @@ class Algorithm:
             nesterov=bool(group.get("nesterov")),
         )
 
-    def decode(self, settings: _capi.Group) -> dict[str, Any]:
+    def decode(self, settings: capi.Group) -> dict[str, Any]:
         group = {key: getattr(settings, field) for key, field in self.fields.items()}
         group["maximize"] = bool(settings.maximize)
         group["decoupled_weight_decay"] = not settings.l2_decay

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ._buffer_broadcast import BufferBroadcast
-from ._call_thread import in_backward
-from ._errors import CapacityError, ConfigError
-from ._job import Job
-from ._pending import plainly
+from .._errors import CapacityError, ConfigError
+from .._job.job import Job
+from .._library.call_thread import in_backward
+from .._tensors.pending import plainly
+from .buffer_broadcast import BufferBroadcast
 
 _CUT_SHORT = "a backward pass was cut short, so the step's gradients are dropped"
 _log = logging.getLogger("offloadd")

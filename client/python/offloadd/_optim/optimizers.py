@@ -1,18 +1,18 @@
-"""The public optimizers. `options` are those of `_optimizer.Optimizer`."""
+"""The public optimizers. `options` are those of `optimizer.Optimizer`."""
 
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from . import _algorithms
-from ._optimizer import Optimizer
+from .._job import algorithms
+from .optimizer import Optimizer
 
 
 class Adam(Optimizer):
     """torch.optim.Adam on fp32 master weights, held and updated by the daemon."""
 
-    _algorithm = _algorithms.ADAM
+    _algorithm = algorithms.ADAM
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class AdamW(Adam):
 class SGD(Optimizer):
     """torch.optim.SGD on fp32 master weights, held and updated by the daemon."""
 
-    _algorithm = _algorithms.SGD
+    _algorithm = algorithms.SGD
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class SGD(Optimizer):
 class Adagrad(Optimizer):
     """torch.optim.Adagrad on fp32 master weights, held and updated by the daemon."""
 
-    _algorithm = _algorithms.ADAGRAD
+    _algorithm = algorithms.ADAGRAD
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Adagrad(Optimizer):
 class Lion(Optimizer):
     """Lion, with decoupled decay, on fp32 master weights held and updated by the daemon."""
 
-    _algorithm = _algorithms.LION
+    _algorithm = algorithms.LION
     _decoupled = True
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ._errors import ConfigError, Error
+from .._errors import ConfigError, Error
 
 
 def positive(name: str, value: object) -> float:

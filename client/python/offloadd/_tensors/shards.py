@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._errors import ConfigError
+from .._errors import ConfigError
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

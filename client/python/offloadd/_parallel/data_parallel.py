@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from . import _compiled, _launcher, _ranks, _shards
-from ._buffer_broadcast import BufferBroadcast
-from ._errors import ConfigError
-from ._optimizer import Optimizer
-from ._streaming import Streamer
+from .._errors import ConfigError
+from .._optim.optimizer import Optimizer
+from .._ranks import groups, launcher
+from .._tensors import shards
+from .buffer_broadcast import BufferBroadcast
+from .compiled import in_parts, is_compiled
+from .streaming import Streamer
 
 _DEFAULT_BUCKET_ELEMENTS = 1 << 23
 _log = logging.getLogger("offloadd")
@@ -70,7 +72,7 @@ class DataParallel(torch.nn.Module):
             raise ConfigError(
                 f"bucket_size must be a positive number of elements, not {bucket_size!r}"
             )
-        if apart := _launcher.training_apart():
+        if apart := launcher.training_apart():
             _log.warning("offloadd: %s", apart)
         self.module = module
         self._optimizer = optimizer
@@ -84,15 +86,15 @@ class DataParallel(torch.nn.Module):
     def _start(self, bucket_size: int, overlap: bool, broadcast_buffers: bool) -> None:
         module, optimizer, link = self.module, self._optimizer, self._optimizer._link
         self._group = link.settings.data_group
-        shard = next((p for p in optimizer._params() if _shards.is_sharded(p)), None)
+        shard = next((p for p in optimizer._params() if shards.is_sharded(p)), None)
         if self._group is None and shard is not None:
-            self._group = _shards.group_of(shard)
+            self._group = shards.group_of(shard)
         if self._group is None and link.settings.model_group is None:
-            self._group = _ranks.default_group()
+            self._group = groups.default_group()
         link.refit(
             optimizer.param_groups,
             module,
-            data_group=self._group if _ranks.size_of(self._group) > 1 else link.settings.data_group,
+            data_group=self._group if groups.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=bucket_size,
             overlapped=module if overlap and shard is None else None,
         )
@@ -100,7 +102,7 @@ class DataParallel(torch.nn.Module):
         self._streamer = optimizer._streamer = Streamer(optimizer._params)
         optimizer._job()
         self._align_ranks()
-        if broadcast_buffers and _ranks.size_of(self._group) > 1:
+        if broadcast_buffers and groups.size_of(self._group) > 1:
             self._streamer.buffers = BufferBroadcast(module, self._group)
 
     def _align_ranks(self) -> None:
@@ -109,11 +111,11 @@ class DataParallel(torch.nn.Module):
         others = {
             name: param
             for name, param in self.module.named_parameters()
-            if id(param) not in aligned and not _shards.is_sharded(param)
+            if id(param) not in aligned and not shards.is_sharded(param)
         }
-        _ranks.broadcast(self._group, [*others.values(), *self.module.buffers()])
+        groups.broadcast(self._group, [*others.values(), *self.module.buffers()])
         strays = [name for name, param in others.items() if param.requires_grad]
-        if strays and _ranks.size_of(self._group) > 1:
+        if strays and groups.size_of(self._group) > 1:
             _log.warning(
                 "offloadd: %r and %d more are not in the optimizer, so ranks do not average them",
                 strays[0],
@@ -122,7 +124,7 @@ class DataParallel(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._before_forward(torch.compiler.is_compiling()):
-            with _compiled.in_parts(self._bucket_bytes):
+            with in_parts(self._bucket_bytes):
                 return self._after_forward(self.module(*args, **kwargs))
         return self._after_forward(self.module(*args, **kwargs))
 
@@ -131,7 +133,7 @@ class DataParallel(torch.nn.Module):
         """Returns whether compiled code will run, for a backward pass."""
         if self._optimizer._link.closed:
             return False
-        compiled = compiling or any(_compiled.is_compiled(part) for part in self.module.modules())
+        compiled = compiling or any(is_compiled(part) for part in self.module.modules())
         self._optimizer._link.calls.run(lambda: self._prepare(compiled))
         return compiled and torch.is_grad_enabled()
 

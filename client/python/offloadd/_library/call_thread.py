@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import _autograd_signals, _pending
+from .._tensors import pending
+from . import autograd_signals
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class _Call:
 
 
 def _serve(calls: "queue.SimpleQueue[_Call | None]", abandoned: ctypes.c_int) -> None:
-    _pending.exempt_this_thread()
+    pending.exempt_this_thread()
     while call := calls.get():
         abandoned.value = 0
         if call.abandoned:
@@ -129,7 +130,7 @@ class CallThread:
         try:
             self._calls.put(call)
             if not call.wait(_TICK_SECONDS):
-                with _autograd_signals.watch() as check:
+                with autograd_signals.watch() as check:
                     while not call.wait(_TICK_SECONDS):
                         check()
         except BaseException:
@@ -150,11 +151,11 @@ class CallThread:
                 self._release()
             else:
                 self._held = [*self.written()]
-                _pending.hold(self._held, self.settle)
+                pending.hold(self._held, self.settle)
 
     def _release(self) -> None:
         if self._held:
-            _pending.release(self._held)
+            pending.release(self._held)
             self._held = []
         self.unsettled = False
 

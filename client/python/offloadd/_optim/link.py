@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 
-from . import _capi, _pending, _shards, _state
-from ._binding import Spec
-from ._call_thread import CallThread
-from ._errors import ConfigError, Error
-from ._job import Job, Settings, Wanted
-from ._starting_weights import StartingWeights
-from ._state import Groups
-from ._weight_helper import THREAD_NAME
+from .._errors import ConfigError, Error
+from .._job.binding import Spec
+from .._job.job import Job, Settings, Wanted
+from .._job.weight_helper import THREAD_NAME
+from .._library import capi
+from .._library.call_thread import CallThread
+from .._tensors import pending, shards
+from . import state_dicts
+from .starting_weights import StartingWeights
+from .state_dicts import Groups
 
 
 def _ends_with_exception() -> bool:
@@ -60,7 +62,7 @@ class Link:
         self.closed = False
         self.number = 0
         self.start = StartingWeights()
-        self.carried: _state.Entries = {}  # State that waits for a job.
+        self.carried: state_dicts.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
         self.means_to_resume = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
@@ -107,7 +109,7 @@ class Link:
         job = self.job
         if job is None:
             return
-        if job.resumed_from == _capi.CHECKPOINT or not self._can_attach_again(job):
+        if job.resumed_from == capi.CHECKPOINT or not self._can_attach_again(job):
             have = [(key, binding.spec) for key, binding in job.bindings.items()]
             wanted = [(id(p), spec) for p, spec in self.wanted(groups)]
             fits = have == wanted and job.switch_to(self.settings)
@@ -118,7 +120,7 @@ class Link:
             )
         if fits:
             return
-        if job.resumed_from == _capi.CHECKPOINT:
+        if job.resumed_from == capi.CHECKPOINT:
             # Loading again takes no memory, where carrying the state would take all of it.
             job.refresh()
             self._drop_job()
@@ -137,7 +139,7 @@ class Link:
         """The job, up to date; None while nothing trains. Collective if anything has changed."""
         if self.closed:
             raise Error("the optimizer is closed")
-        wanted: Wanted = _pending.plainly(self.wanted, groups)
+        wanted: Wanted = pending.plainly(self.wanted, groups)
         if job := self.job:
             if wanted and wanted[0][1].part and not job.sharded and not job.is_whole:
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
@@ -153,7 +155,7 @@ class Link:
             self._open(wanted, wanted[0][1].device if wanted else params[0].device)
         return self.job
 
-    def load(self, groups: Groups, entries: _state.Entries, number: int) -> None:
+    def load(self, groups: Groups, entries: state_dicts.Entries, number: int) -> None:
         if self.job is None and not self.closed:
             self.carried, self.number = copy.deepcopy(entries), number
             return
@@ -165,7 +167,7 @@ class Link:
                 self.carried = {}
         if job:
             job.synchronize()
-            _state.restore(job, entries, number)
+            state_dicts.restore(job, entries, number)
 
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
         if self.means_to_resume:
@@ -206,24 +208,24 @@ class Link:
                 "a parameter's dtype, device or group changed between backward and step()"
             )
         attaches = self._can_attach_again(job)
-        if attaches or job.resumed_from != _capi.FRESH:
+        if attaches or job.resumed_from != capi.FRESH:
             job.synchronize()
             job.call("refresh", job.stream())
         if attaches:  # So the state never leaves the daemon.
             self.settings = dataclasses.replace(self.settings, resume=True)
             self._drop_job(keep=True)
             return
-        self.carried, self.number = _state.collect(job), job.steps(_capi.ALL)
+        self.carried, self.number = state_dicts.collect(job), job.steps(capi.ALL)
         self.settings = dataclasses.replace(self.settings, resume=False)
         self._drop_job()
 
     def _open(self, wanted: Wanted, device: torch.device) -> None:
         shard = next((param for param, spec in wanted if spec.part), None)
         if shard is not None and self.settings.data_group is None:
-            self.settings = dataclasses.replace(self.settings, data_group=_shards.group_of(shard))
+            self.settings = dataclasses.replace(self.settings, data_group=shards.group_of(shard))
         self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
         if self.carried or self.number:
-            _state.restore(job, self.carried, self.number)
+            state_dicts.restore(job, self.carried, self.number)
             self.carried, self.number = {}, 0
 
     def _drop_job(self, keep: bool = False) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from . import _capi
-from ._algorithms import Algorithm
-from ._errors import ConfigError
-from ._loss_scale import LossScale
-from ._state import Groups
+from .._errors import ConfigError
+from .._job.algorithms import Algorithm
+from .._library import capi
+from .loss_scale import LossScale
+from .state_dicts import Groups
 
 FORMAT_VERSION = 1
 
@@ -74,7 +74,7 @@ class Kept:
     started_from: Mapping[str, int]
 
     @classmethod
-    def of(cls, settings: _capi.StepOptions, algorithm: Algorithm) -> "Kept":
+    def of(cls, settings: capi.StepOptions, algorithm: Algorithm) -> "Kept":
         notes = _parse(settings.notes)
         groups = [algorithm.decode(group) for group in settings.groups[: settings.group_count]]
         for group, noted in zip(groups, notes.get("groups", ()), strict=False):

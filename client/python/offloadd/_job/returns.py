@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import _pending
-from ._binding import Binding
-from ._weight_helper import WeightHelper
-from ._weight_requests import WeightRequests
+from .._ranks.weight_requests import WeightRequests
+from .._tensors import pending
+from .binding import Binding
+from .weight_helper import WeightHelper
 
 if TYPE_CHECKING:
-    from ._job import Job
+    from .job import Job
 
 
 class Returns:
@@ -48,10 +48,10 @@ class Returns:
                 self._wait(binding)
             else:
                 self._marked.append(binding.param)
-                _pending.mark(binding.param, functools.partial(self._wait, binding))
+                pending.mark(binding.param, functools.partial(self._wait, binding))
         self._guarded = list(model.modules())
         for module in self._guarded:
-            _pending.guard(module)
+            pending.guard(module)
 
     def _wait(self, binding: Binding) -> None:
         """Runs on the script's thread, so it must bear an interrupt at any line and a second try.
@@ -63,7 +63,7 @@ class Returns:
             binding.copy_out()
             self._job.await_stream()
             del self._copies[binding.index]
-        _pending.unmark(binding.param)
+        pending.unmark(binding.param)
 
     def synchronize(self) -> None:
         if self.returning:
@@ -79,9 +79,9 @@ class Returns:
             self._job.await_stream()
         self.returning, self._copies = False, {}
         while self._marked:
-            _pending.unmark(self._marked.pop())
+            pending.unmark(self._marked.pop())
         while self._guarded:
-            _pending.unguard(self._guarded.pop())
+            pending.unguard(self._guarded.pop())
 
     def close(self) -> None:
         try:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from ._commands import NATIVE
-from ._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
+from .._commands import NATIVE
+from .._errors import CapacityError, ConfigError, DataLossError, Error, StorageError
 
 ALL = -1
 WOULD_BLOCK = -1

@@ -1,0 +1,1 @@
+"""An open job of the library, in terms of torch parameters."""

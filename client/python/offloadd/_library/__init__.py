@@ -1,0 +1,1 @@
+"""The C library as Python sees it, and the thread that calls it."""

@@ -1,0 +1,1 @@
+"""What goes around a model and its training loop: DataParallel and the watch for SIGTERM."""

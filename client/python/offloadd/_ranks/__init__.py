@@ -1,0 +1,1 @@
+"""The other processes of a run, and the connections to them."""

@@ -1,0 +1,1 @@
+"""What the other packages need to know about torch tensors. Nothing here uses the daemon."""

@@ -11,8 +11,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
 
+from .. import _internals
 from .._config import rules
 from .._config.config import Config
 from .._config.keys import ZERO
@@ -159,7 +159,7 @@ class Engine(torch.nn.Module):
             self._catch_up()
         self._check_loaded()
         if self._config["fp16.auto_cast"] and self.fp16_enabled():
-            args, kwargs = tree_map_only(
+            args, kwargs = _internals.tree_map_only(
                 torch.Tensor, lambda t: t.half() if t.is_floating_point() else t, (args, kwargs)
             )
         if not self._config["torch_autocast.enabled"]:
@@ -181,7 +181,7 @@ class Engine(torch.nn.Module):
         return scaled
 
     def _begin_pass(self, _: object) -> None:
-        Streamer.announced = torch._C._current_graph_task_id(), self._trainer().loss_scale
+        Streamer.announced = _internals.backward_id(), self._trainer().loss_scale
         if streamer := self._trainer()._streamer:
             streamer.begin_pass()  # The forward pass may have gone around the engine.
 

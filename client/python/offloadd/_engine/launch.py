@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _internals
 from .._errors import ConfigError
 from .._ranks import launcher
 
@@ -55,9 +56,7 @@ def init_distributed(
         torch.cuda.set_device(device)
     backend = dist_backend or ("nccl" if device.type == "cuda" else "gloo")
     if init_method is None and max(world_size, int(os.environ.get("WORLD_SIZE", 1))) == 1:
-        dist.init_process_group(
-            backend, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
-        )
+        dist.init_process_group(backend, store=_internals.c10d.HashStore(), rank=0, world_size=1)
         return
     if init_method is None and "MASTER_ADDR" not in os.environ:
         raise ConfigError("several ranks need MASTER_ADDR: set it, or launch with torchrun")
@@ -82,7 +81,7 @@ class Seat:
     @classmethod
     def of(cls, mpu: Any) -> "Seat":
         if mpu is None:
-            return cls(dist.distributed_c10d._get_default_group())
+            return cls(_internals.default_group())
         names = ("get_model_parallel_group", "get_tensor_model_parallel_group")
         getter = next((getattr(mpu, name) for name in names if hasattr(mpu, name)), None)
         if getter is None or not hasattr(mpu, "get_data_parallel_group"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .. import _internals
 from .._config.config import Config
 from .._config.keys import STATE
 from .._errors import ConfigError
@@ -220,7 +221,7 @@ def build(recipe: Recipe, config: Config, placement: Placement, accumulates: boo
         ours.load_state_dict(state)
     if recipe.theirs is not None:
         recipe.theirs.state.clear()
-        recipe.theirs._opt_called = True  # Or its scheduler would warn that it never steps.
+        _internals.mark_as_stepped(recipe.theirs)  # Or its scheduler would warn.
         if config.optimizer and placement.seat.data.rank() == 0:
             logging.getLogger("offloadd").warning(
                 "offloadd: the script's %s is used, and not the config's optimizer",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import _internals
 from .._errors import ConfigError
 from .._library import capi
 from . import checkpoint, checkpoint_folder, pickles, weights
@@ -141,7 +142,7 @@ def finish(engine: "Engine", found: Path | None) -> object:
     _restore_model(engine, kept, found)
     if engine.lr_scheduler is not None and kept["scheduler"] is not None:
         engine.lr_scheduler.load_state_dict(kept["scheduler"])
-        optimizer._opt_called = True  # type: ignore[attr-defined]
+        _internals.mark_as_stepped(optimizer)
         # One that waits for a plateau is stepped by its owner, with a metric.
         if not optimizer.overflow and not hasattr(engine.lr_scheduler, "patience"):
             engine.lr_scheduler.step()

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from .. import _internals
 from .._errors import ConfigError
 from .._library import capi
-from .._tensors import pending, shards
+from .._tensors import shards
 
 
 def check(param: torch.Tensor, name: str) -> None:
@@ -125,4 +126,4 @@ class Binding:
 
     def copy_out(self) -> None:
         if self.copied:
-            shards.local(pending.plainly(getattr, self.param, "data")).copy_(self.weights)
+            shards.local(_internals.plainly(getattr, self.param, "data")).copy_(self.weights)

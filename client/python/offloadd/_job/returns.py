@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .. import _internals
 from .._ranks.weight_requests import WeightRequests
 from .._tensors import pending
 from .binding import Binding
@@ -42,9 +43,9 @@ class Returns:
         storages = [binding.param.untyped_storage() for binding in bindings]
         ours = collections.Counter[int]()
         for binding, storage in zip(bindings, storages, strict=True):
-            ours[storage._cdata] += 1 if binding.copied else 2
+            ours[_internals.storage_id(storage)] += 1 if binding.copied else 2
         for binding, storage in zip(bindings, storages, strict=True):
-            if torch._C._storage_Use_Count(storage._cdata) > ours[storage._cdata] + 1:
+            if _internals.storage_users(storage) > ours[_internals.storage_id(storage)] + 1:
                 self._wait(binding)
             else:
                 self._marked.append(binding.param)

@@ -14,13 +14,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from .. import _internals
+
 _watching = threading.Lock()
 
 
 def _main_thread_waits_for_this_hook() -> bool:
     main = threading.main_thread()
     frame = sys._current_frames().get(main.ident or 0)
-    in_backward = frame is not None and frame.f_code.co_name == "_engine_run_backward"
+    in_backward = frame is not None and frame.f_code.co_name == _internals.BACKWARD_FUNCTION
     return in_backward and threading.current_thread() is not main
 
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import _internals
 from .._tensors import pending
 from . import autograd_signals
 
@@ -33,7 +34,7 @@ _log = logging.getLogger("offloadd")
 
 def in_backward() -> bool:
     """Whether this thread, or the caller that it works for, is inside a backward pass."""
-    return getattr(_caller, "in_backward", False) or torch._C._current_graph_task_id() >= 0
+    return getattr(_caller, "in_backward", False) or _internals.backward_id() >= 0
 
 
 def _current_streams() -> list[Any]:
@@ -42,7 +43,7 @@ def _current_streams() -> list[Any]:
         return []
     current = torch.cuda.current_device()
     devices = sorted(range(torch.cuda.device_count()), key=lambda index: index == current)
-    return [torch.cuda.current_stream(i) for i in devices if torch._C._cuda_hasPrimaryContext(i)]
+    return [torch.cuda.current_stream(i) for i in devices if _internals.has_cuda_context(i)]
 
 
 class _Call:

@@ -5,6 +5,8 @@ import logging
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .. import _internals
+
 
 class EditWatch:
     def __init__(self) -> None:
@@ -23,12 +25,14 @@ class EditWatch:
 
     def _note(self, param: torch.Tensor) -> None:
         if param.grad is not None:
-            self._versions[id(param)] = param.grad._version
+            self._versions[id(param)] = _internals.version(param.grad)
 
     def check(self, params: list[torch.Tensor]) -> None:
         versions, self._versions = self._versions, {}
         if not self._warned and any(
-            p.grad is not None and versions.get(id(p), p.grad._version) != p.grad._version
+            p.grad is not None
+            and id(p) in versions
+            and versions[id(p)] != _internals.version(p.grad)
             for p in params
         ):
             self._warned = True

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
+from .. import _internals
 from .._errors import ConfigError, Error
 from .._job.binding import Spec
 from .._job.job import Job, Settings, Wanted
 from .._job.weight_helper import THREAD_NAME
 from .._library import capi
 from .._library.call_thread import CallThread
-from .._tensors import pending, shards
+from .._tensors import shards
 from . import state_dicts
 from .starting_weights import StartingWeights
 from .state_dicts import Groups
@@ -139,7 +140,7 @@ class Link:
         """The job, up to date; None while nothing trains. Collective if anything has changed."""
         if self.closed:
             raise Error("the optimizer is closed")
-        wanted: Wanted = pending.plainly(self.wanted, groups)
+        wanted: Wanted = _internals.plainly(self.wanted, groups)
         if job := self.job:
             if wanted and wanted[0][1].part and not job.sharded and not job.is_whole:
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.

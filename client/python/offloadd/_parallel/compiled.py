@@ -3,18 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+
+from .. import _internals
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
-    return (
-        isinstance(module, torch.jit.ScriptModule)
-        or module._compiled_call_impl is not None
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
-    )
+    return isinstance(module, torch.jit.ScriptModule) or _internals.is_compiled(module)
 
 
 @contextlib.contextmanager
@@ -24,10 +20,9 @@ def in_parts(bucket_bytes: int) -> Iterator[None]:
     One graph's backward returns all its gradients at once. Dynamo splits graphs in this way for
     DDP, and needs only the size from it. They are not graph breaks, so fullgraph=True still holds.
     """
-    ddp: Any = DistributedDataParallel
-    before = ddp._active_ddp_module
+    before = _internals.active_ddp()
     try:
-        ddp._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20))
+        _internals.set_active_ddp(SimpleNamespace(bucket_bytes_cap=max(bucket_bytes, 1 << 20)))
         yield
     finally:
-        ddp._active_ddp_module = before
+        _internals.set_active_ddp(before)

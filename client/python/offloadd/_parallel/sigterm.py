@@ -1,8 +1,8 @@
 """Lets a training loop end at a whole step when a scheduler sends SIGTERM."""
 
+import inspect
 import os
 import signal
-import sys
 import threading
 import traceback
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _internals
 from .._errors import ConfigError
 from .._library.call_thread import CallThread
 from .._ranks import groups
@@ -47,7 +48,7 @@ def _after_fork() -> None:
     _open.clear()
     _restore()
     forkers = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
     if "torch.utils.data.dataloader" in forkers:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -81,7 +82,7 @@ class SigtermWatch:
         # step's weights, which need not be waited for.
         found, group = self._received, self._group or groups.default_group()
         if group is not None and group.size() > 1:
-            on_host = any(device.type == "cpu" for device in group._device_types)
+            on_host = "cpu" in _internals.device_types(group)
             votes = torch.tensor([found], dtype=torch.int32, device="cpu" if on_host else "cuda")
 
             def vote() -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from .. import _internals
 from .._errors import CapacityError, ConfigError
+from .._internals import plainly
 from .._job.job import Job
 from .._library.call_thread import in_backward
-from .._tensors.pending import plainly
 from .buffer_broadcast import BufferBroadcast
 
 _CUT_SHORT = "a backward pass was cut short, so the step's gradients are dropped"
@@ -38,8 +39,8 @@ class SentGradient(torch.Tensor):
     def __torch_function__(
         cls, func: Any, _: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in (torch.Tensor.zero_, torch._foreach_zero_):  # zero_grad(set_to_none=False)
-            for grad in args[0] if func is torch._foreach_zero_ else args:
+        if func in (torch.Tensor.zero_, _internals.foreach_zero):  # zero_grad(set_to_none=False)
+            for grad in args[0] if func is _internals.foreach_zero else args:
                 if isinstance(grad, cls):
                     grad.zeroed = True
                 else:
@@ -77,7 +78,7 @@ _HARMLESS = {
         getattr(torch.Tensor, name)
         for name in ("dim", "element_size", "numel", "requires_grad_", "size", "untyped_storage")
     ),
-    vars(torch._C.TensorBase)["grad"].__set__,
+    _internals.set_grad,
 }
 
 
@@ -100,11 +101,11 @@ class _PassEnd:
 
     def __call__(self) -> None:
         # Queued again, so that it follows the callback in which FSDP2 reduces its last gradients.
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        _internals.after_backward(self._end)
 
 
 def _queued(end: _PassEnd) -> _PassEnd:
-    torch.autograd.Variable._execution_engine.queue_callback(end)
+    _internals.after_backward(end)
     return end
 
 
@@ -175,8 +176,8 @@ class Streamer:
         task, scale = Streamer.announced
         self._begin(
             self._job,
-            sending=torch.autograd._is_checkpoint_valid(),  # type: ignore[no-untyped-call]
-            scale=scale if task == torch._C._current_graph_task_id() else None,
+            sending=_internals.backward_accumulates(),
+            scale=scale if task == _internals.backward_id() else None,
         )
         self._pass_end = weakref.ref(_queued(_PassEnd(self._end_pass)))
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 
+from .. import _internals
 from .._errors import ConfigError
 from .._library import capi
 from . import second_connection
@@ -41,22 +41,18 @@ def broadcast(group: dist.ProcessGroup | None, tensors: list[torch.Tensor]) -> N
     """Gives every rank the first rank's values."""
     tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
     if group is not None and group.size() > 1 and tensors:
-        c10d._broadcast_coalesced(group, tensors, 32 << 20, 0)
-
-
-def _method(backend: Any, name: str, older_name: str) -> Any:
-    return getattr(backend, name, None) or getattr(backend, older_name)
+        _internals.broadcast_coalesced(group, tensors, 32 << 20)
 
 
 def _backend_for(group: dist.ProcessGroup, device: torch.device) -> tuple[Any, torch.device]:
     """Also returns where that backend needs its tensors."""
-    kinds = [served.type for served in group._device_types]
+    kinds = _internals.device_types(group)
     if device.type in kinds:
-        return group._get_backend(device), device
+        return _internals.backend_of(group, device), device
     if device.type != "cpu" or "cuda" not in kinds:
         raise ConfigError(f"the process group has no backend for {device.type}")
     # Such as shards that FSDP2 keeps on the host, in a group that has only NCCL.
-    backend = group._get_backend(torch.device("cuda"))
+    backend = _internals.backend_of(group, torch.device("cuda"))
     if second_connection.is_gloo(backend):
         return backend, device
     return backend, torch.device("cuda", torch.cuda.current_device())
@@ -67,13 +63,13 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, deferring: bool) -> None:
         backend, carrier = _backend_for(group, device)
-        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        timeout = _internals.timeout_of(backend)
         self.timeout_seconds: float = min(timeout.total_seconds(), 1e6) if timeout else 0
         self.error: BaseException | None = None  # From the last callback that failed.
         self.requests: WeightRequests | None = None  # Only with a second connection.
         self._device, self._rank, self._size = device, group.rank(), group.size()
         self._detour = None if carrier == device else carrier  # Host data goes by way of this GPU.
-        self._group = group if device.type in [d.type for d in group._device_types] else None
+        self._group = group if device.type in _internals.device_types(group) else None
         self._second: SecondConnection | None = None
         if deferring and second_connection.is_possible(backend):
             patience = timeout or dist.default_pg_timeout
@@ -81,8 +77,8 @@ class Ranks:
             self.requests = WeightRequests(self._second.store, group, self._second.is_nccl)
         self._first: Any = backend
         chosen = self._second.backend if self._second else backend
-        self._reduce = _method(chosen, "reduce_scatter_single", "_reduce_scatter_base")
-        self._gather = _method(chosen, "all_gather_single", "_allgather_base")
+        self._reduce = _internals.reduce_scatter_of(chosen)
+        self._gather = _internals.all_gather_of(chosen)
         self.collective = capi.Collective(
             rank=self._rank,
             size=self._size,

@@ -10,8 +10,10 @@ import threading
 from typing import Any
 
 import torch
-import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
+
+from .. import _internals
+from .._internals import c10d
 
 # The first is the only one up to torch 2.13. The others came in 2.14, and take a device from 2.15.
 _NCCL_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
@@ -30,7 +32,7 @@ def is_possible(backend: Any) -> bool:
 def nccl_arguments(kind: Any, timeout: datetime.timedelta, device: torch.device) -> list[Any]:
     """Those after the store, the rank and the size."""
     options = c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    options._timeout = timeout
+    _internals.set_timeout(options, timeout)
     takes_device = kind.__name__ != "ProcessGroupNCCL" and torch.__version__ >= "2.15.0.dev"
     return [options, device] if takes_device else [options]
 
@@ -48,7 +50,7 @@ class SecondConnection:
         _made[group.group_name] += 1
         self.store = c10d.PrefixStore(
             f"offloadd/{_made[group.group_name]}",
-            dist.distributed_c10d._get_process_group_store(group),
+            _internals.store_of(group),
         )
         self.is_nccl = not is_gloo(first)
         arguments = nccl_arguments(type(first), timeout, device) if self.is_nccl else [timeout]
@@ -62,7 +64,7 @@ class SecondConnection:
     def _end(self) -> None:
         self._closing.wait()
         if self._healthy:  # An abort could cut off what the others have yet to receive.
-            (getattr(self.backend, "shutdown", None) or self.backend._shutdown)()
+            _internals.shut_down(self.backend)
         else:
             self.backend.abort()
 

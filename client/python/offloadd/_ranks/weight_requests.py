@@ -15,6 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _internals
+
 _KEY = "requests"
 # gloo counts sends and receives too, so two ranks' counts may never meet. It cannot deadlock.
 _GLOO_SECONDS = 5.0
@@ -45,7 +47,7 @@ class WeightRequests:
 
     def _script_counts(self) -> list[int]:
         try:
-            return [group._get_sequence_number_for_group() for group in self._groups]  # type: ignore[union-attr]
+            return [_internals.collectives_begun(group) for group in self._groups]
         except RuntimeError:  # This backend does not count.
             return [0, 0]
 

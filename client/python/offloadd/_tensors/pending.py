@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 
+from .. import _internals
+from .._internals import plainly
+
 # By the parameter's id: what waits for its weights, and what waits for a call that may write it.
 _waits: dict[int, Callable[[], None]] = {}
 _holds: dict[int, Callable[[], None]] = {}
@@ -27,13 +30,8 @@ _METHODS = ("dim", "element_size", "is_contiguous", "is_floating_point", "numel"
 _HARMLESS = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
     *(getattr(torch.Tensor, name) for name in _METHODS),
-    vars(torch._C.TensorBase)["grad"].__set__,
+    _internals.set_grad,
 }
-
-
-def plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls it with no subclass intercepting. An interrupt could skip a `with` block's exit."""
-    return torch._C._disabled_torch_function_impl(function, (), args, kwargs)
 
 
 def _resolve_within(values: Iterable[object]) -> None:
@@ -149,15 +147,16 @@ class _WaitingParameters(dict[str, Any]):
 
 
 def guard(module: torch.nn.Module) -> None:
-    original = module._parameters
+    original = _internals.own_parameters(module)
     if type(original) in (dict, collections.OrderedDict) and original:
-        vars(module)["_parameters"] = waiting = _WaitingParameters(original)
+        waiting = _WaitingParameters(original)
         waiting.original = original
+        _internals.set_own_parameters(module, waiting)
 
 
 def unguard(module: torch.nn.Module) -> None:
-    waiting = module._parameters
+    waiting = _internals.own_parameters(module)
     if isinstance(waiting, _WaitingParameters):
         waiting.original.clear()
         waiting.original.update(waiting.items())
-        vars(module)["_parameters"] = waiting.original
+        _internals.set_own_parameters(module, waiting.original)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _internals
 from .._errors import ConfigError
 
 
@@ -20,7 +21,7 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """What this rank holds: the memory itself."""
-    return (tensor._local_tensor if is_sharded(tensor) else tensor).detach()  # type: ignore[no-any-return]
+    return (_internals.local_tensor(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def whole(tensor: Any) -> torch.Tensor:
@@ -46,18 +47,17 @@ def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
             "mesh of one dimension, which is fully_shard's default"
         )
     each = -(-tensor.shape[0] // mesh.size()) * math.prod(tensor.shape[1:])
-    return min(each * mesh.get_local_rank(), tensor.numel()), tensor._local_tensor.numel()
+    return min(each * mesh.get_local_rank(), tensor.numel()), _internals.local_tensor(
+        tensor
+    ).numel()
 
 
 def _looks_replaced(params: list[torch.Tensor]) -> bool:
     """Older torch leaves no mark on a parameter that it has replaced. But shards of the same shapes
     exist, and no module has the parameter under their names."""
-    states = sys.modules.get("torch.distributed._composable_state")
     names = collections.defaultdict(set)
-    for reference in list(states._module_state_mapping.values()) if states else ():
-        group = getattr(reference(), "_fsdp_param_group", None)
-        for shard in group.fsdp_params if group else ():
-            names[shard._orig_size].add(shard._module_info.param_name)
+    for shape, name in _internals.fsdp_shard_names():
+        names[shape].add(name)
     if not params or any(is_sharded(param) or param.shape not in names for param in params):
         return False
     first = params[0]
@@ -68,7 +68,9 @@ def _looks_replaced(params: list[torch.Tensor]) -> bool:
 def check_not_replaced(params: list[torch.Tensor]) -> None:
     """For a step that has no gradients."""
     marks = torch.__version__ >= "2.16.0.dev"
-    if any(hasattr(p, "_fsdp_orig_uid") for p in params) or (not marks and _looks_replaced(params)):
+    if any(map(_internals.is_marked_as_replaced, params)) or (
+        not marks and _looks_replaced(params)
+    ):
         raise ConfigError(
             "fully_shard has replaced this optimizer's parameters, so they get no gradients: make "
             "the optimizer after sharding the model"

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from .. import _internals
 from .._config.config import Config
 from .._errors import ConfigError
 from .._ranks import launcher
@@ -81,7 +82,7 @@ def adopt(args: Any) -> None:
             "offloadd: one process trains on one GPU: launch with torchrun to use all %d",
             args.n_gpu,
         )
-        args._n_gpu = 1
+        _internals.set_gpu_count(args, 1)
 
 
 @dataclasses.dataclass

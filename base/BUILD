@@ -18,11 +18,11 @@ cc_unit(
         "text.cc",
     ],
     hdrs = [
+        "adaptive_wait.h",
         "clock.h",
         "endpoint.h",
         "handles.h",
         "host.h",
-        "linger.h",
         "log.h",
         "numa.h",
         "status.h",

@@ -107,7 +107,7 @@ Status MessageSocket::Poll(int16_t events, Seconds timeout) {
   const auto block = [&] {
     return poll(fds, 2, Milliseconds(std::min<Seconds>(tick_, timeout - (Clock::now() - start))));
   };
-  for (int ready = linger_.Wait([&] { return poll(fds, 2, 0) != 0; }, block); ready <= 0;
+  for (int ready = wait_.Wait([&] { return poll(fds, 2, 0) != 0; }, block); ready <= 0;
        ready = block()) {
     if (ready < 0 && errno != EINTR) return SystemError(errno, "poll");
     if (cancelled_ && cancelled_()) return absl::CancelledError("the wait was cancelled");

@@ -8,9 +8,9 @@
 #include <functional>
 #include <string>
 
+#include "base/adaptive_wait.h"
 #include "base/clock.h"
 #include "base/handles.h"
-#include "base/linger.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -74,7 +74,7 @@ class MessageSocket {
   UniqueFd fd_;
   UniqueFd peer_process_;
   std::string buffer_;
-  Linger linger_;
+  AdaptiveWait wait_;
   std::function<bool()> cancelled_;
   Seconds tick_ = Seconds::max();
 };

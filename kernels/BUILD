@@ -48,9 +48,9 @@ cc_library(
 )
 
 cc_library(
-    name = "census",
-    srcs = ["census.cc"],
-    hdrs = ["census.h"],
+    name = "value_counts",
+    srcs = ["value_counts.cc"],
+    hdrs = ["value_counts.h"],
     copts = ["-O3"],
     deps = [":dtype"],
 )

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "base/linger.h"
+#include "base/adaptive_wait.h"
 #include "base/status.h"
 
 namespace offloadd {
@@ -41,7 +41,7 @@ class Courier {
       return finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
     };
     const bool over =
-        over_ >= ticket ? block() : caller_linger_.Wait([&] { return over_ >= ticket; }, block);
+        over_ >= ticket ? block() : caller_wait_.Wait([&] { return over_ >= ticket; }, block);
     RETURN_IF_ERROR(status_);
     return over;
   }
@@ -63,12 +63,12 @@ class Courier {
     while (status_.ok()) {
       if (errands_.empty()) {
         lock.unlock();
-        own_linger_.Wait([&] { return last_ticket_ > over_; },
-                         [&] {
-                           lock.lock();
-                           posted_.wait(lock, [&] { return stopping_ || !errands_.empty(); });
-                           return true;
-                         });
+        own_wait_.Wait([&] { return last_ticket_ > over_; },
+                       [&] {
+                         lock.lock();
+                         posted_.wait(lock, [&] { return stopping_ || !errands_.empty(); });
+                         return true;
+                       });
       }
       if (stopping_) return;
       const std::function<Status()> errand = std::move(errands_.front());
@@ -92,7 +92,7 @@ class Courier {
   std::deque<std::function<Status()>> errands_;
   std::atomic<Ticket> last_ticket_ = 0, over_ = 0;
   Ticket wanted_ = 0;
-  Linger caller_linger_, own_linger_;
+  AdaptiveWait caller_wait_, own_wait_;
   Status status_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

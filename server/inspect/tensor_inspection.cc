@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/census.h"
 #include "kernels/gradient.h"
+#include "kernels/value_counts.h"
 #include "proto/merge.h"
 #include "server/inspect/inspection.h"
 #include "server/inspect/job_snapshot.h"

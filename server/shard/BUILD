@@ -41,9 +41,9 @@ cc_unit(
         "tenancy.h",
     ],
     deps = [
-        "//kernels:census",
         "//kernels:move",
         "//kernels:simd",
+        "//kernels:value_counts",
         "//proto:offloadd",
         "//server/runtime",
     ],

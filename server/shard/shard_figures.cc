@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/log.h"
-#include "kernels/census.h"
+#include "kernels/value_counts.h"
 #include "server/shard/shard.h"
 
 namespace offloadd {

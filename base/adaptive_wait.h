@@ -1,5 +1,5 @@
-#ifndef BASE_LINGER_H_
-#define BASE_LINGER_H_
+#ifndef BASE_ADAPTIVE_WAIT_H_
+#define BASE_ADAPTIVE_WAIT_H_
 
 #include <bit>
 #include <thread>
@@ -12,7 +12,7 @@ namespace offloadd {
 // a row. So a place where half of the last eight waits were short polls for a moment before it
 // blocks. Not all: one wait of each step spans the trainer's own work. Elsewhere polling would only
 // take a core from the update. One thread at a time.
-class Linger {
+class AdaptiveWait {
  public:
   // `block` must return at once if `ready` holds.
   template <typename Ready, typename Block>
@@ -34,4 +34,4 @@ class Linger {
 
 }  // namespace offloadd
 
-#endif  // BASE_LINGER_H_
+#endif  // BASE_ADAPTIVE_WAIT_H_

@@ -1,4 +1,4 @@
-#include "kernels/census.h"
+#include "kernels/value_counts.h"
 
 namespace offloadd {
 

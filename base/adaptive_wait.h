@@ -8,10 +8,11 @@
 
 namespace offloadd {
 
-// Waking a core that sleeps takes tens of microseconds, and a small job's step is a dozen wakes in
-// a row. So a place where half of the last eight waits were short polls for a moment before it
-// blocks. Not all: one wait of each step spans the trainer's own work. Elsewhere polling would only
-// take a core from the update. One thread at a time.
+// A wait that polls for a moment before it blocks, if half of its last eight waits were short.
+//
+// Waking a core that sleeps takes tens of microseconds, which adds up in a run of short requests
+// and replies. Half is enough, since such runs are separated by long waits. Where waits are long,
+// polling would only take a core from other work. One thread at a time.
 class AdaptiveWait {
  public:
   // `block` must return at once if `ready` holds.

@@ -44,7 +44,7 @@ Status Error(absl::StatusCode code, const Parts&... parts) {
 // A file could not be read or written, or is damaged.
 inline constexpr absl::StatusCode kFileError = absl::StatusCode::kNotFound;
 
-// A refusal has changed nothing, so the job can go on after it.
+// A refusal has changed nothing, so the caller can go on after it.
 inline bool IsRefusal(const Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status) ||
          status.code() == kFileError;

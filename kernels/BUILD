@@ -1,3 +1,5 @@
+# Functions over arrays, and the table that says which arrays each update rule has.
+
 load("//bazel:rules.bzl", "cuda_library")
 
 package(default_visibility = [
@@ -14,13 +16,28 @@ cc_library(
 )
 
 cc_library(
+    name = "update_rules",
+    hdrs = [
+        "state_schema.h",
+        "update_rules.h",
+    ],
+    visibility = [
+        "//client:__subpackages__",
+        "//proto:__pkg__",
+        "//server:__subpackages__",
+        "//storage:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+)
+
+cc_library(
     name = "simd",
     srcs = [
-        "flush_subnormals.h",
         "gradient.cc",
         "update.cc",
     ],
     hdrs = [
+        "flush_subnormals.h",
         "gradient.h",
         "undo.h",
         "update.h",
@@ -28,13 +45,17 @@ cc_library(
     # Each target costs compile time, and servers without AVX2 are rare enough for scalar code.
     # On Arm, NEON is as wide as most SVE.
     defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\|HWY_SVE\\|HWY_SVE2\\|HWY_SVE_256\\|HWY_SVE2_128\\)"],
-    textual_hdrs = ["simd-inl.h"],
+    textual_hdrs = glob(["rules/*-inl.h"]) + [
+        "simd-inl.h",
+        "update_loop-inl.h",
+    ],
     visibility = [
         "//server:__subpackages__",
         "//tests:__subpackages__",
     ],
     deps = [
         ":dtype",
+        ":update_rules",
         "@sys//:hwy",
     ],
 )

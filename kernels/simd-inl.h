@@ -22,11 +22,10 @@ using Floats = hn::CappedTag<float, 16>;
 // The hardware prefetcher stops at each 4 KiB page, and shared memory rarely has larger ones.
 constexpr int64_t kPrefetchElements = 512;
 
-template <typename T>
+template <size_t kElements = kTileElements, typename T>
 HWY_INLINE void PrefetchTile(const T* tile) {
   const char* ahead = reinterpret_cast<const char*>(tile + kPrefetchElements);
-  for (size_t byte = 0; byte < kTileElements * sizeof(T); byte += 64)
-    __builtin_prefetch(ahead + byte);
+  for (size_t byte = 0; byte < kElements * sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
 }
 
 // SIGKILL stops a thread between two instructions, so ordering the compiler is enough.
@@ -36,12 +35,13 @@ HWY_INLINE void MarkBegun(UndoRecord& undo, int64_t tile) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
-template <typename T>
-HWY_INLINE void SaveTile(const T* HWY_RESTRICT from, float* HWY_RESTRICT to) {
-  const hn::CappedTag<uint8_t, 64> d;
-  for (size_t i = 0; i < kTileElements * sizeof(T); i += hn::Lanes(d)) {
+template <size_t kElements = kTileElements, typename T>
+HWY_INLINE void SaveTile(const T* HWY_RESTRICT from, void* HWY_RESTRICT to) {
+  constexpr size_t kBytes = kElements * sizeof(T);
+  const hn::CappedTag<uint8_t, HWY_MIN(kBytes, 64)> d;
+  for (size_t i = 0; i < kBytes; i += hn::Lanes(d)) {
     hn::StoreU(hn::LoadU(d, reinterpret_cast<const uint8_t*>(from) + i), d,
-               reinterpret_cast<uint8_t*>(to) + i);
+               static_cast<uint8_t*>(to) + i);
   }
 }
 

@@ -1,4 +1,5 @@
-// The optimizers' updates, each in one pass over memory.
+// The optimizers' updates, each in one pass over memory. Kernels own nothing, allocate nothing and
+// cannot fail. Any number of threads may run them at once, on different arrays.
 #ifndef KERNELS_UPDATE_H_
 #define KERNELS_UPDATE_H_
 
@@ -8,10 +9,9 @@
 
 #include "kernels/dtype.h"
 #include "kernels/undo.h"
+#include "kernels/update_rules.h"
 
 namespace offloadd {
-
-enum class Algorithm { kAdam, kSgd, kAdagrad, kLion };
 
 struct UpdateSettings {
   Algorithm algorithm = Algorithm::kAdam;
@@ -31,21 +31,29 @@ struct UpdateSettings {
 
 // Arrays of `count` elements that do not overlap, each aligned to its element.
 struct UpdateArrays {
-  float* master = nullptr;
-  float* exp_avg = nullptr;            // Or SGD's momentum, or Adagrad's sum.
-  float* exp_avg_sq = nullptr;         // Only for Adam.
+  // The `length` elements from `first` on.
+  UpdateArrays Part(StateSchema schema, int64_t first, int64_t length) const {
+    return {schema.Advance(planes, first), accumulator == nullptr ? nullptr : accumulator + first,
+            static_cast<char*>(slot) + first * SizeOf(slot_dtype), slot_dtype, length};
+  }
+
+  PlanePointers planes = {};           // Those of the rule's schema.
   const float* accumulator = nullptr;  // The gradient, or null if it is in the slot.
   void* slot = nullptr;                // Receives the new weights.
   DType slot_dtype = DType::kFloat32;
   int64_t count = 0;
 };
 
-// Scales the gradient, updates master and moments as torch.optim does in fp32, and writes the
+// Scales the gradient, updates the planes as torch.optim does in fp32, and writes the
 // master, rounded to nearest even, into the slot. Subnormal fp32 values count as zero. All targets
 // with FMA give the same bits, however an array is split into calls.
 //
 // Returns the sum of the squares of this call's changes to the master, to about five digits.
 double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo);
+
+// The same by a rule that need not be in the table. `settings.algorithm` is ignored.
+double ApplyUpdate(const UpdateRuleRow& row, const UpdateSettings& settings,
+                   const UpdateArrays& arrays, UndoRecord& undo);
 
 // The instruction set that the kernels run on.
 const char* SimdTargetName();

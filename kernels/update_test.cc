@@ -14,7 +14,7 @@ struct State {
         m(DType::kFloat32, count, 2 * shift),
         v(DType::kFloat32, count, 3 * shift),
         slot(dtype, count, shift),
-        arrays{master.floats(), m.floats(), v.floats(), nullptr, slot.data(), dtype, count} {
+        arrays{{master.data(), m.data(), v.data()}, nullptr, slot.data(), dtype, count} {
     master.Randomize(1);
     slot.Randomize(2);
   }
@@ -82,11 +82,8 @@ TEST(Adam, TargetsWithFmaAndAnySplitGiveTheSameBits) {
       if (HWY_ARCH_X86 && target > HWY_AVX2) return;
       State split(dtype, 1001, 1);
       for (const auto& [at, count] : {std::pair{0, 13}, {13, 500}, {513, 488}}) {
-        const UpdateArrays& a = split.arrays;
         UndoRecord undo = {};
-        ApplyUpdate({.weight_decay = 0.1},
-                    {a.master + at, a.exp_avg + at, a.exp_avg_sq + at, nullptr,
-                     static_cast<char*>(a.slot) + at * SizeOf(dtype), dtype, count},
+        ApplyUpdate({.weight_decay = 0.1}, split.arrays.Part(StateSchema(kAdamPlanes), at, count),
                     undo);
       }
       EXPECT_EQ(split.bytes(), whole.bytes());
@@ -126,7 +123,7 @@ TEST(OneState, TakesTwoKnownStepsOnEveryTargetAndHasNoSecondState) {
   ForEachTarget([&](int64_t) {
     for (auto [settings, master, expected] : cases) {
       State state(DType::kFloat16, 41, 1);
-      state.arrays.exp_avg_sq = nullptr;
+      state.arrays.planes[2] = nullptr;
       settings.lr = 0.5;
       for (int i = 0; i < 41; ++i) state.master.Set(i, 1);
       for (const float gradient : {3, -4}) {

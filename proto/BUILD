@@ -1,6 +1,6 @@
 # The messages between daemon and clients, their limits, and the checks that both ends make.
 
-load("//bazel:rules.bzl", "proto_cc_library")
+load("//bazel:rules.bzl", "cc_unit", "proto_cc_library")
 
 package(default_visibility = [
     "//client:__subpackages__",
@@ -37,12 +37,19 @@ cc_library(
     deps = [
         ":limits",
         ":session",
+        "//kernels:update_rules",
     ],
 )
 
-cc_library(
+cc_unit(
     name = "merge",
-    srcs = ["merge.cc"],
-    hdrs = ["merge.h"],
+    srcs = [
+        "merge.cc",
+        "plane_figures.cc",
+    ],
+    hdrs = [
+        "merge.h",
+        "plane_figures.h",
+    ],
     deps = [":offloadd"],
 )

@@ -3,6 +3,7 @@
 #define PROTO_CHECKS_H_
 
 #include "base/status.h"
+#include "kernels/update_rules.h"
 #include "proto/session.pb.h"
 
 namespace offloadd {
@@ -15,11 +16,10 @@ StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor);
 // `groups` is how many groups the tensors refer to.
 Status CheckPrepare(const wire::Prepare& prepare, int64_t groups);
 
-// In the order of wire::Algorithm.
-inline constexpr const char* kAlgorithmNames[] = {"Adam", "SGD", "Adagrad", "Lion"};
-
-// How many of wire::State an algorithm has, the master included.
-inline int StatesOf(wire::Algorithm algorithm) { return algorithm == wire::ALGORITHM_ADAM ? 3 : 2; }
+// `algorithm` has passed IsAlgorithm.
+inline const UpdateRule& RuleOf(wire::Algorithm algorithm) {
+  return RuleOf(static_cast<Algorithm>(algorithm));
+}
 
 Status CheckJobName(const std::string& name);
 

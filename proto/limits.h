@@ -2,6 +2,7 @@
 #ifndef PROTO_LIMITS_H_
 #define PROTO_LIMITS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -26,7 +27,12 @@ inline constexpr int64_t kMaxPieceBytes = 1 << 20;  // Of the data in a Put, Get
 inline constexpr int64_t kMaxBatchBytes = 3 << 20;
 inline constexpr int64_t kMaxBatchWrites = 4096;
 inline constexpr int64_t kMaxFetchElements = 1 << 19;
-inline constexpr int64_t kFetchWindowBytes = 3 * kMaxFetchElements * 4;  // Three fp32 states.
+inline constexpr int64_t kFetchWindowBytes = 6 << 20;
+
+// The most elements of each plane that one Fetch of so many planes returns, as fp32.
+constexpr int64_t FetchElements(int64_t planes) {
+  return std::min(kMaxFetchElements, kFetchWindowBytes / (planes * int64_t{sizeof(float)}));
+}
 
 inline constexpr int64_t kDefaultBucketElements = 1 << 23;
 

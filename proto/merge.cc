@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "proto/plane_figures.h"
+
 namespace offloadd {
 namespace {
 
@@ -31,14 +33,10 @@ void MergeTensor(const v1::TensorInfo& part, v1::TensorInfo& whole) {
     whole.clear_update_norm();
   }
   if (!part.has_norms()) return;
-  v1::StateNorms& norms = *whole.mutable_norms();
-  norms.set_master(std::hypot(norms.master(), part.norms().master()));
-  norms.set_exp_avg(std::hypot(norms.exp_avg(), part.norms().exp_avg()));
-  norms.set_exp_avg_sq(std::hypot(norms.exp_avg_sq(), part.norms().exp_avg_sq()));
-  v1::StateCounts& counts = *whole.mutable_non_finite();
-  counts.set_master(counts.master() + part.non_finite().master());
-  counts.set_exp_avg(counts.exp_avg() + part.non_finite().exp_avg());
-  counts.set_exp_avg_sq(counts.exp_avg_sq() + part.non_finite().exp_avg_sq());
+  for (const std::string& plane : PlanesWithFigures()) {
+    const PlaneFigures a = FiguresOf(whole, plane), b = FiguresOf(part, plane);
+    SetFigures(whole, plane, {std::hypot(a.norm, b.norm), a.non_finite + b.non_finite});
+  }
   for (int i = 0; i < std::min(part.histograms_size(), whole.histograms_size()); ++i) {
     MergeHistogram(part.histograms(i), *whole.mutable_histograms(i));
   }

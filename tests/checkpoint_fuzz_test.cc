@@ -78,7 +78,7 @@ TEST_F(CheckpointFuzz, TheManifest) {
 
 TEST_F(CheckpointFuzz, TheSafetensorsHeaders) {
   const auto path = [&](int file) {
-    return folder_ + "/" + manifest_.folder + "/" + DataFileName(file, 0, 1);
+    return folder_ + "/" + manifest_.folder + "/" + PlaneFileName(kAdamPlanes[file], 0, 1);
   };
   const std::string whole = ReadWholeFile(path(0), 1 << 20).value();
   const size_t padding = whole.find("    ");
@@ -86,9 +86,9 @@ TEST_F(CheckpointFuzz, TheSafetensorsHeaders) {
     std::string bytes = Mutate(whole.substr(0, padding), random);
     bytes.resize(4096, ' ');
     bytes += whole.substr(4096);
-    for (int file = 0; file < kExtraFile; ++file) {
+    for (int file = 0; file < std::ssize(kAdamPlanes); ++file) {
       Overwrite(path(file), bytes);
-      manifest_.stages[0].ranks[1][file] = {std::ssize(bytes), {Checksum(bytes)}};
+      manifest_.stages[0].ranks[1].planes[file] = {std::ssize(bytes), {Checksum(bytes)}};
     }
     return ReadAll(manifest_.ToString());
   });

@@ -118,8 +118,11 @@ class Script {
       settings.gradient_scale = 1.0 / world_size_ * std::min(1.0, kMaxNorm / (norm + 1e-6));
       UndoRecord undo = {};
       ApplyUpdate(settings,
-                  {x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data(), nullptr, sums[t].data(),
-                   DType::kFloat32, x.count},
+                  {{x.master.data(), x.exp_avg.data(), x.exp_avg_sq.data()},
+                   nullptr,
+                   sums[t].data(),
+                   DType::kFloat32,
+                   x.count},
                   undo);
     }
     return norm;

@@ -71,8 +71,7 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
     return Invalid("timeout_seconds must be between 0 and 1e6");
   }
   if (!wire::Storage_IsValid(given.storage)) return Invalid("unknown storage ", given.storage);
-  if (!wire::Algorithm_IsValid(given.optimizer))
-    return Invalid("unknown optimizer ", given.optimizer);
+  if (!IsAlgorithm(given.optimizer)) return Invalid("unknown optimizer ", given.optimizer);
   const bool presharded = given.presharded != 0;
   const Patience patience = {Seconds(given.timeout_seconds > 0 ? given.timeout_seconds : 1800),
                              given.cancel};

@@ -3,12 +3,15 @@
 #include <iostream>
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
 #include "client/ctl/export.h"
+#include "kernels/update_rules.h"
+#include "proto/plane_figures.h"
 
 namespace offloadd {
 namespace {
@@ -80,23 +83,29 @@ std::string SettingsText(const v1::InspectJobResponse& answer) {
 
 std::string NonFiniteText(const v1::TensorInfo& t) {
   std::vector<std::string> parts;
-  for (const auto& [name, count] : {std::pair("gradient", t.non_finite_gradients()),
-                                    {"master", t.non_finite().master()},
-                                    {"exp_avg", t.non_finite().exp_avg()},
-                                    {"exp_avg_sq", t.non_finite().exp_avg_sq()}}) {
-    if (count > 0) parts.push_back(StrCat(count, " in ", name));
+  if (t.non_finite_gradients() > 0)
+    parts.push_back(StrCat(t.non_finite_gradients(), " in gradient"));
+  for (const std::string& plane : PlanesWithFigures()) {
+    const int64_t count = FiguresOf(t, plane).non_finite;
+    if (count > 0) parts.push_back(StrCat(count, " in ", plane));
   }
   return parts.empty() ? "-" : absl::StrJoin(parts, ", ");
+}
+
+// The first daemons named no optimizer, and had only Adam. A later one may name an unknown one.
+StateSchema SchemaOf(const v1::Job& job) {
+  const auto* rule = std::ranges::find(kUpdateRules, job.optimizer(), &UpdateRule::name);
+  return (rule == kUpdateRules.end() ? RuleOf(Algorithm::kAdam) : *rule).schema;
 }
 
 std::string TensorsText(const v1::InspectJobResponse& answer) {
   const bool norms = !answer.tensors().empty() && answer.tensors(0).has_norms();
   Table table = {
       {"TENSOR", "SHAPE", "DTYPE", "GROUP", "STEPS", "ELEMENTS HERE", "|GRADIENT|", "|UPDATE|"}};
-  const std::string& optimizer = answer.job().optimizer();
-  const int states = !norms ? 0 : optimizer.empty() || optimizer == "Adam" ? 3 : 2;
-  const char* const titles[] = {"|MASTER|", "|EXP_AVG|", "|EXP_AVG_SQ|"};
-  table[0].insert(table[0].end(), titles, titles + states);
+  const StateSchema schema = norms ? SchemaOf(answer.job()) : StateSchema();
+  for (const Plane& plane : schema) {
+    table[0].push_back(StrCat("|", absl::AsciiStrToUpper(plane.name), "|"));
+  }
   table[0].emplace_back("NOT FINITE");
   Table spreads = {{"TENSOR", "STATE", "ZEROS", "FROM", "SPREAD BY POWERS OF 2", "TO"}};
   for (const v1::TensorInfo& t : answer.tensors()) {
@@ -105,8 +114,8 @@ std::string TensorsText(const v1::InspectJobResponse& answer) {
                      StrCat(t.group()), StrCat(t.steps()), StrCat(t.elements_here()),
                      t.has_gradient_norm() ? Rounded(t.gradient_norm()) : "-",
                      t.has_update_norm() ? Rounded(t.update_norm()) : "-"});
-    const double values[] = {t.norms().master(), t.norms().exp_avg(), t.norms().exp_avg_sq()};
-    std::transform(values, values + states, std::back_inserter(table.back()), Rounded);
+    for (const Plane& plane : schema)
+      table.back().push_back(Rounded(FiguresOf(t, plane.name).norm));
     table.back().push_back(NonFiniteText(t));
     for (const v1::Histogram& h : t.histograms()) {
       const auto edge = [&](int bin) {

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "client/ctl/daemon.h"
 #include "client/ctl/model_size.h"
+#include "kernels/update_rules.h"
 #include "proto/limits.h"
 #include "storage/state/disk.h"
 
@@ -20,7 +21,8 @@ enum class Keeping { kRam, kNvme, kAuto };
 
 struct Setup {
   ModelSize model;
-  int64_t trainable = 0, element = 2, states = 3;
+  int64_t trainable = 0, element = 2;
+  StateSchema schema;
   int64_t ranks = 1, nodes = 1;
   bool accumulate = false, sharded = false;
   Keeping storage = Keeping::kRam;
@@ -44,7 +46,7 @@ StatusOr<Setup> SetupOf(const Command& command) {
   setup.element = SizeOf(dtype.value_or(DType::kBFloat16));
   ASSIGN_OR_RETURN(const int optimizer,
                    command.Choice("optimizer", {"adam", "adamw", "sgd", "adagrad", "lion"}));
-  setup.states = optimizer < 2 ? 3 : 2;
+  setup.schema = kUpdateRules[std::max(optimizer - 1, 0)].schema;
   ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
   setup.storage = static_cast<Keeping>(storage);
   ASSIGN_OR_RETURN(setup.ranks, command.Number("ranks", 1, 1));
@@ -95,16 +97,12 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
   const int64_t world = s.ranks * s.nodes;
   const int64_t each = RoundUp(s.trainable, world * StoreShape::kAlignment) / world;
   int64_t ram = each * s.element + each / 80 + s.model.tensors * kBytesForATensor, nvme = 0;
-  for (const int64_t planes : {int64_t{s.accumulate ? 1 : 0}, s.states}) {
-    if (planes == 0) continue;
-    const StoreShape shape = {planes, each};
+  for (const StateSchema schema : {s.accumulate ? kGradientSumSchema : StateSchema(), s.schema}) {
+    if (schema.size() == 0) continue;
+    const StoreShape shape = {schema, each};
     const int64_t room = ram_there / 5 * 4 / s.ranks - (16 << 20) - ram;
-    int64_t blocks = s.storage == Keeping::kNvme ? 0 : shape.blocks();
-    if (s.storage == Keeping::kAuto && shape.bytes() > std::max(room, Disk::BufferBytes(shape))) {
-      blocks = std::max<int64_t>(room - Disk::BufferBytes(shape), 0) /
-               (planes * 4 * StoreShape::kBlockElements);
-    }
-    const Split split = {shape, blocks};
+    Split split = {shape, s.storage == Keeping::kNvme ? 0 : shape.blocks()};
+    if (s.storage == Keeping::kAuto) split = Split::Fitting(shape, room);
     ram += RamBytes(split.ram()) + Disk::BufferBytes(split.disk());
     nvme += Disk::FileBytes(split.disk());
   }

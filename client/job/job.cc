@@ -71,7 +71,7 @@ Status Job::CompareOptions() {
   std::string mine;
   AppendBytes(mine, uint64_t{std::random_device()()} << 32 | std::random_device()());
   absl::StrAppend(&mine, presharded() ? "presharded " : "", "job ", Quoted(options_.name), " with ",
-                  kAlgorithmNames[options_.algorithm], options_.attach ? ", attaching" : "",
+                  RuleOf(options_.algorithm).name, options_.attach ? ", attaching" : "",
                   options_.resume_folder.empty() ? "" : ", resuming from a folder");
   ASSIGN_OR_RETURN(const Council::Grid all, council_.GatherAll(mine));
   std::string_view first = all[0][0];
@@ -186,8 +186,9 @@ Status Job::CompareTensors(const std::vector<TensorSpec>& tensors) {
 
 Status Job::CheckAlgorithm(wire::Algorithm theirs, const std::string& source) const {
   if (theirs == options_.algorithm) return {};
-  return Invalid(source, " is of ", kAlgorithmNames[theirs], ", not ",
-                 kAlgorithmNames[options_.algorithm]);
+  return Invalid(source, " is of ",
+                 (IsAlgorithm(theirs) ? RuleOf(theirs).name : "an unknown optimizer"), ", not ",
+                 RuleOf(options_.algorithm).name);
 }
 
 Status Job::Add(Tensors tensors, Stream stream) {

@@ -49,7 +49,7 @@ class Job {
   static void Close(std::unique_ptr<Job> job, Ending ending);
 
   const JobOptions& options() const { return options_; }
-  int states() const { return StatesOf(options_.algorithm); }
+  int states() const { return RuleOf(options_.algorithm).schema.size(); }
   bool cancelled() const { return rig_->patience().cancelled(); }
   bool presharded() const { return rig_->presharded(); }
 

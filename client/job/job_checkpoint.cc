@@ -44,11 +44,11 @@ StatusOr<std::shared_ptr<Saving>> Job::Save(const char* where,
   wire::Prepare settings = given ? (*given)->prepare : settings_;
   Complete(settings);
 
-  CheckpointWriter::Seat seat = {rig_->model().rank(), rig_->data().rank()};
+  CheckpointWriter::Position position = {rig_->model().rank(), rig_->data().rank()};
   ASSIGN_OR_RETURN(const Council::Grid ranks, council_.GatherAll(""));
-  for (const auto& stage : ranks) seat.stage_sizes.push_back(std::ssize(stage));
+  for (const auto& stage : ranks) position.stage_sizes.push_back(std::ssize(stage));
   auto writer =
-      std::make_unique<CheckpointWriter>(*folder, std::move(seat), rig_->patience().timeout);
+      std::make_unique<CheckpointWriter>(*folder, std::move(position), rig_->patience().timeout);
   const auto begun = writer->Begin();
   RETURN_IF_ERROR(council_.AgreeAll(begun.status()));
   ASSIGN_OR_RETURN(const Council::Grid names, council_.GatherAll(*begun));
@@ -77,7 +77,7 @@ StatusOr<Job::Loading> Job::OpenCheckpoint(const char* where,
                    rig_->model().size());
   }
   const Stage& stage = stages[rig_->model().rank()];
-  RETURN_IF_ERROR(CheckAlgorithm(stage.algorithm, source));
+  RETURN_IF_ERROR(CheckAlgorithm(static_cast<wire::Algorithm>(stage.rule->algorithm), source));
   ASSIGN_OR_RETURN(auto index, MatchTensors(tensors, stage.tensors, source, &stage.tensor_steps));
   RETURN_IF_ERROR(reader.SelectStage(rig_->model().rank()));
   return Loading{folder, std::move(reader), std::move(index)};

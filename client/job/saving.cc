@@ -59,11 +59,11 @@ Status Saving::WritePart(ShardReader reader, wire::Prepare settings) {
   Manifest part = {.steps = reader.progress().steps(),
                    .skipped_steps = reader.progress().skipped_steps()};
   Stage& stage = part.stages.emplace_back();
-  stage.algorithm = reader.progress().open().algorithm();
-  const int states = StatesOf(stage.algorithm);
+  stage.rule = &RuleOf(reader.progress().open().algorithm());
+  const int states = stage.rule->schema.size();
   wire::Add shard;
   RETURN_IF_ERROR(reader.Describe(shard, stage.tensor_steps));
-  RETURN_IF_ERROR(writer_->StartFiles(SlicesOf(shard), states));
+  RETURN_IF_ERROR(writer_->StartFiles(SlicesOf(shard), stage.rule->schema));
   while (true) {
     ASSIGN_OR_RETURN(const std::string_view values, reader.Next(states));
     if (values.empty()) break;

@@ -42,7 +42,7 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   job.set_name(open.name());
   job.set_owner(shard.tenancy().owner());
   job.set_world_size(open.world_size());
-  job.set_optimizer(kAlgorithmNames[open.algorithm()]);
+  job.set_optimizer(RuleOf(open.algorithm()).name);
   job.set_storage(std::array{"ram", "nvme", "auto"}[open.storage()]);
   job.set_loss_scale(summary.settings->loss_scale());
   job.set_max_grad_norm(summary.settings->max_grad_norm());

@@ -6,9 +6,6 @@
 
 namespace offloadd {
 
-// The public service's names for a page's planes.
-inline constexpr const char* kStateNames[] = {"master", "exp_avg", "exp_avg_sq"};
-
 // While it lives, the job's next update trails its readers.
 struct JobSnapshot {
   Registry::Shards shards;

@@ -10,16 +10,19 @@ namespace {
 
 constexpr int64_t kMostSliceValues = 1 << 28;
 
-StatusOr<std::vector<int>> StatesNamed(const v1::ReadStateRequest& request, int states) {
+// The indices of the planes that the request names, ascending.
+StatusOr<std::vector<int>> PlanesNamed(const v1::ReadStateRequest& request, StateSchema schema) {
   std::vector<int> found;
-  for (int state = 0; state < states; ++state) {
-    if (request.states().empty() || std::ranges::count(request.states(), kStateNames[state]) > 0) {
-      found.push_back(state);
+  std::string names;
+  for (int plane = 0; plane < schema.size(); ++plane) {
+    const char* name = schema[plane].name;
+    if (request.states().empty() || std::ranges::count(request.states(), name) > 0) {
+      found.push_back(plane);
     }
+    absl::StrAppend(&names, plane == 0 ? "" : plane + 1 < schema.size() ? ", " : " and ", name);
   }
   if (request.states().empty() || std::ssize(found) == request.states_size()) return found;
-  return Invalid("a state is unknown, or named twice. This job has master, exp_avg",
-                 states > 2 ? " and exp_avg_sq" : "");
+  return Invalid("a state is unknown, or named twice. This job has ", names);
 }
 
 // The chunks of a shard that overlap the slice, and the slice's end.
@@ -46,8 +49,9 @@ StatusOr<int64_t> FindChunks(const Layout& layout, const v1::ReadStateRequest& r
 }
 
 Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int64_t> chunks,
-                 std::pair<int64_t, int64_t> range, const std::vector<int>& states,
-                 Cancelled cancelled, std::deque<v1::ReadStateResponse>& pieces) {
+                 std::pair<int64_t, int64_t> range, StateSchema schema,
+                 const std::vector<int>& states, Cancelled cancelled,
+                 std::deque<v1::ReadStateResponse>& pieces) {
   // Allocated here, since a worker has no way to refuse.
   std::map<const Chunk*, size_t> first_piece;
   for (const int64_t c : chunks) {
@@ -58,7 +62,7 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
       v1::ReadStateResponse& piece = pieces.emplace_back();
       piece.set_step(part.summary.steps);
       piece.set_sequence(part.summary.sequence);
-      piece.set_state(kStateNames[state]);
+      piece.set_state(schema[state].name);
       piece.set_offset(std::max(first, range.first));
       piece.mutable_values()->Resize(
           static_cast<int>(std::min(first + chunk.count, range.second) - piece.offset()), 0);
@@ -90,15 +94,17 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
     return Error(absl::StatusCode::kNotFound, "model-parallel rank ", request.model_parallel_rank(),
                  " of the job is not on this daemon");
   }
-  ASSIGN_OR_RETURN(const auto states,
-                   StatesNamed(request, StatesOf(shards[0]->identity().algorithm())));
+  const StateSchema schema = RuleOf(shards[0]->identity().algorithm()).schema;
+  ASSIGN_OR_RETURN(const auto states, PlanesNamed(request, schema));
   ASSIGN_OR_RETURN(const JobSnapshot job, SnapJob(std::move(shards)));
   RETURN_IF_ERROR(job.whole);
   std::vector<std::vector<int64_t>> chunks(job.parts.size());
   int64_t end = 0;
   for (size_t s = 0; s < chunks.size(); ++s) {
-    if (job.parts[s].reader->states() <= states.back())
+    const StateSchema own = RuleOf(job.shards[s]->identity().algorithm()).schema;
+    if (std::ranges::any_of(states, [&](int p) { return own.Find(schema[p].name) != p; })) {
       return Invalid("the ranks' optimizers differ");
+    }
     ASSIGN_OR_RETURN(end, FindChunks(*job.layouts[s], request, chunks[s]));
   }
   const int64_t values = (end - request.offset()) * std::ssize(states);
@@ -107,15 +113,15 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
   StateSlice slice;
   std::vector<decltype(slice.pieces)> copies(chunks.size());
   const auto copy = [&](size_t s) {
-    return CopySlice(job.parts[s], *job.layouts[s], chunks[s], {request.offset(), end}, states,
-                     cancelled, copies[s]);
+    return CopySlice(job.parts[s], *job.layouts[s], chunks[s], {request.offset(), end}, schema,
+                     states, cancelled, copies[s]);
   };
   Budget& budget = registry.resources().budget;
   ASSIGN_OR_RETURN(slice.grant, budget.Admit(4 * values, "a copy of the slice",
                                              [&] { return OnAllShards(job, copy); }));
   for (auto& pieces : copies) std::ranges::move(pieces, std::back_inserter(slice.pieces));
-  std::ranges::sort(slice.pieces, {}, [](const v1::ReadStateResponse& piece) {
-    return std::pair(std::ranges::find(kStateNames, piece.state()), piece.offset());
+  std::ranges::sort(slice.pieces, {}, [&](const v1::ReadStateResponse& piece) {
+    return std::pair(schema.Find(piece.state()), piece.offset());
   });
   return slice;
 }

@@ -8,6 +8,7 @@
 #include "kernels/gradient.h"
 #include "kernels/value_counts.h"
 #include "proto/merge.h"
+#include "proto/plane_figures.h"
 #include "server/inspect/inspection.h"
 #include "server/inspect/job_snapshot.h"
 
@@ -53,7 +54,7 @@ struct StateTally {
   int64_t non_finite = 0;
   std::unique_ptr<ExponentCounts> exponents;
 };
-using TensorTally = std::array<StateTally, 3>;
+using TensorTally = std::array<StateTally, kMaxPlanes>;
 
 // `tallies` has an entry for each tensor that is wanted.
 Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally>& tallies,
@@ -82,17 +83,14 @@ Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally
   });
 }
 
-void Report(const TensorTally& tally, v1::TensorInfo& info) {
-  info.mutable_norms()->set_master(std::sqrt(tally[0].sum_squares));
-  info.mutable_norms()->set_exp_avg(std::sqrt(tally[1].sum_squares));
-  info.mutable_norms()->set_exp_avg_sq(std::sqrt(tally[2].sum_squares));
-  info.mutable_non_finite()->set_master(tally[0].non_finite);
-  info.mutable_non_finite()->set_exp_avg(tally[1].non_finite);
-  info.mutable_non_finite()->set_exp_avg_sq(tally[2].non_finite);
-  for (size_t state = 0; state < tally.size() && tally[state].exponents; ++state) {
+void Report(const TensorTally& tally, StateSchema schema, v1::TensorInfo& info) {
+  for (int state = 0; state < schema.size(); ++state) {
+    SetFigures(info, schema[state].name,
+               {std::sqrt(tally[state].sum_squares), tally[state].non_finite});
+    if (!tally[state].exponents) continue;
     const ExponentCounts& counts = *tally[state].exponents;
     v1::Histogram& histogram = *info.add_histograms();
-    histogram.set_state(kStateNames[state]);
+    histogram.set_state(schema[state].name);
     histogram.set_zeros(counts[0]);
     int first = 1, end = static_cast<int>(counts.size()) - 1;
     while (first < end && counts[first] == 0) ++first;
@@ -138,7 +136,8 @@ v1::InspectJobResponse AnswerOf(Shard& shard, const Snapshot& part, const Layout
       info.set_update_norm(std::sqrt(figures.update_squares));
       info.set_non_finite_gradients(figures.non_finite_gradients);
     }
-    if (tallies.contains(t)) Report(tallies.at(t), info);
+    if (tallies.contains(t))
+      Report(tallies.at(t), RuleOf(shard.identity().algorithm()).schema, info);
   }
   return answer;
 }

@@ -4,12 +4,8 @@ namespace offloadd {
 
 Split Array::Place(StoreShape shape, wire::Storage storage, int64_t room) {
   if (storage == wire::STORAGE_NVME) return {shape, 0};
-  // Where the buffers would be as large as the store, a file saves nothing.
-  if (storage == wire::STORAGE_RAM || shape.bytes() <= std::max(room, Disk::BufferBytes(shape))) {
-    return {shape, shape.blocks()};
-  }
-  const int64_t block_bytes = shape.planes * StoreShape::kBlockElements * 4;
-  return {shape, std::max<int64_t>(room - Disk::BufferBytes(shape), 0) / block_bytes};
+  if (storage == wire::STORAGE_RAM) return {shape, shape.blocks()};
+  return Split::Fitting(shape, room);
 }
 
 int64_t Array::MemoryBytes(Split split) {
@@ -56,7 +52,7 @@ Status Array::Open(Bookkeeping books, Resources& resources) {
     ASSIGN_OR_RETURN(disk, resources.disk.OpenStore(shape, file_.get(), books.places,
                                                     buffers_.At<char>(0), books.seed));
   }
-  if (split_.ram_blocks > 0 || !disk) ram = NewRamStore(split_.ram(), ram_.At<float>(0));
+  if (split_.ram_blocks > 0 || !disk) ram = NewRamStore(split_.ram(), ram_.At<char>(0));
   store_ = JoinStores(split_, std::move(ram), std::move(disk));
   return {};
 }

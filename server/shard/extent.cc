@@ -62,7 +62,7 @@ void Extent::Measure(const wire::Add& add) {
     chunks_ += (elements_ + segment.count() - 1) / kBlock - elements_ / kBlock + 1;
     elements_ += RoundUp(segment.count(), StoreShape::kAlignment);
   }
-  const int64_t blocks = StoreShape{1, elements_}.blocks();
+  const int64_t blocks = StoreShape{kGradientSumSchema, elements_}.blocks();
   int64_t end = sizeof(ExtentRecord);
   const auto take = [&](int64_t count, int64_t size) {
     return std::exchange(end, end + count * size);
@@ -99,8 +99,8 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
   extent->Measure(add);
   int64_t bytes = extent->FixedBytes(add);
   // The sums come first for RAM, since every backward pass goes through them.
-  const StoreShape shape = {placement.states, extent->elements_};
-  const Split sums = Array::Place({1, shape.elements}, placement.storage,
+  const StoreShape shape = {placement.schema, extent->elements_};
+  const Split sums = Array::Place({kGradientSumSchema, shape.elements}, placement.storage,
                                   placement.room - bytes - Disk::BufferBytes(shape));
   if (accumulate) bytes += Array::MemoryBytes(sums);
   const Split state = Array::Place(shape, placement.storage, placement.room - bytes);
@@ -137,7 +137,8 @@ Status Extent::CreateSums(Split split, Resources& resources) {
 
 Status Extent::AddSums(Placement& placement, Resources& resources) {
   RETURN_IF_ERROR(CheckDescriptorsFor(Claimant::kNewJob));
-  const Split split = Array::Place({1, elements_}, placement.storage, placement.room);
+  const Split split =
+      Array::Place({kGradientSumSchema, elements_}, placement.storage, placement.room);
   auto grant =
       resources.budget.Admit(Array::MemoryBytes(split), "summing gradients over backward passes",
                              [&] { return CreateSums(split, resources); });
@@ -165,11 +166,12 @@ StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
   }
   e.Measure(e.description_);
   ASSIGN_OR_RETURN(e.exchange_, KeptRegion::Recover(record.exchange_id, resources));
-  ASSIGN_OR_RETURN(e.state_, Array::Recover({StatesOf(open.algorithm()), e.elements_}, record.state,
-                                            e.Books(e.offsets_.state_places), resources));
+  ASSIGN_OR_RETURN(e.state_,
+                   Array::Recover({RuleOf(open.algorithm()).schema, e.elements_}, record.state,
+                                  e.Books(e.offsets_.state_places), resources));
   int64_t bytes = e.FixedBytes(e.description_) + Array::MemoryBytes(e.state_->split());
   if (accumulate) {
-    ASSIGN_OR_RETURN(e.sums_, Array::Recover({1, e.elements_}, record.sums,
+    ASSIGN_OR_RETURN(e.sums_, Array::Recover({kGradientSumSchema, e.elements_}, record.sums,
                                              e.Books(e.offsets_.sum_places), resources));
     bytes += Array::MemoryBytes(e.sums_->split());
   }

@@ -12,7 +12,7 @@ struct Placement {
   wire::Storage storage = wire::STORAGE_RAM;
   int64_t room = 0;  // The RAM that STORAGE_AUTO may take.
   uint64_t seed = 0;
-  int states = 3;
+  StateSchema schema;
 };
 
 class Extent {

@@ -36,8 +36,8 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
       fetch.position() != position_of(first)) {
     return Invalid("a fetch takes 1 to ", states_, " states, from where another ended");
   }
-  const int64_t end =
-      std::min(first + kMaxFetchElements / StoreShape::kBlockElements, std::ssize(blocks));
+  const int64_t end = std::min(first + FetchElements(fetch.states()) / StoreShape::kBlockElements,
+                               std::ssize(blocks));
   const int64_t count = position_of(end) - fetch.position();
   if (window_.size() == 0) reply.mutable_data()->resize(fetch.states() * count * 4);
   char* out = window_.size() == 0 ? reply.mutable_data()->data() : window_.At<char>(0);

@@ -12,7 +12,7 @@ Status CheckOpen(const wire::Open& open, const Resources& resources) {
     return Invalid("a shard needs a rank within its world and a short program name");
   }
   if (!wire::Storage_IsValid(open.storage())) return Invalid("unknown storage ", open.storage());
-  if (!wire::Algorithm_IsValid(open.algorithm())) return Invalid("unknown algorithm");
+  if (!IsAlgorithm(open.algorithm())) return Invalid("unknown algorithm");
   if (open.storage() == wire::STORAGE_NVME && resources.disk.folder().empty()) {
     return Invalid(
         "storage=\"nvme\" needs a daemon with --nvme-dir. For one that the library starts, set "
@@ -85,6 +85,9 @@ StatusOr<std::shared_ptr<Shard>> Shard::Recover(int64_t id, Resources& resources
   wire::Open open;
   if (!open.ParseFromArray(&record + 1, static_cast<int>(record.open_bytes))) {
     return absl::DataLossError("its records are damaged");
+  }
+  if (!IsAlgorithm(open.algorithm())) {
+    return absl::UnimplementedError("it has an optimizer of a later release");
   }
   auto shard = std::make_shared<Shard>(resources.For(open));
   shard->records_ = std::move(records);
@@ -159,7 +162,7 @@ Placement Shard::PlacementFor(RamShare share) const {
   // What is kept back is for the trainers, and for what the job asks for later.
   const int64_t left = resources_.budget.Available().bytes + share.returning_bytes;
   const int64_t room = left / 5 * 4 / share.sharers - (16 << 20);
-  return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id(), states()};
+  return {confined ? wire::STORAGE_RAM : open_.storage(), room, open_.job_id(), schema()};
 }
 
 StatusOr<int> Shard::Add(const wire::Add& add, RamShare share) {

@@ -114,7 +114,8 @@ class Shard {
 
   ShardRecord& record() const { return *records_.At<ShardRecord>(0); }
   int64_t now() const { return record().sequence & 1; }
-  int states() const { return StatesOf(open_.algorithm()); }
+  StateSchema schema() const { return RuleOf(open_.algorithm()).schema; }
+  int states() const { return schema().size(); }
   const Layout& layout() const { return *layout_; }
 
   // shard.cc

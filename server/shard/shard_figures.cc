@@ -55,7 +55,7 @@ void Shard::NoteGradients() {
       const Segment& segment = layout().segments[chunk.segment];
       if (!is_bad(chunk)) continue;
       non_finite_[chunk.segment] +=
-          summed ? CountNonFinite(pages.sums.data + chunk.at, DType::kFloat32, chunk.count)
+          summed ? CountNonFinite(pages.sums.plane(0) + chunk.at, DType::kFloat32, chunk.count)
                  : CountNonFinite(SlotOf(segment, chunk), segment.dtype, chunk.count);
     }
   };
@@ -79,7 +79,7 @@ void Shard::NoteStep() {
     const Segment& segment = layout().segments[s];
     if (!commit_.skip() && commit_.updated()[segment.tensor] != 0) {
       const int64_t gradient = record().accumulating != 0 ? 4 : SizeOf(segment.dtype);
-      bytes += segment.count * (8 * states() + gradient + SizeOf(segment.dtype));
+      bytes += segment.count * (2 * schema().element_bytes() + gradient + SizeOf(segment.dtype));
     }
     if (std::isfinite(gradient_squares_[s]) ||
         std::exchange(named, segment.tensor) == segment.tensor)

@@ -168,7 +168,8 @@ Status Shard::RefillSlots(const wire::RefillSlots& refill_slots, wire::Reply& re
     for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
       const Chunk& chunk = layout().chunks[c];
       const Segment& segment = layout().segments[chunk.segment];
-      NarrowAll(pages.state.data + chunk.at, chunk.count, SlotOf(segment, chunk), segment.dtype);
+      NarrowAll(pages.state.plane(0) + chunk.at, chunk.count, SlotOf(segment, chunk),
+                segment.dtype);
     }
   };
   RETURN_IF_ERROR(Run(std::move(sweep)));

@@ -20,19 +20,14 @@ Status OutOfOrder(const Parts&... parts) {
 double UpdateCopy(const UpdateSettings& settings, const UpdateArrays& whole) {
   constexpr int64_t kStride = 4096;
   alignas(64) char scratch[kStride * 4];
-  const int64_t size = SizeOf(whole.slot_dtype);
+  const StateSchema schema = RuleOf(settings.algorithm).schema;
   double moved = 0;
   for (int64_t at = 0; at < whole.count; at += kStride) {
-    const int64_t count = std::min(kStride, whole.count - at);
-    memcpy(scratch, static_cast<char*>(whole.slot) + at * size, count * size);
+    UpdateArrays part = whole.Part(schema, at, std::min(kStride, whole.count - at));
+    part.slot = memcpy(scratch, part.slot, part.count * SizeOf(part.slot_dtype));
     UndoRecord undo;
     undo.tiles_begun = 0;
-    moved += ApplyUpdate(settings,
-                         {whole.master + at, whole.exp_avg + at,
-                          whole.exp_avg_sq == nullptr ? nullptr : whole.exp_avg_sq + at,
-                          whole.accumulator == nullptr ? nullptr : whole.accumulator + at, scratch,
-                          whole.slot_dtype, count},
-                         undo);
+    moved += ApplyUpdate(settings, part, undo);
   }
   return moved;
 }
@@ -146,7 +141,7 @@ Status Shard::TakeIn(int64_t begin, int64_t end, int64_t number,
 void Shard::Fold(const Block& block, int64_t index, const Page& sums, int64_t number) const {
   const Chunk& chunk = layout().chunks[index];
   const Segment& segment = layout().segments[chunk.segment];
-  float* sum = sums.data + chunk.at;
+  float* sum = sums.plane(0) + chunk.at;
   if (segment.record->state() != SlotState::kSummed) {
     WidenAll(SlotOf(segment, chunk), segment.dtype, chunk.count, sum);
   } else if (!sums.in_place) {
@@ -275,7 +270,8 @@ void Shard::StartUpdate() {
       const Chunk& chunk = layout().chunks[c];
       const Segment& segment = layout().segments[chunk.segment];
       if (!IsDue(chunk)) continue;
-      NarrowAll(pages.state.data + chunk.at, chunk.count, SlotOf(segment, chunk), segment.dtype);
+      NarrowAll(pages.state.plane(0) + chunk.at, chunk.count, SlotOf(segment, chunk),
+                segment.dtype);
       Publish(chunk.record->updated, commit_.sequence());
     }
   };
@@ -304,13 +300,9 @@ double Shard::Update(const Block& block, int64_t index, const Pages& pages) cons
       .initial_sum = group.initial_sum(),
   };
   const UpdateArrays arrays = {
-      pages.state.plane(0) + chunk.at,
-      pages.state.plane(1) + chunk.at,
-      states() > 2 ? pages.state.plane(2) + chunk.at : nullptr,
-      segment.record->state() == SlotState::kSummed ? pages.sums.data + chunk.at : nullptr,
-      SlotOf(segment, chunk),
-      segment.dtype,
-      chunk.count};
+      schema().Advance(pages.state.planes, chunk.at),
+      segment.record->state() == SlotState::kSummed ? pages.sums.plane(0) + chunk.at : nullptr,
+      SlotOf(segment, chunk), segment.dtype, chunk.count};
   if (!pages.state.in_place) return UpdateCopy(settings, arrays);
   const double moved =
       ApplyUpdate(settings, arrays, block.record->Begin(index, commit_.sequence()));

@@ -7,7 +7,7 @@
 namespace offloadd {
 
 struct Pages {
-  Page state;  // Master, exp_avg and exp_avg_sq.
+  Page state;  // The planes of the rule's schema.
   Page sums;
 };
 

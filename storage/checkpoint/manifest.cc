@@ -11,7 +11,7 @@
 namespace offloadd {
 namespace {
 
-constexpr const char* kFileKinds[] = {"master", "exp_avg", "exp_avg_sq", "extra"};
+constexpr char kExtraKey[] = "extra";
 constexpr const char* kDTypes[] = {"float32", "bfloat16", "float16"};
 constexpr std::string_view kOpening = R"({"format":"offloadd checkpoint","checksum":")";
 constexpr std::string_view kFolderKey = R"("folder":")";
@@ -96,44 +96,58 @@ wire::Tensor TensorOf(const Json& json) {
   return tensor;
 }
 
-Json ToJson(const RankFiles& files) {
-  Json json;
-  for (size_t i = 0; i < files.size(); ++i) {
-    std::string checksums;
-    for (const uint64_t checksum : files[i].checksums) checksums += Hex(checksum);
-    json[kFileKinds[i]] = {{"bytes", files[i].bytes}, {"checksums", checksums}};
+Json ToJson(const FileDigest& file) {
+  std::string checksums;
+  for (const uint64_t checksum : file.checksums) checksums += Hex(checksum);
+  return {{"bytes", file.bytes}, {"checksums", checksums}};
+}
+
+FileDigest DigestOf(const Json& json, int64_t most_bytes) {
+  const std::string_view text = json.at("checksums").get_ref<const std::string&>();
+  FileDigest file;
+  file.bytes = CountOf(json.at("bytes"), most_bytes);
+  const size_t spans = RoundUp(file.bytes, FileDigest::kSpanBytes) / FileDigest::kSpanBytes;
+  Require(text.size() == spans * kDigits, "a file has the wrong number of checksums");
+  for (size_t at = 0; at < text.size(); at += kDigits) {
+    Require(ParseNumber(text.substr(at, kDigits), file.checksums.emplace_back(), 16),
+            "a checksum is not hexadecimal");
   }
+  return file;
+}
+
+Json ToJson(const RankFiles& files, StateSchema schema) {
+  Json json;
+  // Releases up to 0.4 want an entry for each of Adam's planes, whatever the rule.
+  for (const Plane& plane : kAdamPlanes) json[plane.name] = ToJson(FileDigest());
+  for (int plane = 0; plane < schema.size(); ++plane) {
+    json[schema[plane].name] = ToJson(files.planes[plane]);
+  }
+  json[kExtraKey] = ToJson(files.extra);
   return json;
 }
 
-RankFiles FilesOf(const Json& json) {
+RankFiles FilesOf(const Json& json, StateSchema schema) {
   RankFiles files;
-  for (size_t i = 0; i < files.size(); ++i) {
-    const Json& file = json.at(kFileKinds[i]);
-    const std::string_view text = file.at("checksums").get_ref<const std::string&>();
-    files[i].bytes = CountOf(file.at("bytes"), i == kExtraFile ? kMaxExtraBytes : kMaxSteps);
-    const size_t spans = RoundUp(files[i].bytes, FileDigest::kSpanBytes) / FileDigest::kSpanBytes;
-    Require(text.size() == spans * kDigits, "a file has the wrong number of checksums");
-    for (size_t at = 0; at < text.size(); at += kDigits) {
-      Require(ParseNumber(text.substr(at, kDigits), files[i].checksums.emplace_back(), 16),
-              "a checksum is not hexadecimal");
-    }
-  }
+  for (const Plane& plane : schema)
+    files.planes.push_back(DigestOf(json.at(plane.name), kMaxSteps));
+  files.extra = DigestOf(json.at(kExtraKey), kMaxExtraBytes);
   return files;
 }
 
-Stage StageOf(const Json& json) {
+Stage StageOf(const Json& json, std::span<const UpdateRule> rules) {
   Stage stage = {.settings = SettingsOf(json.at("settings"))};
-  const auto* named = std::ranges::find(kAlgorithmNames, json.value("optimizer", "Adam"));
-  Require(named != std::end(kAlgorithmNames), "its optimizer is unknown");
-  stage.algorithm = static_cast<wire::Algorithm>(named - kAlgorithmNames);
+  const auto rule = std::ranges::find(rules, json.value("optimizer", "Adam"), &UpdateRule::name);
+  Require(rule != rules.end(), "its optimizer is unknown");
+  stage.rule = &*rule;
   std::set<std::string> names;
   for (const Json& tensor : ListOf(json.at("tensors"))) {
     stage.tensors.push_back(TensorOf(tensor));
     stage.tensor_steps.push_back(CountOf(tensor.at("steps")));
     Require(names.insert(stage.tensors.back().name()).second, "two tensors have one name");
   }
-  for (const Json& rank : ListOf(json.at("ranks"))) stage.ranks.push_back(FilesOf(rank));
+  for (const Json& rank : ListOf(json.at("ranks"))) {
+    stage.ranks.push_back(FilesOf(rank, rule->schema));
+  }
   Require(!stage.ranks.empty(), "a stage has no ranks");
   return stage;
 }
@@ -154,15 +168,16 @@ std::string Manifest::ToString() const {
       std::string(kOpening), 0, kVersion, std::string(kFolderKey), folder, steps, skipped_steps);
   for (const Stage& stage : stages) {
     absl::StrAppend(&text, &stage == stages.data() ? "" : ",", "\n{\"optimizer\":\"",
-                    kAlgorithmNames[stage.algorithm],
-                    "\",\"settings\":", ToJson(stage.settings).dump(), ",\n\"tensors\":[");
+                    stage.rule->name, "\",\"settings\":", ToJson(stage.settings).dump(),
+                    ",\n\"tensors\":[");
     for (size_t t = 0; t < stage.tensors.size(); ++t) {
       absl::StrAppend(&text, t == 0 ? "\n" : ",\n",
                       ToJson(stage.tensors[t], stage.tensor_steps[t]).dump());
     }
     text += "],\n\"ranks\":[";
     for (size_t r = 0; r < stage.ranks.size(); ++r) {
-      absl::StrAppend(&text, r == 0 ? "\n" : ",\n", ToJson(stage.ranks[r]).dump());
+      absl::StrAppend(&text, r == 0 ? "\n" : ",\n",
+                      ToJson(stage.ranks[r], stage.rule->schema).dump());
     }
     text += "]}";
   }
@@ -171,7 +186,8 @@ std::string Manifest::ToString() const {
   return text;
 }
 
-StatusOr<Manifest> Manifest::Parse(std::string text, const std::string& path) {
+StatusOr<Manifest> Manifest::Parse(std::string text, const std::string& path,
+                                   std::span<const UpdateRule> rules) {
   const std::string head = text.substr(0, kHeadBytes);
   if (!Seal(text)) return Damaged(path, "it does not start as a manifest does");
   if (!text.starts_with(head)) return Damaged(path, "it does not match its checksum");
@@ -183,7 +199,9 @@ StatusOr<Manifest> Manifest::Parse(std::string text, const std::string& path) {
     Manifest manifest = {json.at("folder").get<std::string>(), CountOf(json.at("steps")),
                          CountOf(json.at("skipped_steps"))};
     Require(SaveNumberOf(manifest.folder) > 0, "it names a folder that no save makes");
-    for (const Json& stage : ListOf(json.at("stages"))) manifest.stages.push_back(StageOf(stage));
+    for (const Json& stage : ListOf(json.at("stages"))) {
+      manifest.stages.push_back(StageOf(stage, rules));
+    }
     Require(!manifest.stages.empty(), "it has no stages");
     return manifest;
   } catch (const std::exception& error) {
@@ -215,9 +233,12 @@ int64_t SaveNumberOf(std::string_view name) {
              : 0;
 }
 
-std::string DataFileName(int file, int64_t stage, int64_t rank) {
-  return absl::StrFormat("%s-%d-%d.%s", kFileKinds[file], stage, rank,
-                         file == kExtraFile ? "bin" : "safetensors");
+std::string PlaneFileName(const Plane& plane, int64_t stage, int64_t rank) {
+  return absl::StrFormat("%s-%d-%d.safetensors", plane.name, stage, rank);
+}
+
+std::string ExtraFileName(int64_t stage, int64_t rank) {
+  return absl::StrFormat("%s-%d-%d.bin", kExtraKey, stage, rank);
 }
 
 StatusOr<Slice> Slice::FromKey(const std::string& key) {

@@ -2,7 +2,9 @@
 #ifndef STORAGE_CHECKPOINT_MANIFEST_H_
 #define STORAGE_CHECKPOINT_MANIFEST_H_
 
-#include <array>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "proto/checks.h"
 #include "storage/checkpoint/checked_file.h"
@@ -12,25 +14,28 @@ namespace offloadd {
 inline constexpr char kManifestName[] = "offloadd-manifest.json";
 inline constexpr int64_t kMaxManifestBytes = 1 << 30;
 
-// A rank's files: one for each wire::State, in that order, and then its `extra`. Those of no
-// bytes do not exist.
-inline constexpr int kExtraFile = 3;
-using RankFiles = std::array<FileDigest, kExtraFile + 1>;
+// The files that one rank wrote.
+struct RankFiles {
+  std::vector<FileDigest> planes;  // In the order of the rule's schema.
+  FileDigest extra;                // If it has no bytes, the file does not exist.
+};
 
 // One model-parallel rank's part of the job.
 struct Stage {
   std::vector<wire::Tensor> tensors;
   std::vector<int64_t> tensor_steps;
-  wire::Prepare settings;        // Without `extra`.
-  std::vector<RankFiles> ranks;  // By data-parallel rank.
-  wire::Algorithm algorithm = wire::ALGORITHM_ADAM;
+  wire::Prepare settings;                              // Without `extra`.
+  std::vector<RankFiles> ranks;                        // By data-parallel rank.
+  const UpdateRule* rule = &RuleOf(Algorithm::kAdam);  // Never null, and not owned.
 };
 
 struct Manifest {
   static constexpr int kVersion = 2;
 
-  // Takes any bytes. `path` is for messages.
-  static StatusOr<Manifest> Parse(std::string text, const std::string& path);
+  // Takes any bytes. `path` is for messages. Each stage must name one of `rules`, which outlive
+  // the result.
+  static StatusOr<Manifest> Parse(std::string text, const std::string& path,
+                                  std::span<const UpdateRule> rules = kUpdateRules);
   std::string ToString() const;
 
   // Writes the checksum of a manifest's text into it. False if the text has no place for one.
@@ -50,7 +55,8 @@ struct Manifest {
 std::string DataFolderName(int64_t number, uint64_t random);
 int64_t SaveNumberOf(std::string_view name);  // Zero if it is not such a name.
 
-std::string DataFileName(int file, int64_t stage, int64_t rank);
+std::string PlaneFileName(const Plane& plane, int64_t stage, int64_t rank);
+std::string ExtraFileName(int64_t stage, int64_t rank);
 
 // Elements of a flattened tensor, which a data file holds under the key "NAME[BEGIN:END]".
 struct Slice {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "storage/checkpoint/safetensors.h"
 
 namespace offloadd {
 namespace {
@@ -16,9 +15,14 @@ bool IsMissing(const std::string& path) {
   return access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
+Status NoSlice(const std::string& path, const SafetensorsEntry& entry) {
+  return Damaged(path, Quoted(entry.name.substr(0, 200)) + " is no slice of a listed tensor");
+}
+
 }  // namespace
 
-StatusOr<CheckpointReader> CheckpointReader::Open(const std::string& folder) {
+StatusOr<CheckpointReader> CheckpointReader::Open(const std::string& folder,
+                                                  std::span<const UpdateRule> rules) {
   const std::string path = folder + "/" + kManifestName;
   if (IsMissing(path)) {
     return Error(kFileError, "there is no checkpoint in ", Quoted(folder), ": ",
@@ -27,7 +31,7 @@ StatusOr<CheckpointReader> CheckpointReader::Open(const std::string& folder) {
   }
   ASSIGN_OR_RETURN(std::string text, ReadWholeFile(path, kMaxManifestBytes));
   CheckpointReader reader;
-  ASSIGN_OR_RETURN(reader.manifest_, Manifest::Parse(std::move(text), path));
+  ASSIGN_OR_RETURN(reader.manifest_, Manifest::Parse(std::move(text), path, rules));
   reader.folder_ = folder;
   return reader;
 }
@@ -63,18 +67,23 @@ StatusOr<CheckedReader*> CheckpointReader::ReaderOf(int file, int64_t rank) {
     return &found->reader;
   }
   if (open_.size() == kMostOpenFiles) open_.pop_back();
-  const std::string path =
-      absl::StrCat(folder_, "/", manifest_.folder, "/", DataFileName(file, stage_, rank));
-  ASSIGN_OR_RETURN(CheckedReader reader, CheckedReader::Open(path, stage().ranks[rank][file]));
+  const bool extra = file == kExtraFile;
+  const RankFiles& files = stage().ranks[rank];
+  const std::string path = absl::StrCat(
+      folder_, "/", manifest_.folder, "/",
+      extra ? ExtraFileName(stage_, rank) : PlaneFileName(schema()[file], stage_, rank));
+  ASSIGN_OR_RETURN(CheckedReader reader,
+                   CheckedReader::Open(path, extra ? files.extra : files.planes[file]));
   open_.push_front({file, rank, std::move(reader)});
   return &open_.front().reader;
 }
 
-StatusOr<std::string> CheckpointReader::HeaderOf(int file, int64_t rank) {
-  ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(file, rank));
+StatusOr<std::string> CheckpointReader::HeaderOf(int plane, int64_t rank) {
+  ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(plane, rank));
   int64_t length = 0;
   RETURN_IF_ERROR(reader->Read(reinterpret_cast<char*>(&length), 8, 0));
-  if (length < 0 || length > std::min(kMaxSafetensorsHeader, stage().ranks[rank][file].bytes)) {
+  if (length < 0 ||
+      length > std::min(kMaxSafetensorsHeader, stage().ranks[rank].planes[plane].bytes)) {
     return Damaged(reader->path(), "its header is too long");
   }
   std::string json(length, 0);
@@ -82,23 +91,44 @@ StatusOr<std::string> CheckpointReader::HeaderOf(int file, int64_t rank) {
   return json;
 }
 
-Status CheckpointReader::IndexRank(int64_t rank,
-                                   const std::unordered_map<std::string, int64_t>& tensors) {
-  ASSIGN_OR_RETURN(const std::string json, HeaderOf(0, rank));
-  const std::string path = open_.front().reader.path();
-  const auto entries = ParseSafetensors(json, stage().ranks[rank][0].bytes);
-  if (!entries.ok()) return Damaged(path, std::string(entries.status().message()));
+// In the order of the file. Each is a slice, in the plane's encoding.
+StatusOr<std::vector<SafetensorsEntry>> CheckpointReader::EntriesOf(int plane, int64_t rank,
+                                                                    std::string_view header) {
+  ASSIGN_OR_RETURN(const CheckedReader* const reader, ReaderOf(plane, rank));
+  auto entries = ParseSafetensors(header, stage().ranks[rank].planes[plane].bytes);
+  if (!entries.ok()) return Damaged(reader->path(), std::string(entries.status().message()));
   for (const SafetensorsEntry& entry : *entries) {
     const auto slice = Slice::FromKey(entry.name);
-    if (!slice.ok() || !tensors.contains(slice->name) || entry.dtype != "F32" ||
-        (slice->end - slice->begin) * 4 != entry.end - entry.begin) {
-      return Damaged(path, Quoted(entry.name.substr(0, 200)) + " is no slice of a listed tensor");
+    if (!slice.ok() || entry.dtype != schema()[plane].encoding.name ||
+        (slice->end - slice->begin) * schema().BytesIn(plane) != entry.end - entry.begin) {
+      return NoSlice(reader->path(), entry);
     }
-    places_[tensors.at(slice->name)].push_back({slice->begin, slice->end, rank, entry.begin});
   }
-  for (int file = 1; file < StatesOf(stage().algorithm); ++file) {
-    ASSIGN_OR_RETURN(const std::string other, HeaderOf(file, rank));
-    if (other != json) return Damaged(open_.front().reader.path(), "it lists other slices");
+  return entries;
+}
+
+Status CheckpointReader::IndexRank(int64_t rank,
+                                   const std::unordered_map<std::string, int64_t>& tensors) {
+  ASSIGN_OR_RETURN(const std::string first_header, HeaderOf(0, rank));
+  ASSIGN_OR_RETURN(const auto entries, EntriesOf(0, rank, first_header));
+  int64_t position = 0;
+  for (const SafetensorsEntry& entry : entries) {
+    ASSIGN_OR_RETURN(const Slice slice, Slice::FromKey(entry.name));
+    if (!tensors.contains(slice.name)) return NoSlice(open_.front().reader.path(), entry);
+    places_[tensors.at(slice.name)].push_back({slice.begin, slice.end, rank, position});
+    position += slice.end - slice.begin;
+  }
+  starts_[rank][0] = 8 + std::ssize(first_header);
+  for (int plane = 1; plane < schema().size(); ++plane) {
+    ASSIGN_OR_RETURN(const std::string header, HeaderOf(plane, rank));
+    starts_[rank][plane] = 8 + std::ssize(header);
+    bool same = header == first_header;  // Parsing is slow, and files of one encoding need none.
+    if (schema()[plane].encoding != schema()[0].encoding) {
+      ASSIGN_OR_RETURN(const auto others, EntriesOf(plane, rank, header));
+      same =
+          std::ranges::equal(entries, others, {}, &SafetensorsEntry::name, &SafetensorsEntry::name);
+    }
+    if (!same) return Damaged(open_.front().reader.path(), "it lists other slices");
   }
   return {};
 }
@@ -106,6 +136,7 @@ Status CheckpointReader::IndexRank(int64_t rank,
 Status CheckpointReader::SelectStage(int64_t index) {
   stage_ = index;
   open_.clear();
+  starts_.assign(stage().ranks.size(), {});
   places_.assign(stage().tensors.size(), {});
   std::unordered_map<std::string, int64_t> tensors;
   for (const wire::Tensor& tensor : stage().tensors) tensors.emplace(tensor.name(), tensors.size());
@@ -123,32 +154,35 @@ Status CheckpointReader::SelectStage(int64_t index) {
   return {};
 }
 
-Status CheckpointReader::Read(int64_t tensor, int state, int64_t offset, int64_t count, char* to) {
+Status CheckpointReader::Read(int64_t tensor, int plane, int64_t offset, int64_t count, char* to) {
+  const int64_t size = schema().BytesIn(plane);
   auto place = std::ranges::upper_bound(places_[tensor], offset, {}, &Place::end);
   for (const int64_t end = offset + count; offset < end; ++place) {
     const int64_t length = std::min(end, place->end) - offset;
-    ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(state, place->rank));
-    RETURN_IF_ERROR(reader->Read(to, length * 4, place->file_offset + (offset - place->begin) * 4));
-    to += length * 4;
+    ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(plane, place->rank));
+    const int64_t position = place->position + offset - place->begin;
+    RETURN_IF_ERROR(reader->Read(to, length * size, starts_[place->rank][plane] + position * size));
+    to += length * size;
     offset += length;
   }
   return {};
 }
 
-Status CheckpointReader::Verify(int64_t tensor, int states, int64_t offset, int64_t count) {
+Status CheckpointReader::Verify(int64_t tensor, int planes, int64_t offset, int64_t count) {
   constexpr int64_t kStride = 1 << 18;
-  const auto scratch = std::make_unique_for_overwrite<char[]>(4 * std::min(kStride, count));
-  for (int state = 0; state < states; ++state) {
+  for (int plane = 0; plane < planes; ++plane) {
+    const auto scratch =
+        std::make_unique_for_overwrite<char[]>(schema().BytesIn(plane) * std::min(kStride, count));
     for (int64_t at = 0; at < count; at += kStride) {
       RETURN_IF_ERROR(
-          Read(tensor, state, offset + at, std::min(kStride, count - at), scratch.get()));
+          Read(tensor, plane, offset + at, std::min(kStride, count - at), scratch.get()));
     }
   }
   return {};
 }
 
 StatusOr<std::string> CheckpointReader::ReadExtra(int64_t rank) {
-  std::string extra(stage().ranks[rank][kExtraFile].bytes, 0);
+  std::string extra(stage().ranks[rank].extra.bytes, 0);
   if (extra.empty()) return extra;
   ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(kExtraFile, rank));
   RETURN_IF_ERROR(reader->Read(extra.data(), std::ssize(extra), 0));

@@ -17,13 +17,22 @@ namespace {
 constexpr char kReceipt[] = "receipt-";
 constexpr char kFailure[] = "failure-";
 // Long enough for a short save to end, and no great loss if its process is suspended.
-constexpr Seconds kLockPatience{2};
+constexpr Seconds kLockTimeout{2};
 
 void RemoveFolder(const std::string& path) {
   for (const std::string& name : ListFolder(path).value_or(std::vector<std::string>())) {
     Files::Get().Remove(absl::StrCat(path, "/", name));
   }
   Files::Get().Remove(path);
+}
+
+StatusOr<std::string> HeaderFor(const std::vector<Slice>& slices, const Encoding& encoding) {
+  std::vector<SafetensorsEntry> entries;
+  entries.reserve(slices.size());
+  for (const Slice& slice : slices) {
+    entries.push_back({slice.Key(), std::string(encoding.name), {slice.end - slice.begin}});
+  }
+  return LayOutSafetensors(entries);
 }
 
 }  // namespace
@@ -83,7 +92,7 @@ StatusOr<std::string> CheckpointWriter::Begin() {
   ASSIGN_OR_RETURN(unsynced_folders_, MakeFolders(folder_));
   UniqueFd lock(Files::Get().Open(folder_, O_RDONLY | O_DIRECTORY, 0));
   if (!lock.valid()) return FileError(errno, "open", folder_);
-  if (LockFile(lock.get(), std::min(patience_, kLockPatience).count())) lock_ = std::move(lock);
+  if (LockFile(lock.get(), std::min(timeout_, kLockTimeout).count())) lock_ = std::move(lock);
   ASSIGN_OR_RETURN(const std::vector<std::string> others, OtherSaves());
   ASSIGN_OR_RETURN(const std::string committed, CommittedName());
   int64_t number = SaveNumberOf(committed);
@@ -106,40 +115,44 @@ Status CheckpointWriter::Join(const std::string& name) {
   return Error(kFileError, status.message(), ". All ranks must save to one folder that they share");
 }
 
-Status CheckpointWriter::StartFiles(const std::vector<Slice>& slices, int states) {
-  std::vector<SafetensorsEntry> entries;
-  entries.reserve(slices.size());
-  for (const Slice& s : slices) entries.push_back({s.Key(), "F32", {s.end - s.begin}});
-  ASSIGN_OR_RETURN(const std::string header, LayOutSafetensors(entries));
-  for (int state = 0; state < states; ++state) {
-    ASSIGN_OR_RETURN(File file, File::Create(PathOf(DataFileName(state, seat_.stage, seat_.rank))));
-    RETURN_IF_ERROR(writers_.emplace_back(std::move(file)).Append(header));
+Status CheckpointWriter::StartFile(const std::string& name, std::string_view head) {
+  ASSIGN_OR_RETURN(File file, File::Create(file_paths_.emplace_back(PathOf(name))));
+  return writers_.emplace_back(std::move(file)).Append(head);
+}
+
+Status CheckpointWriter::StartFiles(const std::vector<Slice>& slices, StateSchema schema) {
+  std::string header;
+  for (int plane = 0; plane < schema.size(); ++plane) {
+    const Encoding& encoding = schema[plane].encoding;
+    if (plane == 0 || encoding != schema[plane - 1].encoding) {
+      ASSIGN_OR_RETURN(header, HeaderFor(slices, encoding));
+    }
+    RETURN_IF_ERROR(
+        StartFile(PlaneFileName(schema[plane], position_.stage, position_.rank), header));
   }
   return {};
 }
 
 Status CheckpointWriter::FinishFiles(Manifest part, std::string_view extra) {
-  const size_t states = writers_.size();
-  if (!extra.empty()) {
-    ASSIGN_OR_RETURN(File file,
-                     File::Create(PathOf(DataFileName(kExtraFile, seat_.stage, seat_.rank))));
-    RETURN_IF_ERROR(writers_.emplace_back(std::move(file)).Append(extra));
-  }
   RankFiles& files = part.stages[0].ranks.emplace_back();
+  files.planes.resize(writers_.size());
+  if (!extra.empty())
+    RETURN_IF_ERROR(StartFile(ExtraFileName(position_.stage, position_.rank), extra));
   for (size_t i = 0; i < writers_.size(); ++i) {
-    ASSIGN_OR_RETURN(files[i < states ? i : kExtraFile], writers_[i].Finish());
+    FileDigest& digest = i < files.planes.size() ? files.planes[i] : files.extra;
+    ASSIGN_OR_RETURN(digest, writers_[i].Finish());
   }
   writers_.clear();
   RETURN_IF_ERROR(SyncFolder(PathOf("")));
   part.folder = name_;
-  const std::string receipt = absl::StrCat(kReceipt, seat_.stage, "-", seat_.rank);
+  const std::string receipt = absl::StrCat(kReceipt, position_.stage, "-", position_.rank);
   RETURN_IF_ERROR(WriteWholeFile(PathOf("new-" + receipt), part.ToString()));
   has_receipt_ = true;
   return Rename(PathOf("new-" + receipt), PathOf(receipt));
 }
 
 Status CheckpointWriter::Await(const std::string& what, const Ready& ready) const {
-  for (const Clock::time_point start = Clock::now(); Clock::now() - start < patience_;) {
+  for (const Clock::time_point start = Clock::now(); Clock::now() - start < timeout_;) {
     ASSIGN_OR_RETURN(const auto names, ListFolder(PathOf("")));
     ASSIGN_OR_RETURN(const bool done, ready(names));
     if (done) return {};
@@ -152,21 +165,21 @@ Status CheckpointWriter::Await(const std::string& what, const Ready& ready) cons
     if (cancelled_) return Error(kFileError, "the job failed before ", what, " had saved");
     std::this_thread::sleep_for(Seconds(std::clamp(SecondsSince(start) / 16, 0.001, 0.25)));
   }
-  return Error(kFileError, "the save to ", Quoted(folder_), " waited ", patience_.count(),
-               " s for ", what);
+  return Error(kFileError, "the save to ", Quoted(folder_), " waited ", timeout_.count(), " s for ",
+               what);
 }
 
 StatusOr<Manifest> CheckpointWriter::CollectReceipts() const {
   Manifest whole;
-  for (int64_t stage = 0; stage < std::ssize(seat_.stage_sizes); ++stage) {
-    for (int64_t rank = 0; rank < seat_.stage_sizes[stage]; ++rank) {
+  for (int64_t stage = 0; stage < std::ssize(position_.stage_sizes); ++stage) {
+    for (int64_t rank = 0; rank < position_.stage_sizes[stage]; ++rank) {
       const std::string receipt = absl::StrCat(kReceipt, stage, "-", rank);
       if (access(PathOf(receipt).c_str(), F_OK) != 0) {
         RETURN_IF_ERROR(Await(absl::StrCat("rank ", rank, " of stage ", stage),
                               [&](auto& names) { return std::ranges::count(names, receipt) > 0; }));
       }
       ASSIGN_OR_RETURN(std::string text, ReadWholeFile(PathOf(receipt), kMaxManifestBytes));
-      ASSIGN_OR_RETURN(Manifest part, Manifest::Parse(std::move(text), PathOf(receipt)));
+      ASSIGN_OR_RETURN(Manifest part, Manifest::Parse(std::move(text), PathOf(receipt), rules_));
       if (whole.stages.empty()) {
         whole = std::move(part);
       } else if (rank == 0) {
@@ -209,14 +222,12 @@ Status CheckpointWriter::AwaitCommit() const {
 void CheckpointWriter::Withdraw(const Status& why) {
   writers_.clear();
   if (name_.empty()) return;
-  const bool alone = std::reduce(seat_.stage_sizes.begin(), seat_.stage_sizes.end()) == 1;
+  const bool alone = std::reduce(position_.stage_sizes.begin(), position_.stage_sizes.end()) == 1;
   if (leads() ? !renaming_ : !has_receipt_) {  // So no manifest will ever list this rank's files.
     if (alone) return RemoveFolder(PathOf(""));
-    for (int file = 0; file <= kExtraFile; ++file) {
-      Files::Get().Remove(PathOf(DataFileName(file, seat_.stage, seat_.rank)));
-    }
+    for (const std::string& path : file_paths_) Files::Get().Remove(path);
   }
-  WriteWholeFile(PathOf(absl::StrCat(kFailure, seat_.stage, "-", seat_.rank)),
+  WriteWholeFile(PathOf(absl::StrCat(kFailure, position_.stage, "-", position_.rank)),
                  std::string(why.message()))
       .IgnoreError();
 }

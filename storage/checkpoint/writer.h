@@ -17,17 +17,24 @@
 
 namespace offloadd {
 
-// One rank's side of one save. One thread at a time. Failures are kFileError.
+// One rank's side of one save. One thread at a time. Failures are kFileError. After one, call only
+// Conclude, which tells the other ranks. The folder always holds the earlier checkpoint or this
+// one.
 class CheckpointWriter {
  public:
-  struct Seat {
+  struct Position {
     int64_t stage = 0, rank = 0;       // The leader has both zero.
     std::vector<int64_t> stage_sizes;  // The ranks in each stage.
   };
 
-  // `patience` bounds each wait for other ranks.
-  CheckpointWriter(std::string folder, Seat seat, Seconds patience)
-      : folder_(std::move(folder)), seat_(std::move(seat)), patience_(patience) {}
+  // `timeout` bounds each wait for other ranks. Every stage's rule is one of `rules`, which outlive
+  // the writer.
+  CheckpointWriter(std::string folder, Position position, Seconds timeout,
+                   std::span<const UpdateRule> rules = kUpdateRules)
+      : folder_(std::move(folder)),
+        position_(std::move(position)),
+        timeout_(timeout),
+        rules_(rules) {}
   ~CheckpointWriter();
 
   // The leader makes a data folder and returns its name. Others return "".
@@ -36,9 +43,10 @@ class CheckpointWriter {
   // Every rank then joins the leader's data folder.
   Status Join(const std::string& name);
 
-  // Writes the heads of the state files. The values of `slices` must then be appended, in order.
-  Status StartFiles(const std::vector<Slice>& slices, int states);
-  Status Append(int state, std::string_view values) { return writers_[state].Append(values); }
+  // Writes the head of a file for each plane. The values of `slices` must then be appended to each,
+  // in order and in the plane's encoding.
+  Status StartFiles(const std::vector<Slice>& slices, StateSchema schema);
+  Status Append(int plane, std::string_view values) { return writers_[plane].Append(values); }
 
   // Syncs this rank's files and leaves its receipt. `part` has the steps and this rank's stage,
   // without `ranks`. Its tensors are needed only from the stage's first rank.
@@ -51,8 +59,9 @@ class CheckpointWriter {
   void Cancel() { cancelled_ = true; }
 
  private:
-  bool leads() const { return seat_.stage == 0 && seat_.rank == 0; }
+  bool leads() const { return position_.stage == 0 && position_.rank == 0; }
   std::string PathOf(const std::string& file) const { return folder_ + "/" + name_ + "/" + file; }
+  Status StartFile(const std::string& name, std::string_view head);
   StatusOr<std::string> CommittedName() const;
   StatusOr<std::vector<std::string>> OtherSaves() const;  // The names of their data folders.
   bool IsEarlier(const std::string& name) const;
@@ -67,11 +76,13 @@ class CheckpointWriter {
   void Withdraw(const Status& why);
 
   const std::string folder_;
-  const Seat seat_;
-  const Seconds patience_;
+  const Position position_;
+  const Seconds timeout_;
+  const std::span<const UpdateRule> rules_;
   UniqueFd lock_;
   std::vector<std::string> unsynced_folders_;
   std::string name_;
+  std::vector<std::string> file_paths_;  // Of this rank's data files, whole or not.
   std::vector<CheckedWriter> writers_;
   std::atomic<bool> cancelled_ = false;
   bool has_receipt_ = false;

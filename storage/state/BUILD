@@ -22,5 +22,8 @@ cc_unit(
         "region.h",
         "store.h",
     ],
-    deps = ["//storage/io"],
+    deps = [
+        "//kernels:update_rules",
+        "//storage/io",
+    ],
 )

@@ -63,9 +63,7 @@ class Disk {
   static int64_t Depth(StoreShape shape) {
     return std::min(shape.blocks(), std::clamp<int64_t>(shape.blocks() / 32, 16, 32));
   }
-  static int64_t SlotBytes(StoreShape shape) {
-    return RoundUp(shape.planes * shape.ElementsIn(0) * 4, kSector);
-  }
+  static int64_t SlotBytes(StoreShape shape) { return RoundUp(shape.BytesIn(0), kSector); }
 
   StatusOr<UniqueFd> CreateNamelessFile() const;
   StatusOr<UniqueFd> Reopen(int file);

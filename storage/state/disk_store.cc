@@ -91,7 +91,7 @@ void DiskStore::Hand(Buffer& buffer, const Status& status, const Loaded& then) {
     hold.reset();
     return then(status);
   }
-  then(Page{reinterpret_cast<float*>(buffer.data), shape_.ElementsIn(buffer.block), false,
+  then(Page{shape_.schema.Locate(buffer.data, shape_.ElementsIn(buffer.block)), false,
             places_[buffer.block].current().stamp, std::move(hold)});
 }
 
@@ -134,13 +134,13 @@ void DiskStore::Keep(int64_t block, const Page& page, int64_t stamp, Kept then) 
 }
 
 Transfer DiskStore::TransferOf(const Buffer& buffer, bool write, int64_t slot) const {
-  const int64_t bytes = RoundUp(shape_.planes * shape_.ElementsIn(buffer.block) * 4, Disk::kSector);
+  const int64_t bytes = RoundUp(shape_.BytesIn(buffer.block), Disk::kSector);
   return {write, fd_.get(), buffer.data, bytes, slot * Disk::SlotBytes(shape_)};
 }
 
 uint64_t DiskStore::ChecksumOf(const Buffer& buffer, int64_t stamp) const {
   const int64_t identity[] = {buffer.block, stamp};
-  const size_t bytes = shape_.planes * shape_.ElementsIn(buffer.block) * 4;
+  const size_t bytes = shape_.BytesIn(buffer.block);
   return Checksum({buffer.data, bytes},
                   Checksum({reinterpret_cast<const char*>(identity), sizeof identity}, seed_));
 }

@@ -1,14 +1,17 @@
 #include "storage/state/store.h"
 
+#include "storage/state/disk.h"
+
 namespace offloadd {
 namespace {
 
 class RamStore final : public Store {
  public:
-  RamStore(StoreShape shape, float* data) : stride_(RamStride(shape)), data_(data) {}
+  RamStore(StoreShape shape, char* data)
+      : schema_(shape.schema), planes_(schema_.Locate(data, RamStride(shape))) {}
 
   void Load(int64_t block, bool /*contents*/, Loaded then) override {
-    then(Page{data_ + block * StoreShape::kBlockElements, stride_, true});
+    then(Page{schema_.Advance(planes_, block * StoreShape::kBlockElements), true});
   }
 
   void Keep(int64_t /*block*/, const Page& /*page*/, int64_t /*stamp*/, Kept then) override {
@@ -16,8 +19,8 @@ class RamStore final : public Store {
   }
 
  private:
-  const int64_t stride_;
-  float* const data_;
+  const StateSchema schema_;
+  const PlanePointers planes_;
 };
 
 class SplitStore final : public Store {
@@ -56,12 +59,20 @@ class SplitStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> NewRamStore(StoreShape shape, float* data) {
+std::unique_ptr<Store> NewRamStore(StoreShape shape, char* data) {
   return std::make_unique<RamStore>(shape, data);
 }
 
+Split Split::Fitting(StoreShape shape, int64_t room_bytes) {
+  const int64_t buffers = Disk::BufferBytes(shape);
+  // Where the buffers would be as large as the store, a file saves nothing.
+  if (shape.bytes() <= std::max(room_bytes, buffers)) return {shape, shape.blocks()};
+  const int64_t block_bytes = shape.schema.element_bytes() * StoreShape::kBlockElements;
+  return {shape, std::max<int64_t>(room_bytes - buffers, 0) / block_bytes};
+}
+
 StoreShape Split::ram() const {
-  return {whole.planes, std::min(whole.elements, ram_blocks * StoreShape::kBlockElements)};
+  return {whole.schema, std::min(whole.elements, ram_blocks * StoreShape::kBlockElements)};
 }
 
 std::unique_ptr<Store> JoinStores(Split split, std::unique_ptr<Store> ram,

@@ -6,11 +6,12 @@
 #include <functional>
 #include <memory>
 
+#include "kernels/state_schema.h"
 #include "storage/state/region.h"
 
 namespace offloadd {
 
-// A store has one or more planes of floats, all zero at first, and is cut across them into blocks.
+// A store has the planes of a schema, all zero at first, and is cut across them into blocks.
 struct StoreShape {
   static constexpr int64_t kBlockElements = 1 << 17;
   static constexpr int64_t kAlignment = 16;
@@ -19,18 +20,19 @@ struct StoreShape {
   int64_t ElementsIn(int64_t block) const {
     return std::min(kBlockElements, elements - block * kBlockElements);
   }
-  int64_t bytes() const { return planes * elements * 4; }
+  int64_t BytesIn(int64_t block) const { return schema.element_bytes() * ElementsIn(block); }
+  int64_t bytes() const { return schema.element_bytes() * elements; }
 
-  int64_t planes = 0;
+  StateSchema schema;
   int64_t elements = 0;  // In each plane. A multiple of kAlignment.
 };
 
 // One block, in memory for as long as a copy of the page lives.
 struct Page {
-  float* plane(int index) const { return data + index * stride; }
+  // For a plane whose encoding is fp32.
+  float* plane(int64_t index) const { return static_cast<float*>(planes[index]); }
 
-  float* data = nullptr;
-  int64_t stride = 0;
+  PlanePointers planes = {};  // At the block's first element.
   // These are the stored values themselves: a change counts at once, and a kill can tear it.
   // Otherwise they are a copy, and Store::Keep takes all of a change or none.
   bool in_place = false;
@@ -62,15 +64,20 @@ class Store {
 inline int64_t RamStride(StoreShape shape) {
   return shape.blocks() > 1 ? RoundUp(shape.elements, 1024) + 1360 : shape.elements;
 }
-inline int64_t RamBytes(StoreShape shape) { return shape.planes * RamStride(shape) * 4; }
+inline int64_t RamBytes(StoreShape shape) {
+  return shape.schema.element_bytes() * RamStride(shape);
+}
 
 // `data` has RamBytes(shape), and outlives the store.
-std::unique_ptr<Store> NewRamStore(StoreShape shape, float* data);
+std::unique_ptr<Store> NewRamStore(StoreShape shape, char* data);
 
 // Spreads `ram_blocks` evenly among the others, so that a pass keeps both stores busy throughout.
 struct Split {
+  // Keeps in RAM as many blocks as fit in `room_bytes` beside the disk's buffers.
+  static Split Fitting(StoreShape shape, int64_t room_bytes);
+
   StoreShape ram() const;
-  StoreShape disk() const { return {whole.planes, whole.elements - ram().elements}; }
+  StoreShape disk() const { return {whole.schema, whole.elements - ram().elements}; }
 
   StoreShape whole;
   int64_t ram_blocks = 0;

@@ -38,7 +38,8 @@ void Touch(CacheLine* master, CacheLine* exp_avg, CacheLine* exp_avg_sq, CacheLi
 // Arrays like a shard's, with no daemon around them.
 class BareArrays {
  public:
-  explicit BareArrays(int64_t parameters) : shape_{3, RoundUp(parameters, kTileElements)} {}
+  explicit BareArrays(int64_t parameters)
+      : shape_{StateSchema(kAdamPlanes), RoundUp(parameters, kTileElements)} {}
 
   // Some memory systems move zeros faster than real data.
   Status Fill() {
@@ -62,8 +63,8 @@ class BareArrays {
       best =
           std::min(best, Time([&](const UpdateArrays& a) {
                      const auto lines = [](void* array) { return static_cast<CacheLine*>(array); };
-                     Touch(lines(a.master), lines(a.exp_avg), lines(a.exp_avg_sq), lines(a.slot),
-                           a.count / 32, ahead);
+                     Touch(lines(a.planes[0]), lines(a.planes[1]), lines(a.planes[2]),
+                           lines(a.slot), a.count / 32, ahead);
                    }));
     }
     return best;
@@ -85,8 +86,11 @@ class BareArrays {
              [&](int64_t block) {
                const int64_t at = block * StoreShape::kBlockElements;
                float* master = state_.At<float>(4 * at);
-               work({master, master + stride, master + 2 * stride, nullptr, slots_.At<char>(2 * at),
-                     DType::kBFloat16, shape_.ElementsIn(block)});
+               work({{master, master + stride, master + 2 * stride},
+                     nullptr,
+                     slots_.At<char>(2 * at),
+                     DType::kBFloat16,
+                     shape_.ElementsIn(block)});
                return Status();
              })
         .IgnoreError();

@@ -214,7 +214,7 @@ constexpr int kRanks = 3;
 void SaveOnRanks(const std::string& folder, int step, const std::function<void()>& done) {
   std::list<CheckpointWriter> writers;
   for (int r = 0; r < kRanks; ++r)
-    writers.emplace_back(folder, CheckpointWriter::Seat{0, r, {kRanks}}, Seconds(60));
+    writers.emplace_back(folder, CheckpointWriter::Position{0, r, {kRanks}}, Seconds(60));
   const std::string name = writers.front().Begin().value();
   Manifest part = {.steps = step, .stages = {{.tensors = {{}}, .tensor_steps = {step}}}};
   part.stages[0].settings.set_loss_scale(1);
@@ -226,7 +226,7 @@ void SaveOnRanks(const std::string& folder, int step, const std::function<void()
   for (CheckpointWriter& writer : writers) {
     ranks.emplace_back([&, rank = std::ssize(ranks)] {
       Status status = writer.Join(name);
-      status.Update(writer.StartFiles({{"w", rank, rank + 1}}, 3));
+      status.Update(writer.StartFiles({{"w", rank, rank + 1}}, part.stages[0].rule->schema));
       for (int s = 0; s < 3; ++s)
         status.Update(writer.Append(s, {reinterpret_cast<char*>(&step), 4}));
       status.Update(writer.FinishFiles(part, "extra"));

@@ -58,7 +58,9 @@ def test_a_load_outlives_trainer_and_daemon_and_is_made_again(kept):
     with attach(kept) as trainer:
         found = trainer.greeting.progress
         assert (found.loading, found.load_has_written, found.load_id) == (folder, True, 1)
-        assert found.extents == trainer.call("refill_slots { take_over: true }").progress.extents == 2
+        assert (
+            found.extents == trainer.call("refill_slots { take_over: true }").progress.extents == 2
+        )
         assert trainer.call("describe { extent: 1 }").add.tensors[0].name == b"w1"
         for request in (add(0), add(1), begin, WRITE_TWO, restore(7, 2), restore(7, 2)):
             trainer.call(request)

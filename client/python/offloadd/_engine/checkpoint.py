@@ -36,10 +36,10 @@ def _names(engine: "Engine", exclude_frozen: bool) -> list[str]:
 def _write_own_part(
     engine: "Engine", data: Path, state: bytes, names: list[str]
 ) -> dict[str, Digest]:
-    seat = engine._placement.seat
+    rank_groups = engine._placement.groups
     tensors = engine._placement.whole(names)
     try:
-        name = f"state-{seat.stage}-{seat.data.rank()}.pt"
+        name = f"state-{rank_groups.stage}-{rank_groups.data.rank()}.pt"
         files = {name: checked_files.write(data / name, [state])}
         if unknown := pickles.load(data / name)[1]:
             _log.warning(
@@ -47,8 +47,8 @@ def _write_own_part(
                 "torch.serialization.add_safe_globals allows them",
                 ", ".join(unknown),
             )
-        if seat.data.rank() == 0:
-            model = f"model-{seat.stage}"
+        if rank_groups.data.rank() == 0:
+            model = f"model-{rank_groups.stage}"
             files |= {f"{model}/{n}": d for n, d in weights.write(data / model, tensors).items()}
         return files
     finally:
@@ -64,7 +64,7 @@ def _state_of(engine: "Engine", client_state: Mapping[str, Any] | None, has_froz
             "progress": dataclasses.asdict(engine._progress),
             "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
             "client_state": dict(client_state or {}),
-            "ranks": engine._placement.seat.data.size(),
+            "ranks": engine._placement.groups.data.size(),
             "extra_state": engine._placement.extra_state(),
             "has_frozen": has_frozen,
         }
@@ -124,16 +124,16 @@ def open_own(tagged: Path, engine: "Engine") -> "OwnCheckpoint | None":
 
 class OwnCheckpoint:
     def __init__(self, data: Path, engine: "Engine") -> None:
-        seat = engine._placement.seat
+        rank_groups = engine._placement.groups
         self._data = data
-        state = pickles.load(data / f"state-{seat.stage}-0.pt")[0]
-        if rank := seat.data.rank() % state["ranks"]:
-            state = pickles.load(data / f"state-{seat.stage}-{rank}.pt")[0]
+        state = pickles.load(data / f"state-{rank_groups.stage}-0.pt")[0]
+        if rank := rank_groups.data.rank() % state["ranks"]:
+            state = pickles.load(data / f"state-{rank_groups.stage}-{rank}.pt")[0]
         self.progress, self.scheduler = Progress.of(state["progress"]), state["scheduler"]
         self.client_state = {**state["progress"], **state["client_state"]}
         self.extra_state: dict[str, Any] = state.get("extra_state", {})
         self.has_frozen: bool = state["has_frozen"]
-        self.weights: weights.Source = weights.Folder(data / f"model-{seat.stage}")
+        self.weights: weights.Source = weights.Folder(data / f"model-{rank_groups.stage}")
 
     def load_optimizer(self, engine: "Engine", _keys: dict[str, str]) -> None:
         engine._trainer().load(self._data)
@@ -166,7 +166,7 @@ def load(
     whole = engine.optimizer is not None and load_optimizer_states and not load_module_only
 
     def open_and_check() -> tuple[Any, dict[str, str]]:
-        saved = open_own(tagged, engine) or DeepSpeedCheckpoint(tagged, placement.seat)
+        saved = open_own(tagged, engine) or DeepSpeedCheckpoint(tagged, placement.groups)
         needed = _names(engine, not saved.has_frozen) if load_module_strict else []
         return saved, placement.match(saved.weights, repr(str(tagged)), needed)
 
@@ -247,7 +247,7 @@ def save_weights(
 ) -> bool:
     """Writes the model's whole state dict with torch.save, from the first rank. Collective."""
     engine._check_loaded()
-    if engine._placement.seat.model:
+    if engine._placement.groups.model:
         raise ConfigError("each model-parallel rank has other weights: use save_checkpoint")
     state = engine._placement.state_dict(_names(engine, exclude_frozen_parameters))
 

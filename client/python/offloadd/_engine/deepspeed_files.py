@@ -14,7 +14,7 @@ from .._library import capi
 from .._optim.last_step import LastStep
 from . import pickles
 from .collectives import together
-from .launch import Seat
+from .launch import RankGroups
 from .progress import Progress
 
 if TYPE_CHECKING:
@@ -93,9 +93,9 @@ def _flats(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 class DeepSpeedCheckpoint:
-    def __init__(self, folder: Path, seat: Seat) -> None:
+    def __init__(self, folder: Path, rank_groups: RankGroups) -> None:
         self._name = repr(str(folder))
-        stage = f"mp_rank_{seat.stage:02}"
+        stage = f"mp_rank_{rank_groups.stage:02}"
         if not folder.is_dir():
             raise StorageError(f"there is no checkpoint in {self._name}: it is not a folder")
         models = _numbered(folder, rf"zero_pp_rank_(\d+)_{stage}_model_states\.pt")
@@ -109,19 +109,23 @@ class DeepSpeedCheckpoint:
         self._entries: dict[str, _Entry] = {}
         try:
             self._read(
-                [pickles.load(p)[0] for p in models], [pickles.load(p)[0] for p in shards], seat
+                [pickles.load(p)[0] for p in models],
+                [pickles.load(p)[0] for p in shards],
+                rank_groups,
             )
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
             if isinstance(error, ConfigError):
                 raise
             raise StorageError(f"{self._name} is damaged, or laid out anew: {error!r}") from error
 
-    def _read(self, models: list[Any], shards: list[Any], seat: Seat) -> None:
+    def _read(self, models: list[Any], shards: list[Any], rank_groups: RankGroups) -> None:
         model = models[0]
-        if (stages := model.get("mp_world_size", 1)) != (seat.model.size() if seat.model else 1):
+        if (stages := model.get("mp_world_size", 1)) != (
+            rank_groups.model.size() if rank_groups.model else 1
+        ):
             raise ConfigError(f"{self._name} was saved by {stages} model-parallel ranks")
         self.progress, self.scheduler = Progress.of(model), model.get("lr_scheduler")
-        mine = models[seat.data.rank() % len(models)]
+        mine = models[rank_groups.data.rank() % len(models)]
         self.client_state = {key: value for key, value in mine.items() if key not in _OWN_KEYS}
         self.extra_state = {k: v for k, v in model["module"].items() if k.endswith("_extra_state")}
         self.has_frozen = bool(model.get("frozen_param_shapes"))

@@ -78,7 +78,7 @@ class Engine(torch.nn.Module):
         self.local_rank = local_rank()
         self.monitor = together(lambda: Monitor(config, self.global_rank == 0))
         self._placement, self._config = placement, config
-        self._micro, self._passes = rules.batch_sizes(config, placement.seat.data.size())
+        self._micro, self._passes = rules.batch_sizes(config, placement.groups.data.size())
         self._progress = Progress()
         self._taken = 0  # Micro-batches since the last update.
         self._taken_are_held = False  # The optimizer had their gradients, when last seen.
@@ -269,7 +269,7 @@ class Engine(torch.nn.Module):
                 "call zero_grad() after it, or freeze this model during it"
             )
         summed = self._config["gradient_allreduce_op"] == "sum"
-        ranks = self._placement.seat.data.size() if summed else 1
+        ranks = self._placement.groups.data.size() if summed else 1
         return (self._passes if bare else 1) / ranks
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -352,7 +352,7 @@ class Engine(torch.nn.Module):
         return [g.get("betas", g.get("momentum", 0.0)) for g in self._trainer().param_groups]
 
     def train_batch_size(self) -> int:
-        return self._micro * self._passes * self._placement.seat.data.size()
+        return self._micro * self._passes * self._placement.groups.data.size()
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._micro
@@ -362,7 +362,7 @@ class Engine(torch.nn.Module):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the number of passes."""
-        each = self._micro * self._placement.seat.data.size()
+        each = self._micro * self._placement.groups.data.size()
         if train_batch_size < each or train_batch_size % each:
             raise ConfigError(f"{train_batch_size} is not a multiple of one pass's {each} samples")
         self._passes = train_batch_size // each

@@ -32,7 +32,7 @@ class _Loader(DataLoader[Any]):
 
 
 def _loader(data: Any, collate: Any, engine: Engine) -> DataLoader[Any]:
-    ranks = engine._placement.seat.data
+    ranks = engine._placement.groups.data
     sampler: DistributedSampler[Any] | None = None
     if not isinstance(data, IterableDataset):
         sampler = DistributedSampler(data, ranks.size(), ranks.rank())
@@ -88,8 +88,8 @@ def _engine(
     mpu: Any,
     weights: str | os.PathLike[str] | None,
 ) -> Engine:
-    seat = launch.Seat.of(mpu)
-    passes = rules.batch_sizes(settings, seat.data.size())[1]
+    rank_groups = launch.RankGroups.of(mpu)
+    passes = rules.batch_sizes(settings, rank_groups.data.size())[1]
 
     # Whatever can be refused is, before the model is changed.
     shards.reshard(model)
@@ -110,7 +110,7 @@ def _engine(
     device = launch.own_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    placement = Placement(model, settings, seat, device, weights)
+    placement = Placement(model, settings, rank_groups, device, weights)
     ours = optimizers.build(recipe, settings, placement, passes > 1) if recipe else None
     engine = Engine(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
     engine._start()

@@ -72,14 +72,14 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 @dataclass(frozen=True)
-class Seat:
-    """This rank's place in the job. Its two groups span all ranks."""
+class RankGroups:
+    """The data-parallel and model-parallel groups of this rank. Together they span all ranks."""
 
     data: dist.ProcessGroup
     model: dist.ProcessGroup | None = None
 
     @classmethod
-    def of(cls, mpu: Any) -> "Seat":
+    def of(cls, mpu: Any) -> "RankGroups":
         if mpu is None:
             return cls(_internals.default_group())
         names = ("get_model_parallel_group", "get_tensor_model_parallel_group")

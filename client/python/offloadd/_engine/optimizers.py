@@ -166,8 +166,8 @@ def _options(recipe: Recipe, config: Config, placement: Placement) -> dict[str, 
     wide = config["communication_data_type"] == "float32" and not placement.sharded
     options = {
         "max_grad_norm": max(config["gradient_clipping"], 0),
-        "process_group": placement.seat.data,
-        "model_parallel_group": placement.seat.model,
+        "process_group": placement.groups.data,
+        "model_parallel_group": placement.groups.model,
         "reduce_dtype": torch.float32 if wide else None,
         "storage": "nvme" if config[STATE + "device"] == "nvme" else "ram",
         "job": config["offloadd.job"],
@@ -222,7 +222,7 @@ def build(recipe: Recipe, config: Config, placement: Placement, accumulates: boo
     if recipe.theirs is not None:
         recipe.theirs.state.clear()
         _internals.mark_as_stepped(recipe.theirs)  # Or its scheduler would warn.
-        if config.optimizer and placement.seat.data.rank() == 0:
+        if config.optimizer and placement.groups.data.rank() == 0:
             logging.getLogger("offloadd").warning(
                 "offloadd: the script's %s is used, and not the config's optimizer",
                 type(recipe.theirs).__name__,

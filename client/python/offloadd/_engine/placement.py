@@ -19,7 +19,7 @@ from .._ranks import groups
 from .._tensors import shards
 from . import pinned_shards, pretrained, weights
 from .collectives import gather, meet, settle, together
-from .launch import Seat
+from .launch import RankGroups
 from .weight_file import WeightFile
 
 
@@ -52,9 +52,14 @@ class Placement:
     """Making one is collective, and is done inside `together`."""
 
     def __init__(
-        self, model: nn.Module, config: Config, seat: Seat, device: torch.device, folder: Any = None
+        self,
+        model: nn.Module,
+        config: Config,
+        rank_groups: RankGroups,
+        device: torch.device,
+        folder: Any = None,
     ) -> None:
-        self.model, self.seat, self.device = model, seat, device
+        self.model, self.groups, self.device = model, rank_groups, device
         self.dtype = _dtype_of(config)
         self._units = shards.reshard(model)
         self._file: WeightFile | None = None
@@ -88,7 +93,7 @@ class Placement:
             }
             return {"stage 3": "on" if to_shard else "off", "the dtype": str(self.dtype), **shapes}
 
-        mine, ranks = together(outline), dist.get_process_group_ranks(self.seat.data)
+        mine, ranks = together(outline), dist.get_process_group_ranks(self.groups.data)
         # Only the first rank's is sent, since all ranks' together would grow with their square.
         first = gather(lambda: mine if dist.get_rank() == ranks[0] else None)[ranks[0]] or {}
 
@@ -109,7 +114,7 @@ class Placement:
         # Megatron marks each rank's own experts with allreduce = False.
         shared = [t for t in tensors if not shards.is_sharded(t) and getattr(t, "allreduce", True)]
         meet()
-        groups.broadcast(self.seat.data, shared)
+        groups.broadcast(self.groups.data, shared)
 
     def _cast_of(self, tensor: torch.Tensor) -> torch.dtype:
         castable = tensor.is_floating_point() and tensor.element_size() > 1
@@ -143,7 +148,7 @@ class Placement:
         # hook on a gradient that is still on its way to the host.
         offload = fsdp.CPUOffloadPolicy(pin_memory=False) if away else fsdp.OffloadPolicy()
         wide = torch.float32 if config["communication_data_type"] == "float32" else None
-        self._units = sharding.shard(self.model, self.seat.data, self.device, wide, offload)
+        self._units = sharding.shard(self.model, self.groups.data, self.device, wide, offload)
         for name, stub in dict(self.model.named_parameters()).items():
             held = torch.empty_like(stub, device="cpu" if away else self.device)
             self._replace(olds[name], nn.Parameter(held, stub.requires_grad))
@@ -155,7 +160,7 @@ class Placement:
 
     def _is_short(self, param: torch.Tensor) -> bool:
         """FSDP2 pads such a shard into memory of its own."""
-        return len(shards.local(param)) * self.seat.data.size() < len(param)
+        return len(shards.local(param)) * self.groups.data.size() < len(param)
 
     def _move_to_file(self, folder: str, room: int) -> None:
         filed: list[Any] = []
@@ -180,7 +185,7 @@ class Placement:
             self.rebound(old).tensor_model_parallel = True  # type: ignore[attr-defined]
         if sharded and not old.is_meta:
             values = old.detach().to(self.device, self._cast_of(old)).contiguous()
-            groups.broadcast(self.seat.data, [values])
+            groups.broadcast(self.groups.data, [values])
             self._copy(weights.InMemory({name: values}), {name: name})
             old.data = old.new_empty(0)  # The caller's optimizer still refers to it.
         elif not sharded and old.is_meta:
@@ -314,7 +319,7 @@ class Placement:
         """Whole tensors, tied as in the model, on the first rank of the group alone. Collective."""
         found, aliases = {}, self.aliases()
         for name, values in self.whole(names):
-            if self.seat.data.rank() == 0:
+            if self.groups.data.rank() == 0:
                 keys = map(pretrained.unwrapped, aliases.get(name, [name]))
                 found.update(dict.fromkeys(keys, values.cpu()))
         return found | self.extra_state()

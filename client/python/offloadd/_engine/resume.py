@@ -96,7 +96,7 @@ def _restore_model(engine: "Engine", kept: dict[str, Any], found: Path | None) -
         if saved.progress.global_steps == engine.global_steps:
             return
         origin = f"as they were at step {saved.progress.global_steps}, in {str(found)!r}"
-    if lost and placement.seat.data.rank() == 0:
+    if lost and placement.groups.data.rank() == 0:
         _log.warning(
             "offloadd: the job resumes at step %d, but these buffers were not kept with it, and "
             "are %s: %s",

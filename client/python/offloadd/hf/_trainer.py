@@ -124,8 +124,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self._engine = None
             self._join_ranks()
             device = self.args.device if self.args.device.type == "cuda" else torch.device("cpu")
-            seat = launch.Seat.of(None)
-            self._placement = together(lambda: Placement(self.model, self._config, seat, device))
+            rank_groups = launch.RankGroups.of(None)
+            self._placement = together(
+                lambda: Placement(self.model, self._config, rank_groups, device)
+            )
             if self.args.torch_compile:
                 self.model.compile(
                     backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode

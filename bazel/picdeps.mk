@@ -11,6 +11,7 @@ SRCS += $(P)src/google/protobuf/stubs/bytestream.cc
 TABLES := perl_groups.o unicode_groups.o unicode_casefold.o
 CXX := /usr/bin/g++
 CXXFLAGS := -std=c++17 -O2 -DNDEBUG -fPIC -DHAVE_ZLIB=1 -ffunction-sections -fdata-sections -w -I$(P)src -I$(A) -I$(R)
+CXXFLAGS += $(PIC_FLAGS)
 
 OBJECTS := $(sort $(SRCS:.cc=.o))
 HEADERS := algorithm array atomic chrono cmath functional iostream map memory mutex optional random \
@@ -26,6 +27,10 @@ standard.h.gch:
 	printf '#include <%s>\n' $(HEADERS) >standard.h
 	$(CXX) $(CXXFLAGS) -x c++-header standard.h
 
+# No step runs this code, which takes long to optimize.
+SELDOM_RUN := $(R)% $(addprefix $(A)absl/,debugging/% flags/% random/% time/internal/%) \
+  $(addprefix $(P)src/google/protobuf/,descriptor% dynamic_message% extension_set% text_format%)
+
 $(OBJECTS): %.o: %.cc standard.h.gch
-	$(CXX) $(CXXFLAGS) -include standard.h -c $< -o $@
+	$(CXX) $(CXXFLAGS) $(if $(filter $(SELDOM_RUN),$@),-Og) -include standard.h -c $< -o $@
 	echo "$$(find . -name '*.o' | wc -l) of $(words $(OBJECTS)) files"

@@ -15,6 +15,7 @@ def proto_cc_library(name, src, **kwargs):
         name = name + "_gen",
         srcs = [src],
         outs = [stem + e for e in (".pb.h", ".pb.cc", ".grpc.pb.h", ".grpc.pb.cc")],
+        tags = ["generated"],
         tools = ["@sys//:protoc", "@sys//:grpc_cpp_plugin"],
         cmd = "$(location @sys//:protoc) -I. --cpp_out=$(GENDIR) --grpc_out=$(GENDIR) " +
               "--plugin=protoc-gen-grpc=$(location @sys//:grpc_cpp_plugin) $<",
@@ -68,7 +69,8 @@ def cuda_library(name, src, hdrs = [], deps = [], nccl = False, **kwargs):
 def cc_unit(name, srcs, kind = "cc_library", **kwargs):
     """A library or binary whose sources compile as one, which reads the large headers only once.
 
-    That takes under half the time. The price is that the files' private names must differ.
+    That takes under half the time. The price is that the files' private names must differ. Each
+    file must also compile alone, which `./run lint --alone` checks.
 
     Args:
       name: the target's name.
@@ -82,6 +84,7 @@ def cc_unit(name, srcs, kind = "cc_library", **kwargs):
         name = name + "_unit",
         outs = [name + ".unit.cc"],
         cmd = "printf '%%s\\n' %s >$@" % " ".join(lines),
+        tags = ["generated"],
     )
     native.cc_library(name = name + "_parts", textual_hdrs = parts)
     getattr(native, kind)(

@@ -55,15 +55,16 @@ make_pic_archive() {
   mkdir -p "$CACHE"
   work=$(mktemp -d "$CACHE/picdeps.XXXXXX")
   fetch_sources "$work" protobuf abseil re2
-  make -s -C "$work" -j"$(nproc)" -f "$PWD/bazel/picdeps.mk"
+  make -s -C "$work" -j"$(nproc)" -f "$PWD/bazel/picdeps.mk" PIC_FLAGS="${PIC_FLAGS:-}"
   mv "$work/libpicdeps.a" "$PIC_ARCHIVE"
   rm -rf "$work"
 }
 
+# PIC_FLAGS, if set, are more flags for the compiler, and give an archive of their own.
 need_pic_archive() {
   local versions
   versions=$(dpkg-query -W libprotobuf-dev libabsl-dev libre2-dev 2>/dev/null |
-    cat - bazel/picdeps.mk | cksum) || true
+    cat - bazel/picdeps.mk <(echo "${PIC_FLAGS:-}") | cksum) || true
   PIC_ARCHIVE=$CACHE/libpicdeps-${versions%% *}.a
   [[ -f $PIC_ARCHIVE ]] || stage "Compiling protobuf, Abseil and re2 for static linking" make_pic_archive
 }

@@ -1,11 +1,13 @@
 """Runs clang-tidy on the compile commands that `bazel aquery` prints to standard input.
 
-Nearly all its time goes into system headers, so files of one package are checked together, as one
-translation unit.
+Nearly all its time goes into system headers, so files of one top-level folder are checked together,
+as one translation unit. That would hide a missing include, which --alone finds: it compiles each
+file by itself.
 
-usage: tidy.py OUTPUT_BASE [FILE]...
+usage: tidy.py OUTPUT_BASE [--alone] [FILE]...
 """
 
+import argparse
 import json
 import os
 import re
@@ -15,9 +17,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-MOST_FILES = 40
+MOST_FILES = 60
 # One SIMD target is enough to check the source, and much quicker.
-FLAGS = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-unknown-warning-option"]
+FLAGS = ["-DHWY_COMPILE_ONLY_STATIC", "-Wno-unknown-warning-option", "-Wthread-safety"]
+# clang-tidy does not run without one check of its own.
+ONLY_COMPILE = "--checks=-*,clang-diagnostic-thread-safety*,misc-definitions-in-headers"
 # What a line in the first column declares.
 DECLARED = re.compile(
     r"^(?:(?:class|struct) (\w+)|\w[^=(\n]*?[ *&](\w+)(?:\[\w*\])? ?[=({;])", re.M
@@ -37,8 +41,7 @@ def batches_of(commands: dict[str, list[str]]) -> list[Batch]:
     for source, flags in sorted(commands.items()):
         text = Path(source).read_text()
         alone = source.endswith(".c") or re.search(r'^#(define|include ".*\.c[cu]")', text, re.M)
-        package = next(folder for folder in Path(source).parents if (folder / "BUILD").exists())
-        kind = source if alone else str(package)
+        kind = source if alone else Path(source).parts[0]
         names = {a or b for a, b in DECLARED.findall(text)} - {"offloadd"}
         fitting = (
             b
@@ -53,13 +56,13 @@ def batches_of(commands: dict[str, list[str]]) -> list[Batch]:
     return sorted(batches, key=lambda batch: -len(batch.sources))
 
 
-def tidy(sources: list[str], flags: list[str]) -> bool:
+def tidy(sources: list[str], flags: list[str], *options: str) -> bool:
     unit = Path(sources[0])
     if len(sources) > 1:
         unit = Path("build/tidy") / sources[0]
         unit.parent.mkdir(parents=True, exist_ok=True)
         unit.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
-    command = ["clang-tidy", "--quiet", str(unit), "--", *flags, *FLAGS]
+    command = ["clang-tidy", "--quiet", *options, str(unit), "--", *flags, *FLAGS]
     result = subprocess.run(command, capture_output=True, text=True)
     clash = re.search(r".*clang-diagnostic-error.*", result.stdout)
     if clash and len(sources) > 1:
@@ -70,7 +73,7 @@ def tidy(sources: list[str], flags: list[str]) -> bool:
     return result.returncode == 0
 
 
-def main(output_base: str, *only: str) -> int:
+def compile_commands(output_base: str, only: list[str]) -> dict[str, list[str]]:
     commands = {}
     for action in json.load(sys.stdin)["actions"]:
         arguments = action["arguments"][1:]
@@ -84,12 +87,28 @@ def main(output_base: str, *only: str) -> int:
         for part in re.findall(r'"(.*)"', Path(source).read_text()) if is_unit else [source]:
             if not part.startswith("bazel-out/") and (not only or part in only):
                 commands[part] = flags
-    batches = batches_of(commands)
+    return commands
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("output_base")
+    parser.add_argument("--alone", action="store_true")
+    parser.add_argument("files", nargs="*")
+    arguments = parser.parse_intermixed_args()
+    commands = compile_commands(arguments.output_base, arguments.files)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda batch: tidy(batch.sources, batch.flags), batches))
+        if arguments.alone:
+            passed = list(
+                pool.map(lambda file: tidy([file], commands[file], ONLY_COMPILE), commands)
+            )
+        else:
+            passed = list(
+                pool.map(lambda batch: tidy(batch.sources, batch.flags), batches_of(commands))
+            )
     print(f"clang-tidy: {sum(passed)} of {len(passed)} batches are clean, of {len(commands)} files")
     return 0 if passed and all(passed) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -18,4 +18,5 @@ cc_library(
         "offload_cpp.h",
     ],
     strip_include_prefix = ".",
+    tags = ["generated"],  # Bazel links to the headers from a folder of its own.
 )

@@ -17,6 +17,6 @@ cc_unit(
     deps = [
         "//client/device",
         "//client/include",
-        "//client/transport:patience",
+        "//client/transport:wait_limit",
     ],
 )

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "client/device/device.h"
-#include "client/transport/patience.h"
+#include "client/transport/wait_limit.h"
 #include "offload.h"
 
 namespace offloadd {

@@ -11,11 +11,11 @@ package(default_visibility = [
 cc_unit(
     name = "consensus",
     srcs = [
-        "council.cc",
+        "rank_exchange.cc",
         "vote.cc",
     ],
     hdrs = [
-        "council.h",
+        "rank_exchange.h",
         "vote.h",
     ],
     deps = ["//client/runtime"],

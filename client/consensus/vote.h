@@ -2,7 +2,7 @@
 #ifndef CLIENT_CONSENSUS_VOTE_H_
 #define CLIENT_CONSENSUS_VOTE_H_
 
-#include "client/consensus/council.h"
+#include "client/consensus/rank_exchange.h"
 #include "client/runtime/plan.h"
 
 namespace offloadd {

@@ -5,11 +5,11 @@
 #include <optional>
 
 #include "client/consensus/vote.h"
-#include "client/job/saving.h"
+#include "client/job/background_save.h"
+#include "client/job/live_state.h"
 #include "client/job/state_access.h"
-#include "client/job/survey.h"
-#include "client/pipeline/inbound.h"
-#include "client/pipeline/outbound.h"
+#include "client/pipeline/gradient_sender.h"
+#include "client/pipeline/weight_receiver.h"
 #include "proto/limits.h"
 #include "storage/checkpoint/reader.h"
 

@@ -2,7 +2,7 @@
 #ifndef CLIENT_JOB_STATE_ACCESS_H_
 #define CLIENT_JOB_STATE_ACCESS_H_
 
-#include "client/consensus/council.h"
+#include "client/consensus/rank_exchange.h"
 #include "client/job/write_batch.h"
 #include "client/runtime/plan.h"
 

@@ -1,7 +1,7 @@
 #ifndef CLIENT_JOB_WRITE_BATCH_H_
 #define CLIENT_JOB_WRITE_BATCH_H_
 
-#include "client/runtime/rig.h"
+#include "client/runtime/job_context.h"
 #include "proto/limits.h"
 
 namespace offloadd {

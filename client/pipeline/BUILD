@@ -11,15 +11,15 @@ cc_unit(
     name = "pipeline",
     srcs = [
         "arrival_check.cc",
-        "inbound.cc",
-        "outbound.cc",
-        "weight_watch.cc",
+        "gradient_sender.cc",
+        "weight_receiver.cc",
+        "weight_scanner.cc",
     ],
     hdrs = [
         "arrival_check.h",
-        "inbound.h",
-        "outbound.h",
-        "weight_watch.h",
+        "gradient_sender.h",
+        "weight_receiver.h",
+        "weight_scanner.h",
     ],
     deps = ["//client/consensus"],
 )

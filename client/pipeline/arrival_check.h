@@ -2,7 +2,7 @@
 #ifndef CLIENT_PIPELINE_ARRIVAL_CHECK_H_
 #define CLIENT_PIPELINE_ARRIVAL_CHECK_H_
 
-#include "client/runtime/rig.h"
+#include "client/runtime/job_context.h"
 
 namespace offloadd {
 

@@ -12,14 +12,14 @@ package(default_visibility = [
 cc_unit(
     name = "runtime",
     srcs = [
+        "job_context.cc",
         "plan.cc",
-        "rig.cc",
         "trace.cc",
     ],
     hdrs = [
-        "courier.h",
+        "background_worker.h",
+        "job_context.h",
         "plan.h",
-        "rig.h",
         "trace.h",
     ],
     deps = [

@@ -11,8 +11,8 @@ package(default_visibility = [
 ])
 
 cc_library(
-    name = "patience",
-    hdrs = ["patience.h"],
+    name = "wait_limit",
+    hdrs = ["wait_limit.h"],
     deps = ["//base"],
 )
 
@@ -48,7 +48,7 @@ cc_unit(
     ],
     deps = [
         ":channel",
-        ":patience",
+        ":wait_limit",
         "//base:socket",
         "//proto:checks",
         "//proto:session_grpc",

@@ -6,7 +6,7 @@
 
 #include "base/handles.h"
 #include "client/transport/address.h"
-#include "client/transport/patience.h"
+#include "client/transport/wait_limit.h"
 #include "proto/checks.h"
 
 namespace offloadd {

@@ -1,4 +1,4 @@
-#include "client/job/saving.h"
+#include "client/job/background_save.h"
 
 #include "base/text.h"
 

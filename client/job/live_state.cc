@@ -1,4 +1,4 @@
-#include "client/job/survey.h"
+#include "client/job/live_state.h"
 
 namespace offloadd {
 namespace {

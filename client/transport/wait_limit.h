@@ -1,6 +1,6 @@
 // How long the library waits for something outside it.
-#ifndef CLIENT_TRANSPORT_PATIENCE_H_
-#define CLIENT_TRANSPORT_PATIENCE_H_
+#ifndef CLIENT_TRANSPORT_WAIT_LIMIT_H_
+#define CLIENT_TRANSPORT_WAIT_LIMIT_H_
 
 #include "base/clock.h"
 
@@ -25,4 +25,4 @@ struct Patience {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_TRANSPORT_PATIENCE_H_
+#endif  // CLIENT_TRANSPORT_WAIT_LIMIT_H_

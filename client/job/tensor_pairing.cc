@@ -1,4 +1,4 @@
-#include "client/job/match.h"
+#include "client/job/tensor_pairing.h"
 
 #include <algorithm>
 #include <unordered_map>

@@ -1,9 +1,9 @@
 // New weights on their way back: wait for the daemon, copy up, all-gather, unpack.
-#ifndef CLIENT_PIPELINE_INBOUND_H_
-#define CLIENT_PIPELINE_INBOUND_H_
+#ifndef CLIENT_PIPELINE_WEIGHT_RECEIVER_H_
+#define CLIENT_PIPELINE_WEIGHT_RECEIVER_H_
 
 #include "client/pipeline/arrival_check.h"
-#include "client/pipeline/weight_watch.h"
+#include "client/pipeline/weight_scanner.h"
 #include "client/runtime/plan.h"
 
 namespace offloadd {
@@ -61,4 +61,4 @@ class Inbound {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_PIPELINE_INBOUND_H_
+#endif  // CLIENT_PIPELINE_WEIGHT_RECEIVER_H_

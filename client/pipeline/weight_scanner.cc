@@ -1,4 +1,4 @@
-#include "client/pipeline/weight_watch.h"
+#include "client/pipeline/weight_scanner.h"
 
 #include <map>
 

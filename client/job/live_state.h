@@ -1,8 +1,8 @@
 // What the daemons hold under a job's name, judged as a whole.
-#ifndef CLIENT_JOB_SURVEY_H_
-#define CLIENT_JOB_SURVEY_H_
+#ifndef CLIENT_JOB_LIVE_STATE_H_
+#define CLIENT_JOB_LIVE_STATE_H_
 
-#include "client/consensus/council.h"
+#include "client/consensus/rank_exchange.h"
 
 namespace offloadd {
 
@@ -25,4 +25,4 @@ struct Survey {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_JOB_SURVEY_H_
+#endif  // CLIENT_JOB_LIVE_STATE_H_

@@ -1,4 +1,4 @@
-#include "client/pipeline/inbound.h"
+#include "client/pipeline/weight_receiver.h"
 
 #include <algorithm>
 #include <map>

@@ -1,5 +1,5 @@
-#ifndef CLIENT_JOB_MATCH_H_
-#define CLIENT_JOB_MATCH_H_
+#ifndef CLIENT_JOB_TENSOR_PAIRING_H_
+#define CLIENT_JOB_TENSOR_PAIRING_H_
 
 #include <span>
 
@@ -18,4 +18,4 @@ StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
 
 }  // namespace offloadd
 
-#endif  // CLIENT_JOB_MATCH_H_
+#endif  // CLIENT_JOB_TENSOR_PAIRING_H_

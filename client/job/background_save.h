@@ -1,5 +1,5 @@
-#ifndef CLIENT_JOB_SAVING_H_
-#define CLIENT_JOB_SAVING_H_
+#ifndef CLIENT_JOB_BACKGROUND_SAVE_H_
+#define CLIENT_JOB_BACKGROUND_SAVE_H_
 
 #include <future>
 
@@ -39,4 +39,4 @@ Status SaveFailure(const std::string& folder, const Status& why);
 
 }  // namespace offloadd
 
-#endif  // CLIENT_JOB_SAVING_H_
+#endif  // CLIENT_JOB_BACKGROUND_SAVE_H_

@@ -1,4 +1,4 @@
-#include "client/runtime/rig.h"
+#include "client/runtime/job_context.h"
 
 #include <algorithm>
 

@@ -1,13 +1,13 @@
 // What the stages of the pipeline share: the four seams, two streams, the bucket buffers, and
 // waits that have a deadline.
-#ifndef CLIENT_RUNTIME_RIG_H_
-#define CLIENT_RUNTIME_RIG_H_
+#ifndef CLIENT_RUNTIME_JOB_CONTEXT_H_
+#define CLIENT_RUNTIME_JOB_CONTEXT_H_
 
 #include <array>
 
 #include "absl/functional/function_ref.h"
 #include "client/collective/collective.h"
-#include "client/runtime/courier.h"
+#include "client/runtime/background_worker.h"
 #include "client/runtime/trace.h"
 #include "client/transport/transport.h"
 
@@ -114,4 +114,4 @@ class Rig {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_RUNTIME_RIG_H_
+#endif  // CLIENT_RUNTIME_JOB_CONTEXT_H_

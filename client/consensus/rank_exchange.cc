@@ -1,4 +1,4 @@
-#include "client/consensus/council.h"
+#include "client/consensus/rank_exchange.h"
 
 #include <algorithm>
 #include <random>

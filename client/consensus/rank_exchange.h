@@ -1,13 +1,13 @@
 // Small exchanges of host data between ranks, carried by the device's all-gather.
-#ifndef CLIENT_CONSENSUS_COUNCIL_H_
-#define CLIENT_CONSENSUS_COUNCIL_H_
+#ifndef CLIENT_CONSENSUS_RANK_EXCHANGE_H_
+#define CLIENT_CONSENSUS_RANK_EXCHANGE_H_
 
 #include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "client/runtime/rig.h"
+#include "client/runtime/job_context.h"
 
 namespace offloadd {
 
@@ -90,4 +90,4 @@ class Council {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_CONSENSUS_COUNCIL_H_
+#endif  // CLIENT_CONSENSUS_RANK_EXCHANGE_H_

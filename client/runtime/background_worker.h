@@ -1,5 +1,5 @@
-#ifndef CLIENT_RUNTIME_COURIER_H_
-#define CLIENT_RUNTIME_COURIER_H_
+#ifndef CLIENT_RUNTIME_BACKGROUND_WORKER_H_
+#define CLIENT_RUNTIME_BACKGROUND_WORKER_H_
 
 #include <atomic>
 #include <condition_variable>
@@ -100,4 +100,4 @@ class Courier {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_RUNTIME_COURIER_H_
+#endif  // CLIENT_RUNTIME_BACKGROUND_WORKER_H_

@@ -1,4 +1,4 @@
-#include "client/pipeline/outbound.h"
+#include "client/pipeline/gradient_sender.h"
 
 #include <algorithm>
 #include <numeric>

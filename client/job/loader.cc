@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "client/job/job.h"
-#include "client/job/match.h"
+#include "client/job/tensor_pairing.h"
 
 namespace offloadd {
 namespace {

@@ -1,10 +1,10 @@
-#ifndef CLIENT_PIPELINE_WEIGHT_WATCH_H_
-#define CLIENT_PIPELINE_WEIGHT_WATCH_H_
+#ifndef CLIENT_PIPELINE_WEIGHT_SCANNER_H_
+#define CLIENT_PIPELINE_WEIGHT_SCANNER_H_
 
 #include <set>
 
+#include "client/runtime/job_context.h"
 #include "client/runtime/plan.h"
-#include "client/runtime/rig.h"
 
 namespace offloadd {
 
@@ -44,4 +44,4 @@ class WeightWatch {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_PIPELINE_WEIGHT_WATCH_H_
+#endif  // CLIENT_PIPELINE_WEIGHT_SCANNER_H_

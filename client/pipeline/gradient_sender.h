@@ -1,11 +1,11 @@
 // Gradients on their way to the daemon: pack, reduce-scatter, copy to the host, deliver.
-#ifndef CLIENT_PIPELINE_OUTBOUND_H_
-#define CLIENT_PIPELINE_OUTBOUND_H_
+#ifndef CLIENT_PIPELINE_GRADIENT_SENDER_H_
+#define CLIENT_PIPELINE_GRADIENT_SENDER_H_
 
 #include <deque>
 #include <map>
 
-#include "client/consensus/council.h"
+#include "client/consensus/rank_exchange.h"
 #include "client/runtime/plan.h"
 
 namespace offloadd {
@@ -105,4 +105,4 @@ class Outbound {
 
 }  // namespace offloadd
 
-#endif  // CLIENT_PIPELINE_OUTBOUND_H_
+#endif  // CLIENT_PIPELINE_GRADIENT_SENDER_H_

@@ -2,23 +2,30 @@
 
 load("@cuda//:defs.bzl", "ARCHITECTURES", "NVCC", "REQUIRES_CUDA")
 
-def proto_cc_library(name, src, **kwargs):
+def proto_cc_library(name, src, has_service = True, **kwargs):
     """The messages of `src` as `name`, and its services as `name`_grpc.
 
     Args:
       name: the target's name.
       src: a .proto file that imports no other.
+      has_service: if false, there is no `name`_grpc.
       **kwargs: passed to both cc_library rules.
     """
     stem = src[:-len(".proto")]
+    outs = [stem + ".pb.h", stem + ".pb.cc"]
+    tools = ["@sys//:protoc"]
+    cmd = "$(location @sys//:protoc) -I. --cpp_out=$(GENDIR)"
+    if has_service:
+        outs += [stem + ".grpc.pb.h", stem + ".grpc.pb.cc"]
+        tools.append("@sys//:grpc_cpp_plugin")
+        cmd += " --grpc_out=$(GENDIR) --plugin=protoc-gen-grpc=$(location @sys//:grpc_cpp_plugin)"
     native.genrule(
         name = name + "_gen",
         srcs = [src],
-        outs = [stem + e for e in (".pb.h", ".pb.cc", ".grpc.pb.h", ".grpc.pb.cc")],
+        outs = outs,
+        tools = tools,
+        cmd = cmd + " $<",
         tags = ["generated"],
-        tools = ["@sys//:protoc", "@sys//:grpc_cpp_plugin"],
-        cmd = "$(location @sys//:protoc) -I. --cpp_out=$(GENDIR) --grpc_out=$(GENDIR) " +
-              "--plugin=protoc-gen-grpc=$(location @sys//:grpc_cpp_plugin) $<",
     )
     native.cc_library(
         name = name,
@@ -28,6 +35,8 @@ def proto_cc_library(name, src, **kwargs):
         deps = ["@sys//:protobuf"],
         **kwargs
     )
+    if not has_service:
+        return
     native.cc_library(
         name = name + "_grpc",
         srcs = [stem + ".grpc.pb.cc"],

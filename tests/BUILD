@@ -8,6 +8,10 @@ package(
 cc_library(
     name = "test_daemon",
     hdrs = ["test_daemon.h"],
+    visibility = [
+        "//client/job:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = ["//server:daemon"],
 )
 

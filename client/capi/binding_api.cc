@@ -14,13 +14,13 @@ Status RefusalOf(offload_status status, const char* why) {
 
 offload_status TryJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
   if (handle == nullptr || handle->owner != getpid()) return OFFLOAD_PRIVATE_WOULD_BLOCK;
-  const std::unique_lock lock(handle->mutex, std::try_to_lock);
-  if (!lock) return OFFLOAD_PRIVATE_WOULD_BLOCK;
+  if (!handle->mutex.TryLock()) return OFFLOAD_PRIVATE_WOULD_BLOCK;
   bool finished = false;
   const offload_status status = CallLockedJob(*handle, [&](Job& job) -> Status {
-    ASSIGN_OR_RETURN(finished, job.RunBriefly([&] { return call(job); }));
+    ASSIGN_OR_RETURN(finished, job.context().RunBriefly([&] { return call(job); }));
     return {};
   });
+  handle->mutex.Unlock();
   return status != OFFLOAD_OK || finished ? status : OFFLOAD_PRIVATE_WOULD_BLOCK;
 }
 
@@ -35,40 +35,44 @@ offload_status offload_private_try_send(offload_job* job, int64_t tensor, const 
                                         offload_dtype dtype, void* stream) {
   if (!offloadd::IsDType(dtype)) return OFFLOAD_PRIVATE_WOULD_BLOCK;
   return offloadd::TryJob(job, [&](Job& j) {
-    return j.Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
+    return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }
 
 offload_status offload_private_try_await(offload_job* job, int64_t tensor) {
-  return offloadd::TryJob(job, [&](Job& j) { return j.Await(tensor); });
+  return offloadd::TryJob(job, [&](Job& j) { return j.stepper().Await(tensor); });
 }
 
 offload_status offload_private_await(offload_job* job, int64_t tensor) {
-  return CallJob(job, [&](Job& j) { return j.Await(tensor); });
+  return CallJob(job, [&](Job& j) { return j.stepper().Await(tensor); });
 }
 
 offload_status offload_private_watch_abandoned(offload_job* job, const volatile int* flag) {
   return CallJob(job, [&](Job& j) {
-    j.WatchAbandoned(flag);
+    j.exchange().WatchAbandoned(flag);
     return offloadd::Status();
   });
 }
 
 offload_status offload_private_skip_scan(offload_job* job, int64_t tensor) {
-  return CallJob(job, [&](Job& j) { return j.SkipNextScan(tensor); });
+  return CallJob(job, [&](Job& j) -> offloadd::Status {
+    ASSIGN_OR_RETURN(const int64_t index, j.tensors().IndexOf(tensor));
+    j.edits().SkipNextScan(index);
+    return {};
+  });
 }
 
 offload_status offload_private_begin_writes(offload_job* job) {
-  return CallJob(job, [](Job& j) { return j.BeginWrites(); });
+  return CallJob(job, [](Job& j) { return j.loader().BeginWrites(); });
 }
 
 offload_status offload_private_end_writes(offload_job* job, const offload_step_options* settings) {
-  return CallJob(job, [&](Job& j) { return j.EndWrites(offloadd::ParseStep(settings)); });
+  return CallJob(job, [&](Job& j) { return j.loader().EndWrites(offloadd::ParseStep(settings)); });
 }
 
 offload_status offload_private_left_cleanly(offload_job* job, int32_t* cleanly) {
   return CallJob(job, [&](Job& j) {
-    *cleanly = j.left_cleanly() ? 1 : 0;
+    *cleanly = j.resumer().left_cleanly() ? 1 : 0;
     return offloadd::Status();
   });
 }
@@ -82,14 +86,15 @@ offload_status offload_private_refuse_open(const offload_options* options, offlo
 
 offload_status offload_private_refuse_step(offload_job* job, offload_status status, const char* why,
                                            int32_t data_ranks_know) {
-  return CallJob(
-      job, [&](Job& j) { return j.RefuseStep(RefusalOf(status, why), data_ranks_know != 0); });
+  return CallJob(job, [&](Job& j) {
+    return j.stepper().RefuseStep(RefusalOf(status, why), data_ranks_know != 0);
+  });
 }
 
 offload_status offload_private_agree(offload_job* job, int32_t intent, int32_t spans_model,
                                      offload_status status, const char* why) {
   return CallJob(job, [&](Job& j) {
-    return j.AgreeOn(static_cast<offloadd::Council::Intent>(intent), spans_model != 0,
-                     RefusalOf(status, why));
+    return j.pipeline().AgreeOn(static_cast<offloadd::RankExchange::Intent>(intent),
+                                spans_model != 0, RefusalOf(status, why));
   });
 }

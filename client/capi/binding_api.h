@@ -48,7 +48,7 @@ offload_status offload_private_refuse_step(offload_job* job, offload_status stat
                                            int32_t data_ranks_know);
 
 /* Comes before the calls that make up a read, an add, a save or a load, and fails on all ranks if
- * one has found an error. `intent` is a Council::Intent. Collective. */
+ * one has found an error. `intent` is a RankExchange::Intent. Collective. */
 offload_status offload_private_agree(offload_job* job, int32_t intent, int32_t spans_model,
                                      offload_status status, const char* why);
 }

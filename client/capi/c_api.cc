@@ -11,27 +11,15 @@ using offloadd::Translate;
 
 struct offload_saving {
   const pid_t owner = getpid();
-  std::shared_ptr<offloadd::Saving> saving;
+  std::shared_ptr<offloadd::BackgroundSave> saving;
 };
 
 namespace {
 
 offloadd::StatusOr<offloadd::wire::State> ParseState(const Job& job, offload_state state) {
-  if (state < OFFLOAD_MASTER || state >= OFFLOAD_MASTER + job.states())
+  if (state < OFFLOAD_MASTER || state >= OFFLOAD_MASTER + job.options().rule().schema.size())
     return Invalid("unknown state ", state);
   return static_cast<offloadd::wire::State>(state);
-}
-
-offload_status Close(offload_job* job, Job::Ending ending) {
-  if (job == nullptr || job->owner != getpid()) return OFFLOAD_OK;
-  const std::unique_ptr<offload_job> handle(job);
-  // An earlier failure was reported when it happened.
-  const offload_status status = job->fatal.ok() ? offload_synchronize(job) : OFFLOAD_OK;
-  const Status closed = offloadd::Catching([&] {
-    Job::Close(std::move(job->job), job->fatal.ok() ? ending : Job::Ending::kBroken);
-    return Status();
-  });
-  return status == OFFLOAD_OK ? Translate(closed) : status;
 }
 
 }  // namespace
@@ -39,13 +27,14 @@ offload_status Close(offload_job* job, Job::Ending ending) {
 offload_status offload_open(const offload_options* options, const offload_tensor* tensors,
                             int64_t count, offload_job** job) {
   return offloadd::OpenJob(
-      options, [&](Job& j) { return offloadd::ParseTensors(tensors, count, j.presharded()); }, job);
+      options, [&](Job& j) { return offloadd::ParseTensors(tensors, count, j.distribution()); },
+      job);
 }
 
 offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
                            void* stream) {
   return CallJob(job, [&](Job& j) {
-    return j.Add(offloadd::ParseTensors(tensors, count, j.presharded()), stream);
+    return j.tensors().Add(offloadd::ParseTensors(tensors, count, j.distribution()), stream);
   });
 }
 
@@ -53,56 +42,56 @@ offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, 
                             void* stream) {
   return CallJob(job, [&](Job& j) {
     if (!offloadd::IsDType(dtype)) return Invalid("unknown dtype ", dtype);
-    return j.Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
+    return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }
 
 offload_status offload_end_pass(offload_job* job) {
-  return CallJob(job, [](Job& j) { return j.EndPass(); });
+  return CallJob(job, [](Job& j) { return j.stepper().EndPass(); });
 }
 
 offload_status offload_discard(offload_job* job, int64_t tensor) {
-  return CallJob(job, [&](Job& j) { return j.Discard(tensor); });
+  return CallJob(job, [&](Job& j) { return j.stepper().Discard(tensor); });
 }
 
 offload_status offload_step(offload_job* job, const offload_step_options* options,
                             offload_step_result* result) {
   return CallJob(job, [&](Job& j) -> Status {
     RETURN_IF_ERROR(offloadd::CheckResult(result));
-    RETURN_IF_ERROR(j.Step(offloadd::ParseStep(options)));
-    offloadd::WriteResult(j.last_step(), result);
+    RETURN_IF_ERROR(j.stepper().Step(offloadd::ParseStep(options)));
+    offloadd::WriteResult(j.stepper().last_step(), result);
     return {};
   });
 }
 
 offload_status offload_wait(offload_job* job, int64_t tensor, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.Wait(tensor, stream); });
+  return CallJob(job, [&](Job& j) { return j.stepper().Wait(tensor, stream); });
 }
 
 offload_status offload_synchronize(offload_job* job) {
-  return CallJob(job, [](Job& j) { return j.Synchronize(); });
+  return CallJob(job, [](Job& j) { return j.stepper().Synchronize(); });
 }
 
 offload_status offload_last_step(offload_job* job, offload_step_result* result) {
   return CallJob(job, [&](Job& j) -> Status {
     RETURN_IF_ERROR(offloadd::CheckResult(result));
-    offloadd::WriteResult(j.last_step(), result);
+    offloadd::WriteResult(j.stepper().last_step(), result);
     return {};
   });
 }
 
 offload_status offload_refresh(offload_job* job, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.Refresh(stream); });
+  return CallJob(job, [&](Job& j) { return j.edits().Refresh(stream); });
 }
 
 offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights) {
-  return CallJob(job, [&](Job& j) { return j.Rebind(tensor, weights); });
+  return CallJob(job, [&](Job& j) { return j.tensors().Rebind(tensor, weights); });
 }
 
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values) {
   return CallJob(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
-    return j.Read(tensor, which, values);
+    return j.state().Read(tensor, which, values);
   });
 }
 
@@ -110,7 +99,7 @@ offload_status offload_write(offload_job* job, int64_t tensor, offload_state sta
                              const float* values) {
   return CallJob(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
-    return j.Write(tensor, which, values);
+    return j.state().Write(tensor, which, values);
   });
 }
 
@@ -119,7 +108,7 @@ offload_status offload_get_steps(offload_job* job, int64_t tensor, int64_t* step
     if (steps == nullptr) return Invalid("the place for the steps is null");
     offloadd::wire::Count count;
     count.set_tensor(tensor);
-    ASSIGN_OR_RETURN(*steps, j.Count(count));
+    ASSIGN_OR_RETURN(*steps, j.stepper().Count(count));
     return {};
   });
 }
@@ -130,7 +119,7 @@ offload_status offload_set_steps(offload_job* job, int64_t tensor, int64_t steps
     count.set_tensor(tensor);
     count.set_set(true);
     count.set_steps(steps);
-    return j.Count(count).status();
+    return j.stepper().Count(count).status();
   });
 }
 
@@ -141,8 +130,8 @@ offload_status offload_save(offload_job* job, const char* folder,
   const offload_status status = CallJob(job, [&](Job& j) -> Status {
     const auto given =
         settings == nullptr ? std::nullopt : std::optional(offloadd::ParseStep(settings));
-    ASSIGN_OR_RETURN(started->saving, j.Save(folder, given));
-    return saving == nullptr ? j.FinishSave() : Status();
+    ASSIGN_OR_RETURN(started->saving, j.saver().Start(folder, given));
+    return saving == nullptr ? j.saver().Finish() : Status();
   });
   if (status == OFFLOAD_OK && saving != nullptr) *saving = started.release();
   return status;
@@ -155,19 +144,24 @@ offload_status offload_save_wait(offload_saving* saving) {
 }
 
 offload_status offload_load(offload_job* job, const char* folder, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.Load(folder, stream); });
+  return CallJob(job, [&](Job& j) { return j.loader().Load(folder, stream); });
 }
 
 offload_status offload_restored(offload_job* job, offload_source* source,
                                 offload_step_options* settings) {
   return CallJob(job, [&](Job& j) {
-    if (source != nullptr) *source = j.source();
+    job->mutex.AssertHeld();
+    if (source != nullptr) *source = j.loader().source();
     return offloadd::WriteSettings(j, job->groups, settings);
   });
 }
 
-offload_status offload_close(offload_job* job) { return Close(job, Job::Ending::kFree); }
-offload_status offload_detach(offload_job* job) { return Close(job, Job::Ending::kKeep); }
+offload_status offload_close(offload_job* job) {
+  return offloadd::CloseJob(job, Job::Ending::kFree);
+}
+offload_status offload_detach(offload_job* job) {
+  return offloadd::CloseJob(job, Job::Ending::kKeep);
+}
 
 const char* offload_last_error() { return offloadd::LastError(); }
 

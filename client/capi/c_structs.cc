@@ -45,12 +45,12 @@ StatusOr<T> Unpack(const T* array, int64_t index, const char* type) {
 std::string Text(const char* text) { return text == nullptr ? "" : text; }
 
 StatusOr<std::unique_ptr<Collective>> MakeCollective(const offload_collective* given, bool reduces,
-                                                     bool cuda, Patience patience) {
+                                                     bool cuda, WaitLimit wait_limit) {
   if (given == nullptr) return NewOneRank();
   ASSIGN_OR_RETURN(const auto group, Unpack(given, 0, "offload_collective"));
   if (group.nccl_comm != nullptr) {
     if (!cuda) return Invalid("an NCCL communicator needs device = OFFLOAD_CUDA");
-    return NewNccl(group.nccl_comm, patience);
+    return NewNccl(group.nccl_comm, wait_limit);
   }
   if (reduces && group.size > 1 && group.reduce_scatter == nullptr) {
     return Invalid("the data-parallel group needs a reduce_scatter callback");
@@ -73,12 +73,12 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
   if (!wire::Storage_IsValid(given.storage)) return Invalid("unknown storage ", given.storage);
   if (!IsAlgorithm(given.optimizer)) return Invalid("unknown optimizer ", given.optimizer);
   const bool presharded = given.presharded != 0;
-  const Patience patience = {Seconds(given.timeout_seconds > 0 ? given.timeout_seconds : 1800),
-                             given.cancel};
+  const WaitLimit wait_limit = {Seconds(given.timeout_seconds > 0 ? given.timeout_seconds : 1800),
+                                given.cancel};
   const auto* data_group = given.data_parallel;
   const auto* model_group = given.model_parallel;
-  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, !presharded, cuda, patience));
-  ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, patience));
+  ASSIGN_OR_RETURN(auto data, MakeCollective(data_group, !presharded, cuda, wait_limit));
+  ASSIGN_OR_RETURN(auto model, MakeCollective(model_group, false, cuda, wait_limit));
   if (data_group != nullptr && model_group != nullptr && data_group->nccl_comm != nullptr &&
       data_group->nccl_comm == model_group->nccl_comm) {
     return Invalid("the data-parallel and model-parallel groups are the same");
@@ -89,6 +89,7 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
                     .stream = given.stream,
                     .accumulate = given.accumulate != 0,
                     .watch_weights = given.watch_weights != 0,
+                    .presharded = presharded,
                     .storage = static_cast<wire::Storage>(given.storage),
                     .name = Text(given.name),
                     .resume_folder = Text(given.resume_folder),
@@ -99,12 +100,13 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
     return Invalid("resuming needs the job's name, or a folder of checkpoints");
   }
   if (given.bucket_elements > 0) job.bucket_elements = given.bucket_elements;
-  return std::make_unique<Job>(std::make_unique<Rig>(std::move(device), std::move(data),
-                                                     std::move(model), patience, presharded),
-                               std::move(job));
+  auto context = std::make_unique<JobContext>(std::move(device), std::move(data), std::move(model),
+                                              wait_limit);
+  return std::make_unique<Job>(std::move(context), std::move(job));
 }
 
-Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count, bool presharded) {
+GivenTensors ParseTensors(const offload_tensor* tensors, int64_t count,
+                          const Distribution& distribution) {
   if (count < 0 || count > kMaxTensors)
     return Invalid("a job may have 0 to ", kMaxTensors, " tensors");
   std::vector<TensorSpec> specs(count);
@@ -118,11 +120,7 @@ Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count, bool pre
     if ((given.flags & ~int64_t{OFFLOAD_SHARDED | OFFLOAD_DUPLICATE}) != 0) {
       return Invalid("tensor ", i, " has unknown flags");
     }
-    if (presharded) {
-      specs[i].part = {given.part_begin, given.part_count};
-    } else if (given.part_begin != 0 || given.part_count != 0) {
-      return Invalid("tensor ", i, " is a part, but the job is not presharded");
-    }
+    ASSIGN_OR_RETURN(specs[i].part, distribution.PartOf(i, {given.part_begin, given.part_count}));
     wire::Tensor& description = specs[i].description;
     description.set_name(given.name);
     description.set_alias(Text(given.alias));
@@ -137,7 +135,7 @@ Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count, bool pre
   return specs;
 }
 
-StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
+GivenStep ParseStep(const offload_step_options* options) {
   ASSIGN_OR_RETURN(const auto given, Unpack(options, 0, "offload_step_options"));
   if (!(given.max_grad_norm >= 0)) return Invalid("max_grad_norm is ", given.max_grad_norm);
   if (given.group_count < 0 || given.group_count > kMaxGroups) {
@@ -173,12 +171,12 @@ StatusOr<StepOptions> ParseStep(const offload_step_options* options) {
   return step;
 }
 
-Status WriteSettings(const Job& job, std::vector<offload_group>& groups, offload_step_options* to) {
+Status WriteSettings(Job& job, std::vector<offload_group>& groups, offload_step_options* to) {
   if (to == nullptr) return {};
   if (to->struct_size < kFirstSize<offload_step_options>) {
     return Invalid("set struct_size to sizeof(offload_step_options)");
   }
-  const wire::Prepare& settings = job.settings();
+  const wire::Prepare& settings = job.stepper().settings();
   groups.resize(settings.groups_size());
   auto* bytes = reinterpret_cast<char*>(groups.data());
   for (const wire::Group& g : settings.groups()) {

@@ -10,11 +10,12 @@ namespace offloadd {
 // A job that is not open yet.
 StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options);
 
-Job::Tensors ParseTensors(const offload_tensor* tensors, int64_t count, bool presharded);
-StatusOr<StepOptions> ParseStep(const offload_step_options* options);
+GivenTensors ParseTensors(const offload_tensor* tensors, int64_t count,
+                          const Distribution& distribution);
+GivenStep ParseStep(const offload_step_options* options);
 
 // `to` may be null. What WriteSettings writes points into `job` and `groups`.
-Status WriteSettings(const Job& job, std::vector<offload_group>& groups, offload_step_options* to);
+Status WriteSettings(Job& job, std::vector<offload_group>& groups, offload_step_options* to);
 Status CheckResult(const offload_step_result* to);
 void WriteResult(offload_step_result result, offload_step_result* to);
 

@@ -43,12 +43,13 @@ Status Catching(absl::FunctionRef<Status()> call) {
 offload_status CallLockedJob(offload_job& handle, absl::FunctionRef<Status(Job&)> call) {
   if (handle.fatal.ok()) {
     Job& job = *handle.job;
+    const WaitLimit& limit = job.context().wait_limit();
     const Status status =
-        job.cancelled() ? absl::CancelledError("") : Catching([&] { return call(job); });
+        limit.cancelled() ? absl::CancelledError("") : Catching([&] { return call(job); });
     if (status.ok() || IsRefusal(status)) return Translate(status);
-    handle.cancelled = job.cancelled();
+    handle.cancelled = limit.cancelled();
     handle.fatal = handle.cancelled ? absl::AbortedError("the job was cancelled") : status;
-    if (absl::IsAborted(handle.fatal)) job.Abort();
+    if (absl::IsAborted(handle.fatal)) job.context().AbortCollectives();
   }
   const offload_status failure = Translate(handle.fatal);
   return handle.cancelled ? OFFLOAD_CANCELLED : failure;
@@ -58,29 +59,47 @@ offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call
   if (handle == nullptr) return Translate(Invalid("the job is null"));
   if (handle->owner != getpid())
     return Translate(Invalid("a forked child cannot use its parent's job"));
-  const std::lock_guard lock(handle->mutex);
+  const absl::MutexLock lock(&handle->mutex);
   return CallLockedJob(*handle, call);
 }
 
-offload_status OpenJob(const offload_options* options, absl::FunctionRef<Job::Tensors(Job&)> parse,
+offload_status OpenJob(const offload_options* options, absl::FunctionRef<GivenTensors(Job&)> parse,
                        offload_job** job) {
   offload_status opened = OFFLOAD_OK;
   const Status status = Catching([&]() -> Status {
     if (job == nullptr) return Invalid("the place for the job is null");
     *job = nullptr;
     auto handle = std::make_unique<offload_job>();
+    const absl::MutexLock lock(&handle->mutex);
     ASSIGN_OR_RETURN(handle->job, MakeJob(options));
     opened = CallLockedJob(*handle, [&](Job& j) { return j.Open(parse(j)); });
     if (opened == OFFLOAD_OK) {
       *job = handle.release();
     } else {
       // A shard that this call made has nothing worth its name.
-      const bool frees = !handle->job->attached() && opened != OFFLOAD_DATA_LOSS;
+      const bool frees = !handle->job->resumer().attached() && opened != OFFLOAD_DATA_LOSS;
       Job::Close(std::move(handle->job), frees ? Job::Ending::kFree : Job::Ending::kBroken);
     }
     return {};
   });
   return status.ok() ? opened : Translate(status);
+}
+
+offload_status CloseJob(offload_job* handle, Job::Ending ending) {
+  if (handle == nullptr || handle->owner != getpid()) return OFFLOAD_OK;
+  const std::unique_ptr<offload_job> owned(handle);
+  const absl::MutexLock lock(&handle->mutex);
+  // An earlier failure was reported when it happened.
+  const offload_status status =
+      handle->fatal.ok() ? CallLockedJob(*handle, [](Job& j) { return j.stepper().Synchronize(); })
+                         : OFFLOAD_OK;
+  if (!handle->fatal.ok()) ending = Job::Ending::kBroken;
+  std::unique_ptr<Job> job = std::move(handle->job);
+  const Status closed = Catching([&] {
+    Job::Close(std::move(job), ending);
+    return Status();
+  });
+  return status == OFFLOAD_OK ? Translate(closed) : status;
 }
 
 }  // namespace offloadd

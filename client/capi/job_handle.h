@@ -5,15 +5,24 @@
 
 #include <unistd.h>
 
+#include <memory>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
 #include "client/job/job.h"
 
+// Owns a job, and lets one call at a time at it. In a forked child the lock may be held by a thread
+// that is not there, so every entry point looks at `owner` first, and the child touches nothing
+// else.
 struct offload_job {
   const pid_t owner = getpid();
-  std::mutex mutex;
-  std::unique_ptr<offloadd::Job> job;
-  offloadd::Status fatal;
-  bool cancelled = false;             // The reason for `fatal`.
-  std::vector<offload_group> groups;  // What offload_restored gave out.
+  absl::Mutex mutex;
+  std::unique_ptr<offloadd::Job> job ABSL_GUARDED_BY(mutex);
+  offloadd::Status fatal ABSL_GUARDED_BY(mutex);
+  bool cancelled ABSL_GUARDED_BY(mutex) = false;             // The reason for `fatal`.
+  std::vector<offload_group> groups ABSL_GUARDED_BY(mutex);  // What offload_restored gave out.
 };
 
 namespace offloadd {
@@ -29,11 +38,15 @@ Status Catching(absl::FunctionRef<Status()> call);
 offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call);
 
 // The same for a caller that holds the lock.
-offload_status CallLockedJob(offload_job& handle, absl::FunctionRef<Status(Job&)> call);
+offload_status CallLockedJob(offload_job& handle, absl::FunctionRef<Status(Job&)> call)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(handle.mutex);
 
 // Makes a job and opens it with the tensors that `parse` returns.
-offload_status OpenJob(const offload_options* options, absl::FunctionRef<Job::Tensors(Job&)> parse,
+offload_status OpenJob(const offload_options* options, absl::FunctionRef<GivenTensors(Job&)> parse,
                        offload_job** job);
+
+// Waits for the weights, and frees the handle and its job. One that has failed ends as kBroken.
+offload_status CloseJob(offload_job* handle, Job::Ending ending);
 
 }  // namespace offloadd
 

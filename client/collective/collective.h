@@ -11,7 +11,8 @@
 namespace offloadd {
 
 // Used only from inside the trainer's calls, so that every rank issues in the same order. Buffers
-// are size() equal parts of device memory. A failure is kAborted.
+// are size() equal parts of device memory. It borrows the caller's communicator or callbacks. A
+// failure is kAborted, and only Abort may follow it.
 class Collective {
  public:
   Collective(int rank, int size) : rank_(rank), size_(size) {}
@@ -41,7 +42,7 @@ inline Status NothingArrived(int rank) {
 
 std::unique_ptr<Collective> NewOneRank();
 StatusOr<std::unique_ptr<Collective>> NewCallbacks(const offload_collective& callbacks);
-StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Patience patience);
+StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, WaitLimit wait_limit);
 
 }  // namespace offloadd
 

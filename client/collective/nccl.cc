@@ -48,8 +48,8 @@ struct Api {
 
 class Nccl final : public Collective {
  public:
-  Nccl(const Api& api, void* communicator, int rank, int size, Patience patience)
-      : Collective(rank, size), api_(api), communicator_(communicator), patience_(patience) {}
+  Nccl(const Api& api, void* communicator, int rank, int size, WaitLimit wait_limit)
+      : Collective(rank, size), api_(api), communicator_(communicator), wait_limit_(wait_limit) {}
 
   // Not ncclAvg, which rounds 1/n to the data type. The daemon scales in fp32.
   Status ReduceScatter(void* buffer, int64_t part_elements, DType dtype, Stream stream) override {
@@ -89,7 +89,7 @@ class Nccl final : public Collective {
   Status Queued(int result) const {
     const Clock::time_point start = Clock::now();
     for (; result == kInProgress; result = State()) {
-      if (Clock::now() - start > patience_.timeout || patience_.cancelled()) {
+      if (Clock::now() - start > wait_limit_.timeout || wait_limit_.cancelled()) {
         return absl::AbortedError("NCCL timed out");
       }
       std::this_thread::yield();
@@ -105,12 +105,12 @@ class Nccl final : public Collective {
 
   const Api api_;
   void* communicator_;
-  const Patience patience_;
+  const WaitLimit wait_limit_;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Patience patience) {
+StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, WaitLimit wait_limit) {
   Api api = {};
   if (!api.Load()) {
     return Invalid("an NCCL communicator was given, but this process has not loaded libnccl.so.2");
@@ -121,7 +121,7 @@ StatusOr<std::unique_ptr<Collective>> NewNccl(void* communicator, Patience patie
   if (result == kSuccess) result = api.count(communicator, &size);
   if (result != kSuccess)
     return Invalid("the NCCL communicator is not ready: ", api.describe(result));
-  return std::make_unique<Nccl>(api, communicator, rank, size, patience);
+  return std::make_unique<Nccl>(api, communicator, rank, size, wait_limit);
 }
 
 }  // namespace offloadd

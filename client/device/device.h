@@ -18,6 +18,7 @@ using Event = void*;
 using Owned = std::shared_ptr<void>;
 
 // Thread-safe. Work on one stream runs in order, and calls that take a stream only queue it.
+// After a failure of queued work, every later call may fail too.
 class Device {
  public:
   virtual ~Device() = default;

@@ -2,13 +2,18 @@
 #ifndef CLIENT_JOB_LIVE_STATE_H_
 #define CLIENT_JOB_LIVE_STATE_H_
 
-#include "client/consensus/rank_exchange.h"
+#include <string>
+#include <vector>
+
+#include "proto/checks.h"
 
 namespace offloadd {
 
-struct Survey {
-  // `replies` has each rank's serialized reply to an Open that attaches.
-  static Survey Of(const Council::Grid& replies);
+// A plain value. All ranks work it out from the same replies, so they come to the same decision.
+struct LiveState {
+  // `replies` has each rank's reply to an Open that attaches, by model-parallel and then
+  // data-parallel rank.
+  static LiveState Of(const std::vector<std::vector<wire::Reply>>& replies);
 
   bool usable() const { return exists && flaw.empty(); }
 
@@ -20,7 +25,7 @@ struct Survey {
   bool abandons_load = false;
   std::string unfinished_load;
   bool whole_for_other_ranks = false;  // The first rank's daemon has all of it.
-  wire::ShardProgress leader;          // Of a shard that has the last step.
+  wire::ShardProgress newest;          // Of a shard that has the last step.
 };
 
 }  // namespace offloadd

@@ -1,10 +1,51 @@
 #include "client/job/state_access.h"
 
 #include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
 
+#include "client/job/write_batch.h"
 #include "proto/limits.h"
 
 namespace offloadd {
+
+StatusOr<int64_t> StateAccess::Find(int64_t tensor, const float* values) const {
+  ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(tensor));
+  if (values == nullptr && !plan_.tensor(index).is_empty()) return Invalid("values is null");
+  return index;
+}
+
+Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
+  ASSIGN_OR_RETURN(const int64_t index, Find(tensor, values));
+  RETURN_IF_ERROR(pipeline_.BeginRead());
+  RETURN_IF_ERROR(context_.AwaitWorker());
+  for (const Piece& piece : plan_.PiecesOf(index)) {
+    RETURN_IF_ERROR(context_.CheckCancelled());
+    RETURN_IF_ERROR(GatherPiece(piece, state, values + piece.tensor_offset));
+  }
+  return {};
+}
+
+// The shares travel as bare arrays, since a message would copy them twice more. One byte after each
+// says whether its rank has failed.
+Status StateAccess::GatherPiece(const Piece& piece, wire::State state, float* to) {
+  if (group_.size() == 1) return ReadShare(piece, state, reinterpret_cast<char*>(to));
+  int64_t longest = 0;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    longest = std::max(longest, plan_.ShareOf(piece, rank).count);
+  }
+  std::string mine(longest * sizeof(float) + 1, 0);
+  const Status read = ReadShare(piece, state, mine.data());
+  mine.back() = read.ok() ? 0 : 1;
+  ASSIGN_OR_RETURN(const auto all, exchange_.GatherInBuffers(group_, mine));
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (all[rank].back() != 0) return exchange_.Agree(group_, read);
+    const Share share = plan_.ShareOf(piece, rank);
+    if (share.count > 0) memcpy(to + share.offset, all[rank].data(), share.count * sizeof(float));
+  }
+  return {};
+}
 
 Status StateAccess::ReadShare(const Piece& piece, wire::State state, char* to) {
   constexpr int64_t kStride = kMaxPieceBytes / sizeof(float);
@@ -17,71 +58,24 @@ Status StateAccess::ReadShare(const Piece& piece, wire::State state, char* to) {
     read.set_offset(at);
     read.set_count(std::min(kStride, count - at));
   }
-  return rig_.transport().session().CallAhead(
+  return context_.transport().session().CallAhead(
       requests, [&](size_t index, const wire::Reply& reply) {
         return CopyData(reply, requests[index].read().count() * 4, to + index * kMaxPieceBytes);
       });
 }
 
-Status StateAccess::Read(int64_t tensor, wire::State state, float* values) {
-  RETURN_IF_ERROR(rig_.AwaitCourier());
-  Collective& group = rig_.buckets();
-  std::string mine;
-  for (const Piece& piece : plan_.PiecesOf(tensor)) {
-    RETURN_IF_ERROR(rig_.CheckCancelled());
-    float* const first = values + piece.tensor_offset;
-    if (group.size() == 1) {
-      RETURN_IF_ERROR(ReadShare(piece, state, reinterpret_cast<char*>(first)));
-      continue;
-    }
-    int64_t longest = 0;
-    for (int r = 0; r < group.size(); ++r)
-      longest = std::max(longest, plan_.ShareOf(piece, r).count);
-    mine.resize(longest * sizeof(float));
-    const Status read = ReadShare(piece, state, mine.data());
-    mine.push_back(read.ok() ? 0 : 1);
-    ASSIGN_OR_RETURN(const auto all, council_.GatherInBuffers(group, mine));
-    for (int r = 0; r < group.size(); ++r) {
-      if (all[r].back() != 0) return council_.Agree(group, read);
-      const Share share = plan_.ShareOf(piece, r);
-      if (share.count > 0) memcpy(first + share.offset, all[r].data(), share.count * sizeof(float));
-    }
-  }
-  return {};
-}
-
-Status StateAccess::ForEachRun(int64_t tensor, Runner run) const {
-  for (const Piece& piece : plan_.PiecesOf(tensor)) {
-    const Share mine = plan_.MyShareOf(piece);
-    for (int64_t at = 0; at < mine.count; at += WriteBatch::kMostElements) {
-      RETURN_IF_ERROR(run(piece.segment, at, piece.tensor_offset + mine.offset + at,
-                          std::min(WriteBatch::kMostElements, mine.count - at)));
-    }
-  }
-  return {};
-}
-
 Status StateAccess::Write(int64_t tensor, wire::State state, const float* values) {
-  WriteBatch batch(rig_);
-  RETURN_IF_ERROR(ForEachRun(
-      tensor, [&](int64_t segment, int64_t offset, int64_t element, int64_t count) -> Status {
-        ASSIGN_OR_RETURN(char* to,
-                         batch.Add(segment, state, offset, count, DType::kFloat32, false));
-        memcpy(to, values + element, count * sizeof(float));
-        return {};
-      }));
-  return batch.Flush();
-}
-
-Status StateAccess::TakeWeights(int64_t tensor, bool merge, WriteBatch& batch) {
-  const TensorSpec& spec = plan_.tensor(tensor);
-  return ForEachRun(
-      tensor, [&](int64_t segment, int64_t offset, int64_t element, int64_t count) -> Status {
-        ASSIGN_OR_RETURN(
-            char* to, batch.Add(segment, wire::STATE_MASTER, offset, count, spec.dtype(), merge));
-        return rig_.CopyAndAwait(to, spec.WeightsAt(element), count * SizeOf(spec.dtype()),
-                                 rig_.work_stream());
-      });
+  ASSIGN_OR_RETURN(const int64_t index, Find(tensor, values));
+  RETURN_IF_ERROR(pipeline_.receiver().Drain());
+  edits_.StateWritten(index, state);
+  WriteBatch batch(context_);
+  const auto add = [&](const WriteRange& range) -> Status {
+    ASSIGN_OR_RETURN(char* to, batch.Add(range, state, DType::kFloat32));
+    memcpy(to, values + range.element, range.count * sizeof(float));
+    return {};
+  };
+  RETURN_IF_ERROR(Fatal(ForEachWriteRange(plan_, index, add)));
+  return Fatal(batch.Flush());
 }
 
 }  // namespace offloadd

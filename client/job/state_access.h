@@ -2,40 +2,46 @@
 #ifndef CLIENT_JOB_STATE_ACCESS_H_
 #define CLIENT_JOB_STATE_ACCESS_H_
 
-#include "client/consensus/rank_exchange.h"
-#include "client/job/write_batch.h"
-#include "client/runtime/plan.h"
+#include <cstdint>
+
+#include "client/job/tensor_table.h"
 
 namespace offloadd {
 
-// No weights may be on their way back.
+// Tensors have the caller's numbers, and `state` is one that the job's update rule has.
+//
+// It borrows what it is made from. One thread at a time. A refusal changes nothing, and any other
+// failure ends the job.
 class StateAccess {
  public:
-  StateAccess(Rig& rig, Council& council, const Plan& plan)
-      : rig_(rig), council_(council), plan_(plan) {}
+  StateAccess(JobContext& context, RankExchange& exchange, const Distribution& distribution,
+              Pipeline& pipeline, const TensorTable& tensors, EditTracker& edits)
+      : context_(context),
+        exchange_(exchange),
+        group_(distribution.bucket_group()),
+        pipeline_(pipeline),
+        tensors_(tensors),
+        plan_(tensors.plan()),
+        edits_(edits) {}
 
-  // Collective.
+  // offload_read and offload_write.
   Status Read(int64_t tensor, wire::State state, float* values);
-
-  // These write this rank's share only.
   Status Write(int64_t tensor, wire::State state, const float* values);
 
-  // Sets the master from the weights, as the work stream sees them. With `merge`, only where they
-  // disagree.
-  Status TakeWeights(int64_t tensor, bool merge, WriteBatch& batch);
-
-  // Cuts this rank's share of a tensor into runs that fit a batch. `element` counts in the tensor,
-  // or in the part of a presharded one.
-  using Runner =
-      absl::FunctionRef<Status(int64_t segment, int64_t offset, int64_t element, int64_t count)>;
-  Status ForEachRun(int64_t tensor, Runner run) const;
-
  private:
+  // Checks the arguments, and returns the plan's number for the tensor.
+  StatusOr<int64_t> Find(int64_t tensor, const float* values) const;
+
+  Status GatherPiece(const Piece& piece, wire::State state, float* to);
   Status ReadShare(const Piece& piece, wire::State state, char* to);
 
-  Rig& rig_;
-  Council& council_;
+  JobContext& context_;
+  RankExchange& exchange_;
+  Collective& group_;  // The ranks that have a share of each piece.
+  Pipeline& pipeline_;
+  const TensorTable& tensors_;
   const Plan& plan_;
+  EditTracker& edits_;
 };
 
 }  // namespace offloadd

@@ -1,9 +1,11 @@
-// A job's steps: send, prepare, vote, commit, wait.
+#include "client/job/stepper.h"
+
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <string>
 
 #include "base/text.h"
-#include "client/job/job.h"
 
 namespace offloadd {
 namespace {
@@ -19,154 +21,162 @@ class Stopwatch {
   const Clock::time_point start_ = Clock::now();
 };
 
-uint64_t HashOfSettings(const StepOptions& options, uint64_t history) {
-  std::string bytes;
-  for (const wire::Group& group : options.prepare.groups()) group.AppendToString(&bytes);
-  AppendBytes(bytes, options.prepare.loss_scale());
-  AppendBytes(bytes, options.prepare.max_grad_norm());
-  AppendBytes(bytes, history);
+uint64_t HashOfSettings(const wire::Prepare& settings, uint64_t history) {
+  std::string bytes = absl::StrCat(std::bit_cast<uint64_t>(settings.loss_scale()), " ",
+                                   std::bit_cast<uint64_t>(settings.max_grad_norm()), " ", history);
+  for (const wire::Group& group : settings.groups()) group.AppendToString(&bytes);
   return std::hash<std::string>()(bytes);
 }
 
-bool Any(const Flags& flags) { return flags.find('\1') != Flags::npos; }
+offload_step_result ResultOf(int64_t steps, double norm) {
+  return {.number = steps, .skipped = std::isfinite(norm) ? 0 : 1, .grad_norm = norm};
+}
 
 }  // namespace
 
-Status Job::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
-  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
-  const TensorSpec& spec = plan_.tensor(tensor);
+Stepper::Stepper(JobContext& context, RankExchange& exchange, const Distribution& distribution,
+                 Pipeline& pipeline, const TensorTable& tensors, EditTracker& edits)
+    : context_(context),
+      exchange_(exchange),
+      distribution_(distribution),
+      sender_(pipeline.sender()),
+      receiver_(pipeline.receiver()),
+      tensors_(tensors),
+      plan_(tensors.plan()),
+      edits_(edits) {
+  settings_.set_loss_scale(1);
+}
+
+Status Stepper::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
+  ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(tensor));
+  const TensorSpec& spec = plan_.tensor(index);
   if (dtype != spec.dtype() && dtype != spec.slot_dtype()) {
     return Invalid("tensor ", Quoted(spec.name()), " takes ", NameOf(spec.slot_dtype()),
                    " gradients, not ", NameOf(dtype),
                    dtype == DType::kFloat32 ? ": set its grad_dtype to float32" : "");
   }
-  RETURN_IF_ERROR(CheckArray(spec, "gradient", grad, dtype));
+  RETURN_IF_ERROR(tensors_.CheckArray(spec, "gradient", grad, dtype));
   RETURN_IF_ERROR(Synchronize());
   const Stopwatch watch(send_seconds_);
-  const auto span = rig_->TrainerSpan("send", tensor);
-  return outbound_.Send(tensor, grad, dtype, stream);
+  const auto span = context_.TrainerSpan("send", index);
+  return sender_.Send(index, grad, dtype, stream);
 }
 
-Status Job::EndPass() {
+Status Stepper::EndPass() {
   RETURN_IF_ERROR(Synchronize());
   const Stopwatch watch(send_seconds_);
-  const auto span = rig_->TrainerSpan("end pass");
-  return outbound_.EndPass();
+  const auto span = context_.TrainerSpan("end pass");
+  return sender_.EndPass();
 }
 
-Status Job::Discard(int64_t tensor) {
-  if (tensor == OFFLOAD_ALL) return outbound_.Discard(0, plan_.tensor_count());
-  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
-  return outbound_.Discard(tensor, tensor + 1);
+Status Stepper::Discard(int64_t tensor) {
+  if (tensor == OFFLOAD_ALL) return sender_.Discard(0, plan_.tensor_count());
+  ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(tensor));
+  return sender_.Discard(index, index + 1);
 }
 
-StatusOr<Ballot> Job::PrepareAndVote(const StatusOr<StepOptions>& options) {
-  Ballot mine = {.status = options.status(),
-                 .sum_squares = std::vector<double>(plan_.tensor_count()),
-                 .sent = outbound_.sent(),
-                 .edited = edited_,
-                 .late = outbound_.LateBuckets()};
-  for (size_t t = 0; t < edited_.size(); ++t)
-    mine.edited[t] = static_cast<char>(edited_[t] | master_written_[t]);
-  const auto prepare = [&]() -> Status {
-    const auto span = rig_->TrainerSpan("last buckets and prepare");
-    RETURN_IF_ERROR(CheckPrepare(options->prepare, plan_.group_count()));
-    RETURN_IF_ERROR(CheckEdits());
-    mine.settings = HashOfSettings(*options, outbound_.history());
-    wire::Request request;
-    *request.mutable_prepare() = options->prepare;
-    request.mutable_prepare()->set_sequence(sequence_ + 1);
-    request.mutable_prepare()->set_sent(mine.sent);
-    Complete(*request.mutable_prepare());
-    ASSIGN_OR_RETURN(const wire::Reply reply, rig_->Call(request));
-    if (reply.sum_squares_size() != plan_.segment_count())
-      return absl::InternalError("a short reply");
-    for (const Piece& piece : plan_.pieces()) {
-      if (piece.segment < 0) continue;
-      mine.sum_squares[piece.tensor] += reply.sum_squares(static_cast<int>(piece.segment));
-    }
-    if (options->overflowed && !mine.sum_squares.empty()) mine.sum_squares[0] += INFINITY;
-    return {};
-  };
-  if (mine.status.ok()) mine.status = prepare();
-  const auto span = rig_->TrainerSpan("vote");
-  return VoteOnGradients(*rig_, council_, std::move(mine));
+Status Stepper::Step(GivenStep options) {
+  RETURN_IF_ERROR(Synchronize());
+  const Clock::time_point start = Clock::now();
+  const auto span = context_.TrainerSpan("step", sequence_ + 1);
+  auto agreed = AgreeOnGradients(options);
+  edits_.ForgetSkips();  // A step may be refused before its scan.
+  const GradientSummary summary = agreed.ok() ? *std::move(agreed) : SummaryOf(agreed.status());
+  const double unscale = UnscaleOf(options.ok() ? options->prepare.loss_scale() : 1);
+  ASSIGN_OR_RETURN(const double norm,
+                   VoteOnNorm(context_, exchange_, plan_, summary, unscale, sequence_ == 0));
+
+  // Other ranks may have committed by now, so this one cannot go on after any failure.
+  const auto reply = Commit(++sequence_, options->prepare, summary.sent, norm);
+  RETURN_IF_ERROR(Fatal(reply.status()));
+  last_step_ = ResultOf(reply->steps(), norm);
+  settings_ = std::move(options->prepare);
+  edits_.StepCommitted();
+  sender_.StepCommitted();
+  receiver_.Start(last_step_.skipped != 0 ? Flags(summary.sent.size(), 0) : summary.sent);
+  last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
+  context_.trace().Flush();
+  return {};
 }
 
-void Job::Complete(wire::Prepare& settings) const {
-  settings.clear_edited_tensors();
-  for (int64_t t = 0; t < std::ssize(ever_edited_); ++t) {
-    if (ever_edited_[t] != 0) settings.add_edited_tensors(t);
-  }
-  settings.clear_bucket_order();
-  if (rig_->lockstep()) {
-    settings.mutable_bucket_order()->Add(outbound_.order().begin(), outbound_.order().end());
-  }
+Status Stepper::RefuseStep(const Status& why, bool data_ranks_know) {
+  if (!data_ranks_know) return Step(why);
+  return VoteOnNorm(context_, exchange_, plan_, SummaryOf(why), 1, false).status();
+}
+
+GradientSummary Stepper::SummaryOf(const Status& failure) const {
+  return {.status = failure, .sum_squares = std::vector<double>(plan_.tensor_count())};
 }
 
 // All that the data-parallel ranks do before the model-parallel vote. After it, a shard needs only
 // the norm to finish the step, whatever becomes of its trainer.
-StatusOr<Ballot> Job::Poll(const StatusOr<StepOptions>& options) {
-  RETURN_IF_ERROR(outbound_.Flush());
-  const Status scanned = options.ok() ? ScanForEdits(options->stream) : Status();
-  ASSIGN_OR_RETURN(Ballot ballot, scanned.ok() ? PrepareAndVote(options) : PrepareAndVote(scanned));
-  RETURN_IF_ERROR(ballot.status);
-  if (Any(ballot.late)) {
-    RETURN_IF_ERROR(outbound_.SendLate(ballot.late));
-    ASSIGN_OR_RETURN(ballot, PrepareAndVote(options));
-    RETURN_IF_ERROR(ballot.status);
+StatusOr<GradientSummary> Stepper::AgreeOnGradients(const GivenStep& options) {
+  RETURN_IF_ERROR(sender_.Flush());
+  const Status scanned = options.ok() ? edits_.Scan(options->stream) : Status();
+  ASSIGN_OR_RETURN(GradientSummary summary,
+                   scanned.ok() ? PrepareAndVote(options) : PrepareAndVote(scanned));
+  RETURN_IF_ERROR(summary.status);
+  if (AnySet(summary.late)) {
+    RETURN_IF_ERROR(sender_.SendLate(summary.late));
+    ASSIGN_OR_RETURN(summary, PrepareAndVote(options));
+    RETURN_IF_ERROR(summary.status);
   }
-  if (Any(ballot.edited)) {
-    RETURN_IF_ERROR(council_.Agree(rig_->data(), Fatal(MergeEdits(ballot.edited))));
+  if (AnySet(summary.edited)) {
+    RETURN_IF_ERROR(exchange_.Agree(context_.data(), edits_.Merge(summary.edited)));
   }
-  return ballot;
+  return summary;
 }
 
-Ballot Job::BallotOf(const Status& failure) const {
-  return {.status = failure, .sum_squares = std::vector<double>(plan_.tensor_count())};
+// A rank that has failed still votes, so that the others hear of it.
+StatusOr<GradientSummary> Stepper::PrepareAndVote(const GivenStep& options) {
+  GradientSummary mine = SummaryOf(options.status());
+  mine.sent = sender_.sent();
+  mine.edited = edits_.Unmerged();
+  mine.late = sender_.LateBuckets();
+  if (options.ok()) mine.status = Prepare(*options, mine);
+  const auto span = context_.TrainerSpan("vote");
+  return VoteOnGradients(context_, exchange_, distribution_, std::move(mine));
 }
 
-Status Job::RefuseStep(const Status& why, bool data_ranks_know) {
-  if (!data_ranks_know) return Step(why);
-  return VoteOnNorm(*rig_, council_, plan_, BallotOf(why), 1, false).status();
-}
-
-Status Job::Step(StatusOr<StepOptions> options) {
-  RETURN_IF_ERROR(Synchronize());
-  const Clock::time_point start = Clock::now();
-  const auto span = rig_->TrainerSpan("step", sequence_ + 1);
-  auto polled = Poll(options);
-  watch_.ForgetSkips();  // A step may be refused before its scan.
-  const Ballot ballot = polled.ok() ? *std::move(polled) : BallotOf(polled.status());
-  const double unscale =
-      1 / ((options.ok() ? options->prepare.loss_scale() : 1) * rig_->buckets().size());
-  ASSIGN_OR_RETURN(const double norm,
-                   VoteOnNorm(*rig_, council_, plan_, ballot, unscale, sequence_ == 0));
-
-  // Other ranks may have committed by now, so this one cannot go on after any failure.
-  const auto reply = Commit(options->prepare, ballot.sent, norm);
-  RETURN_IF_ERROR(Fatal(reply.status()));
-  const bool skipped = !std::isfinite(norm);
-  last_step_ = {.number = reply->steps(), .skipped = skipped ? 1 : 0, .grad_norm = norm};
-  settings_ = std::move(options->prepare);
-  has_stepped_ = true;
-  just_resumed_ = false;
-  outbound_.StepCommitted();
-  inbound_.Start(skipped ? Flags(ballot.sent.size(), 0) : ballot.sent);
-  last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
-  rig_->trace().Flush();
+// Stores the step's settings with the daemon, which replies with the sums of squares.
+Status Stepper::Prepare(const StepOptions& options, GradientSummary& mine) {
+  const auto span = context_.TrainerSpan("last buckets and prepare");
+  RETURN_IF_ERROR(CheckPrepare(options.prepare, plan_.group_count()));
+  RETURN_IF_ERROR(edits_.CheckNotOverwritten());
+  mine.settings = HashOfSettings(options.prepare, sender_.history());
+  wire::Request request;
+  wire::Prepare& prepare = *request.mutable_prepare();
+  prepare = options.prepare;
+  prepare.set_sequence(sequence_ + 1);
+  prepare.set_sent(mine.sent);
+  AddOwnSettings(prepare);
+  ASSIGN_OR_RETURN(const wire::Reply reply, context_.Call(request));
+  if (reply.sum_squares_size() != plan_.segment_count()) {
+    return absl::InternalError("a short reply");
+  }
+  for (const Piece& piece : plan_.pieces()) {
+    if (piece.segment < 0) continue;
+    mine.sum_squares[piece.tensor] += reply.sum_squares(static_cast<int>(piece.segment));
+  }
+  if (options.overflowed && !mine.sum_squares.empty()) mine.sum_squares[0] += INFINITY;
   return {};
 }
 
-StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, double norm) {
+void Stepper::AddOwnSettings(wire::Prepare& settings) const {
+  edits_.RecordIn(settings);
+  sender_.RecordIn(settings);
+}
+
+StatusOr<wire::Reply> Stepper::Commit(int64_t sequence, const wire::Prepare& settings, Flags sent,
+                                      double norm) const {
   wire::Request request;
-  const auto span = rig_->TrainerSpan("commit");
+  const auto span = context_.TrainerSpan("commit");
   wire::Commit& commit = *request.mutable_commit();
-  commit.set_epoch(rig_->transport().epoch());
-  commit.set_sequence(++sequence_);
+  commit.set_epoch(context_.transport().epoch());
+  commit.set_sequence(sequence);
   commit.set_grad_norm(norm);
   commit.set_skip(!std::isfinite(norm));
-  commit.set_unscale(1 / (settings.loss_scale() * rig_->buckets().size()));
+  commit.set_unscale(UnscaleOf(settings.loss_scale()));
   if (!commit.skip()) {
     // The formula of torch.nn.utils.clip_grad_norm_.
     const double most = settings.max_grad_norm();
@@ -174,31 +184,55 @@ StatusOr<wire::Reply> Job::Commit(const wire::Prepare& settings, Flags sent, dou
     commit.set_scale(commit.unscale() * clip);
     commit.set_updated(std::move(sent));
   }
-  return rig_->Call(request);
+  return context_.Call(request);
 }
 
-Status Job::Wait(int64_t tensor, Stream stream) {
-  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+Status Stepper::ContinueFrom(wire::ShardProgress shard) {
+  sequence_ = shard.sequence();
+  settings_ = std::move(*shard.mutable_last());
+  last_step_ = ResultOf(shard.steps(), shard.grad_norm());
+  edits_.Restore(settings_);
+  sender_.Restore(settings_);
+  sender_.set_deliveries(shard.deliveries());
+  receiver_.Start(Flags(plan_.tensor_count(), 1), /*ready=*/true);
+  return Fatal(receiver_.Drain());
+}
+
+Status Stepper::Wait(int64_t tensor, Stream stream) {
+  ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(tensor));
   const Stopwatch watch(last_step_.wait_seconds);
-  const auto span = rig_->TrainerSpan("wait", tensor);
-  return inbound_.Wait(tensor, stream);
+  const auto span = context_.TrainerSpan("wait", index);
+  return receiver_.Wait(index, stream);
 }
 
-Status Job::Await(int64_t tensor) {
-  ASSIGN_OR_RETURN(tensor, IndexOf(tensor));
+Status Stepper::Await(int64_t tensor) {
+  ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(tensor));
   const Stopwatch watch(last_step_.wait_seconds);
-  const auto span = rig_->TrainerSpan("wait", tensor);
-  return inbound_.Await(tensor);
+  const auto span = context_.TrainerSpan("wait", index);
+  return receiver_.Await(index);
 }
 
-Status Job::Synchronize() {
+Status Stepper::Synchronize() {
   const Stopwatch watch(last_step_.wait_seconds);
-  return inbound_.Drain();
+  return receiver_.Drain();
 }
 
-offload_step_result Job::last_step() const {
+StatusOr<int64_t> Stepper::Count(const wire::Count& count) {
+  RETURN_IF_ERROR(receiver_.Drain());
+  wire::Request request;
+  *request.mutable_count() = count;
+  if (count.tensor() != OFFLOAD_ALL) {
+    ASSIGN_OR_RETURN(const int64_t index, tensors_.IndexOf(count.tensor()));
+    request.mutable_count()->set_tensor(index);
+  }
+  ASSIGN_OR_RETURN(const wire::Reply reply, context_.Call(request));
+  if (count.tensor() == OFFLOAD_ALL) last_step_.number = reply.steps();
+  return reply.steps();
+}
+
+offload_step_result Stepper::last_step() const {
   offload_step_result result = last_step_;
-  result.update_seconds = inbound_.update_seconds();
+  result.update_seconds = receiver_.update_seconds();
   return result;
 }
 

@@ -10,7 +10,7 @@ namespace offloadd {
 namespace {
 
 // The first few of some tensors, and how many there are.
-class Mention {
+class ShortList {
  public:
   void Add(const std::string& text) {
     if (++count_ <= 8) absl::StrAppend(&text_, count_ == 1 ? "" : ", ", text);
@@ -40,10 +40,10 @@ bool IsUnnamed(const wire::Tensor& tensor) { return tensor.name() == tensor.alia
 
 }  // namespace
 
-StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
-                                            std::span<const wire::Tensor> saved,
-                                            const std::string& source,
-                                            const std::vector<int64_t>* steps) {
+StatusOr<std::vector<int64_t>> PairWithSavedTensors(std::span<const TensorSpec> ours,
+                                                    std::span<const wire::Tensor> saved,
+                                                    const std::string& source,
+                                                    const std::vector<int64_t>* steps) {
   const bool exact = steps == nullptr;
   const bool by_alias = std::ranges::all_of(saved, IsUnnamed) ||
                         std::ranges::all_of(ours, IsUnnamed, &TensorSpec::description);
@@ -54,7 +54,7 @@ StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
   for (int64_t s = 0; s < std::ssize(saved); ++s) unclaimed.emplace(key(saved[s]), s);
   std::vector<int64_t> found;
   std::vector<bool> claimed(saved.size());
-  Mention missing, unexpected, different;
+  ShortList missing, unexpected, different;
   for (const TensorSpec& tensor : ours) {
     const auto node = unclaimed.extract(key(tensor.description));
     if (node.empty()) {
@@ -76,6 +76,12 @@ StatusOr<std::vector<int64_t>> MatchTensors(std::span<const TensorSpec> ours,
                              different.After("In it, ");
   if (faults.empty()) return found;
   return Invalid(source, " does not fit this optimizer", faults);
+}
+
+Status CheckSameRule(const UpdateRule& ours, int64_t saved, const std::string& source) {
+  if (saved == static_cast<int64_t>(ours.algorithm)) return {};
+  const char* name = IsAlgorithm(saved) ? kUpdateRules[saved].name : "an unknown optimizer";
+  return Invalid(source, " is of ", name, ", not ", ours.name);
 }
 
 }  // namespace offloadd

@@ -1,54 +1,50 @@
+// Writing this rank's share of tensors to the daemon's state.
 #ifndef CLIENT_JOB_WRITE_BATCH_H_
 #define CLIENT_JOB_WRITE_BATCH_H_
 
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
 #include "client/runtime/job_context.h"
-#include "proto/limits.h"
+#include "client/runtime/plan.h"
 
 namespace offloadd {
 
-// Gathers writes to the daemon's state into requests of bounded size. With many small tensors that
-// saves round trips, and on NVMe it saves rewriting a block for each.
+// Consecutive elements of this rank's share of a tensor, few enough for one write.
+struct WriteRange {
+  int64_t segment;
+  int64_t offset;   // In the segment.
+  int64_t element;  // In the tensor, or in the part of a presharded one.
+  int64_t count;
+};
+
+// Stops at the first failure of `visit`.
+Status ForEachWriteRange(const Plan& plan, int64_t tensor,
+                         absl::FunctionRef<Status(const WriteRange&)> visit);
+
+// Gathers writes into requests of bounded size. With many small tensors that saves round trips, and
+// on NVMe it saves rewriting a block for each.
+//
+// It borrows the context. One thread at a time. What has not been flushed when it goes is dropped.
+// After a failure any part of what was added may have been written.
 class WriteBatch {
  public:
-  static constexpr int64_t kMostElements = kMaxPieceBytes / 4;  // In one Add.
+  explicit WriteBatch(JobContext& context) : context_(context) {}
 
-  explicit WriteBatch(Rig& rig) : rig_(rig) {}
+  // Returns where the caller must put the range's values, before its next call. With `merge` the
+  // daemon keeps each value that already rounds to the one given.
+  StatusOr<char*> Add(const WriteRange& range, wire::State state, DType dtype, bool merge = false);
 
-  // Returns where the caller must put `count` values, before its next call.
-  StatusOr<char*> Add(int64_t segment, wire::State state, int64_t offset, int64_t count,
-                      DType dtype, bool merge) {
-    const int64_t bytes = count * SizeOf(dtype);
-    wire::Writes& writes = *request_.mutable_writes();
-    if (bytes_ + bytes > kMaxBatchBytes || writes.writes_size() == kMaxBatchWrites) {
-      RETURN_IF_ERROR(Flush());
-    }
-    bytes_ += bytes;
-    wire::Write& write = *writes.add_writes();
-    write.set_segment(segment);
-    write.set_state(state);
-    write.set_offset(offset);
-    write.set_dtype(static_cast<int>(dtype));
-    write.set_merge(merge);
-    write.mutable_data()->resize(bytes);
-    return write.mutable_data()->data();
-  }
+  // Sets a tensor's master from its weights, as the work stream sees them.
+  Status AddWeights(const Plan& plan, int64_t tensor, bool merge);
 
-  Status Flush() {
-    if (std::exchange(bytes_, 0) == 0) return {};
-    ASSIGN_OR_RETURN(const wire::Reply reply, rig_.Call(request_));
-    replaced_ += reply.replaced();
-    // Clearing keeps the buffers, which is quick, but thousands of them must not all grow.
-    auto& writes = *request_.mutable_writes()->mutable_writes();
-    if (writes.size() > 16) writes.DeleteSubrange(16, writes.size() - 16);
-    writes.Clear();
-    return {};
-  }
+  Status Flush();
 
   // How many values the merges that were flushed have changed.
   int64_t replaced() const { return replaced_; }
 
  private:
-  Rig& rig_;
+  JobContext& context_;
   wire::Request request_;
   int64_t bytes_ = 0;
   int64_t replaced_ = 0;

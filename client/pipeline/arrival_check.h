@@ -8,10 +8,13 @@ namespace offloadd {
 
 // When a peer dies, NCCL lets the stream go on and leaves the buffer as it was, so old gradients
 // would pass for weights. A bucket has no room for a round number. Instead a tiny all-gather
-// follows it, into cleared memory, which a rank that is gone cannot fill. One thread at a time.
+// follows it, into cleared memory, which a rank that is gone cannot fill.
+//
+// It borrows the context, and owns a little device memory. One thread at a time. A failure ends the
+// job.
 class ArrivalCheck {
  public:
-  explicit ArrivalCheck(Rig& rig) : rig_(rig) {}
+  explicit ArrivalCheck(JobContext& context) : context_(context) {}
   Status Start();
 
   // Queues that all-gather on the work stream, without waiting. Collective.
@@ -25,7 +28,7 @@ class ArrivalCheck {
 
   char* MarkOf(int rank) const { return static_cast<char*>(marks_.get()) + rank * kMarkBytes; }
 
-  Rig& rig_;
+  JobContext& context_;
   Owned marks_;  // On the device. This rank's own is always set.
   bool queued_ = false;
 };

@@ -1,95 +1,99 @@
-// Gradients on their way to the daemon: pack, reduce-scatter, copy to the host, deliver.
+// The backward passes of a step, and when each bucket of gradients is sent.
 #ifndef CLIENT_PIPELINE_GRADIENT_SENDER_H_
 #define CLIENT_PIPELINE_GRADIENT_SENDER_H_
 
-#include <deque>
-#include <map>
+#include <cstdint>
+#include <memory>
 
 #include "client/consensus/rank_exchange.h"
-#include "client/runtime/plan.h"
+#include "client/pipeline/bucket_sender.h"
 
 namespace offloadd {
 
-// In lockstep every bucket leaves once in each pass, in an order that all ranks share, with zeros
-// for what has not come. A gradient that misses its bucket is "late": it is summed on the host and
-// goes in an extra round before the vote. A lone rank sends any part of any bucket at any time.
-class Outbound {
+// This class counts the passes and knows which tensors were sent. Its two subclasses, below, decide
+// when a bucket goes.
+//
+// It borrows what it is made from. One thread at a time. A refusal changes nothing, and after any
+// other failure nothing more may be sent.
+class GradientSender {
  public:
-  Outbound(Rig& rig, Council& council, const Plan& plan, bool accumulating)
-      : rig_(rig), council_(council), plan_(plan), accumulating_(accumulating) {}
+  struct Setup {
+    JobContext& context;
+    RankExchange& exchange;
+    const Plan& plan;
+    const Staging& staging;
+    bool has_accumulators;  // The daemon has admitted them with the tensors.
+  };
+
+  virtual ~GradientSender() = default;
 
   // Call after the plan has grown, between passes.
-  void PlanGrew();
+  virtual void PlanGrew();
 
-  // The buffers must be free of returning weights. A Send that Rig::RunBriefly has stopped goes on
-  // when it is called again.
+  // The buffers must be free of returning weights. A Send that JobContext::RunBriefly has stopped
+  // goes on when it is called again.
   Status Send(int64_t tensor, const void* grad, DType dtype, Stream stream);
   Status EndPass();
-  Status Discard(int64_t begin_tensor, int64_t end_tensor);
-  bool in_pass() const { return in_pass_; }
+  virtual Status Discard(int64_t begin_tensor, int64_t end_tensor);
+
+  // Inside a pass, refuses with a sentence that begins with `refusal`.
+  Status CheckOutsidePass(const char* refusal) const;
 
   // Ends this rank's last pass, and sends zeros in those that other ranks still make. Collective.
-  Status Flush();
+  virtual Status Flush();
 
+  // For each tensor, whether this rank has sent it since the last step.
   const Flags& sent() const { return sent_; }
-  Flags LateBuckets() const;
 
   // Must be equal on all ranks, or their slots do not hold the same things.
   uint64_t history() const { return history_; }
 
+  // For each bucket that the ranks share, whether this rank has a late gradient for it.
+  virtual Flags LateBuckets() const = 0;
+
   // The extra round, for the buckets that are late on any rank. Collective.
-  Status SendLate(const Flags& buckets);
+  virtual Status SendLate(const Flags& buckets) = 0;
 
   void StepCommitted();
 
-  // The order in which buckets leave. It decides which gradients are late, and so the last bits of
-  // their sums. Flush learns it in the first step with a plan, and a restored job starts from it.
-  const std::vector<int64_t>& order() const { return order_; }
-  void SuggestOrder(std::vector<int64_t> order);
+  // Adds to a step's settings what a trainer that resumes from it needs in order to send as this
+  // one does. Restore takes that back.
+  virtual void RecordIn(wire::Prepare& settings) const = 0;
+  virtual void Restore(const wire::Prepare& settings) = 0;
 
   // Delivery numbers go on from those of an earlier trainer.
-  void set_deliveries(int64_t last) { deliveries_ = last; }
+  void set_deliveries(int64_t last) { buckets_.set_deliveries(last); }
+
+ protected:
+  // `bucket_group` is the ranks that must all have accumulators, or none.
+  GradientSender(const Setup& setup, Collective& bucket_group);
+
+  bool has_passes() const { return passes_ > 0; }
+
+  // Has the daemon admit the memory for summing several gradients of one tensor.
+  Status ReserveAccumulators();
+
+  JobContext& context_;
+  RankExchange& exchange_;
+  const Plan& plan_;
+  BucketSender buckets_;
 
  private:
-  struct BucketState {
-    int buffer = -1;
-    size_t filled = 0;
-    bool left = false;           // In this pass.
-    Courier::Ticket ticket = 0;  // Its last delivery.
-    int64_t arrival = 0;         // When a gradient for it last came.
-  };
+  // What may be refused comes in these three, before anything is packed. A rank that only joins the
+  // others' pass does not announce it.
+  virtual Status PrepareToSendAgain() = 0;
+  virtual Status AnnouncePass() = 0;
+  virtual Status PrepareForPass() = 0;
+
+  virtual Status SendPiece(int64_t piece, const char* grad, DType dtype, Stream stream) = 0;
+  virtual Status SendFullBuckets() = 0;
+  virtual Status SendRestOfPass() = 0;
 
   Status BeginPass();
   Status JoinPass();
-  Status LearnOrder();
-  Status ReserveAccumulators();
-  Status SendPiece(int64_t index, const char* grad, DType dtype, Stream stream);
-  Status KeepLate(int64_t index, const char* grad, DType dtype, Stream stream);
-  Status MakeRoomFor(int64_t bucket);
-  Status TakeBuffer(int64_t bucket);
-  char* PlaceOf(const Piece& piece);
-  void MarkFilled(int64_t piece);
-  bool IsFull(int64_t bucket) const;
-  Status ZeroMissing(int64_t bucket);
-  Status Depart(int64_t bucket);
-  Status DepartNext();
-  Status DepartFull();
-  Status DepartLate(const Flags& buckets);
 
-  Rig& rig_;
-  Council& council_;
-  const Plan& plan_;
-  bool accumulating_;
-
-  std::vector<BucketState> buckets_;
-  std::vector<bool> filled_;  // For each piece: it lies in a buffer.
-  std::deque<int64_t> open_;  // Buckets that hold a buffer, oldest first.
-  std::array<Courier::Ticket, kBuffers> buffer_tickets_ = {};
-  std::vector<int64_t> order_;
-  size_t next_ = 0;  // Into order_.
-  bool order_learnt_ = false;
-  int64_t arrivals_ = 0;
-  int64_t deliveries_ = 0;  // The courier's.
+  Collective& bucket_group_;
+  bool has_accumulators_;
 
   struct Sending {
     int64_t tensor = -1;
@@ -100,8 +104,16 @@ class Outbound {
   int64_t passes_ = 0;  // Ended in this step.
   uint64_t history_ = 0;
   Flags sent_;
-  std::map<int64_t, std::vector<float>> late_;  // By piece.
 };
+
+// For buckets that no other rank shares. It sends any part of any bucket at any time.
+std::unique_ptr<GradientSender> NewLocalSender(const GradientSender::Setup& setup,
+                                               Collective& this_rank);
+
+// For buckets that are summed over the data-parallel ranks. Every bucket goes once in each pass, in
+// an order that all ranks share, with zeros for what has not come. A gradient that misses its
+// bucket is "late": it is summed on the host, and goes in an extra round before the vote.
+std::unique_ptr<GradientSender> NewCollectiveSender(const GradientSender::Setup& setup);
 
 }  // namespace offloadd
 

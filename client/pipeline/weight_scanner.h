@@ -1,7 +1,10 @@
+// Fingerprints of the weights on the device.
 #ifndef CLIENT_PIPELINE_WEIGHT_SCANNER_H_
 #define CLIENT_PIPELINE_WEIGHT_SCANNER_H_
 
+#include <cstdint>
 #include <set>
+#include <vector>
 
 #include "client/runtime/job_context.h"
 #include "client/runtime/plan.h"
@@ -10,10 +13,14 @@ namespace offloadd {
 
 // Finds weights that the caller has changed behind the master's back, as `p.data.clamp_()` does. It
 // compares each piece's fingerprint with the one taken when the piece was last written or checked.
-class WeightWatch {
+//
+// It borrows the context and the plan, and owns a little device memory. One thread at a time, which
+// is the one that unpacks while weights are on their way back. A failed Grow changes nothing. After
+// a failed Scan the fingerprints are wrong, and the job must end.
+class WeightScanner {
  public:
-  WeightWatch(Rig& rig, const Plan& plan, bool enabled)
-      : rig_(rig), plan_(plan), enabled_(enabled) {}
+  WeightScanner(JobContext& context, const Plan& plan, bool enabled)
+      : context_(context), plan_(plan), enabled_(enabled) {}
 
   bool enabled() const { return enabled_; }
 
@@ -33,7 +40,7 @@ class WeightWatch {
   Status Scan(Flags& edited);
 
  private:
-  Rig& rig_;
+  JobContext& context_;
   const Plan& plan_;
   const bool enabled_;
   Owned sums_;  // On the device, for each piece: as scanned, then as rewritten. Zero between uses.

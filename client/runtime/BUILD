@@ -12,6 +12,7 @@ package(default_visibility = [
 cc_unit(
     name = "runtime",
     srcs = [
+        "background_worker.cc",
         "job_context.cc",
         "plan.cc",
         "trace.cc",
@@ -26,5 +27,14 @@ cc_unit(
         "//client/collective",
         "//client/transport",
         "//storage/io:files",
+    ],
+)
+
+cc_test(
+    name = "runtime_test",
+    srcs = ["background_worker_test.cc"],
+    deps = [
+        ":runtime",
+        "@sys//:gtest_main",
     ],
 )

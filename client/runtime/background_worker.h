@@ -1,100 +1,60 @@
+// A job's one background thread.
 #ifndef CLIENT_RUNTIME_BACKGROUND_WORKER_H_
 #define CLIENT_RUNTIME_BACKGROUND_WORKER_H_
 
 #include <atomic>
-#include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
 #include "base/adaptive_wait.h"
+#include "base/clock.h"
 #include "base/status.h"
 
 namespace offloadd {
 
-// The job's one background thread. It waits for copies and for the daemon so that the trainer need
-// not. Errands run in order, and none runs after one has failed. The queue never holds more errands
+// Waits for copies and for the daemon, so that the trainer need not. Tasks run in order. None runs
+// after one has failed, and that failure is never a refusal. The pipeline never queues more tasks
 // than the plan has buckets.
-class Courier {
+//
+// It owns its thread. Thread-safe, but only one thread at a time may be in IsOver or Stop. A forked
+// child has no such thread, and must neither use nor destroy its parent's worker.
+class BackgroundWorker {
  public:
-  using Ticket = int64_t;  // Zero stands for no errand.
+  using Task = std::function<Status()>;
+  using TaskId = int64_t;  // Zero stands for no task.
 
-  Courier() : thread_([this] { Serve(); }) {}
-  ~Courier() { Stop(); }
+  BackgroundWorker() : thread_([this] { RunTasks(); }) {}
+  ~BackgroundWorker() { Stop(); }
 
-  Ticket Post(std::function<Status()> errand) {
-    const std::lock_guard lock(mutex_);
-    errands_.push_back(std::move(errand));
-    posted_.notify_one();
-    return ++last_ticket_;
-  }
+  TaskId Post(Task task) ABSL_LOCKS_EXCLUDED(mutex_);
+  TaskId last_task() const { return last_posted_; }
 
-  Ticket last_ticket() const { return last_ticket_; }
+  // Whether that task is over, after waiting up to `timeout`; or the failure of any task.
+  StatusOr<bool> IsOver(TaskId task, Seconds timeout) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Whether that errand is over, after waiting up to `patience`; or the failure of any errand.
-  StatusOr<bool> IsOver(Ticket ticket, Seconds patience) {
-    std::unique_lock lock(mutex_, std::defer_lock);
-    const auto block = [&] {
-      lock.lock();
-      wanted_ = ticket;
-      return finished_.wait_for(lock, patience, [&] { return over_ >= ticket || !status_.ok(); });
-    };
-    const bool over =
-        over_ >= ticket ? block() : caller_wait_.Wait([&] { return over_ >= ticket; }, block);
-    RETURN_IF_ERROR(status_);
-    return over;
-  }
-
-  // Drops what is queued, and waits for the running errand, which should watch stopping().
-  void Stop() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-      posted_.notify_one();
-    }
-    if (thread_.joinable()) thread_.join();
-  }
+  // Drops what is queued, and waits for the running task, which should watch stopping().
+  void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
   bool stopping() const { return stopping_; }
 
  private:
-  void Serve() {
-    std::unique_lock lock(mutex_);
-    while (status_.ok()) {
-      if (errands_.empty()) {
-        lock.unlock();
-        own_wait_.Wait([&] { return last_ticket_ > over_; },
-                       [&] {
-                         lock.lock();
-                         posted_.wait(lock, [&] { return stopping_ || !errands_.empty(); });
-                         return true;
-                       });
-      }
-      if (stopping_) return;
-      const std::function<Status()> errand = std::move(errands_.front());
-      errands_.pop_front();
-      lock.unlock();
-      Status status;
-      try {
-        status = errand();
-      } catch (const std::exception& error) {
-        status = absl::InternalError(error.what());
-      }
-      lock.lock();
-      // Half a delivery cannot be retried, so no failure here is one that the job survives.
-      status_ = Fatal(status);
-      if (++over_ >= wanted_ || !status_.ok()) finished_.notify_one();
-    }
-  }
+  void RunTasks() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  std::mutex mutex_;
-  std::condition_variable posted_, finished_;
-  std::deque<std::function<Status()>> errands_;
-  std::atomic<Ticket> last_ticket_ = 0, over_ = 0;
-  Ticket wanted_ = 0;
-  AdaptiveWait caller_wait_, own_wait_;
-  Status status_;
+  // Waits for the next task. The result is empty once the worker is stopping.
+  Task TakeTask() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  absl::Mutex mutex_;
+  std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  Status status_ ABSL_GUARDED_BY(mutex_);
+
+  // These change only under the lock, and are polled without it.
+  std::atomic<TaskId> last_posted_ = 0, last_finished_ = 0;
   std::atomic<bool> stopping_ = false;
+
+  AdaptiveWait caller_wait_, own_wait_;
   std::thread thread_;
 };
 

@@ -1,9 +1,13 @@
-// What the stages of the pipeline share: the four seams, two streams, the bucket buffers, and
-// waits that have a deadline.
+// What the parts of a job share: the device, the groups of ranks, the transport, two streams, the
+// bucket buffers, the background worker, and waits that have a deadline.
 #ifndef CLIENT_RUNTIME_JOB_CONTEXT_H_
 #define CLIENT_RUNTIME_JOB_CONTEXT_H_
 
 #include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "client/collective/collective.h"
@@ -13,7 +17,11 @@
 
 namespace offloadd {
 
-class Rig {
+// It owns all of those. The trainer's threads use it one at a time. The worker's tasks may also use
+// the device, the streams, the buffers that they were given, the trace, WorkerAwaitEvent and the
+// transport, so the trainer reaches the daemon through Call, which waits for them first. After a
+// failure that is not a refusal, only Shutdown may follow.
+class JobContext {
  public:
   struct Buffer {
     char* data = nullptr;
@@ -21,31 +29,32 @@ class Rig {
     Owned done;     // An event for the last device work that uses the buffer or its window.
   };
 
-  Rig(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
-      std::unique_ptr<Collective> model, Patience patience, bool presharded);
+  JobContext(std::unique_ptr<Device> device, std::unique_ptr<Collective> data,
+             std::unique_ptr<Collective> model, WaitLimit wait_limit);
 
   // Creates the streams and events.
   Status Start();
 
-  // Stops the courier, ends the session and waits briefly for the streams. If it returns false,
-  // work is stuck on the device, and destroying the rig would hang or free memory still in use.
+  // Stops the worker, ends the session and waits briefly for the streams. If it returns false,
+  // work is stuck on the device, and destroying the context would hang or free memory still in use.
   bool Shutdown();
 
   Device& device() const { return *device_; }
   Collective& data() const { return *data_; }
   Collective& model() const { return *model_; }
+  bool is_first_rank() const { return data_->rank() == 0 && model_->rank() == 0; }
   Transport& transport() const { return *transport_; }
   bool connected() const { return transport_ != nullptr; }
   void set_transport(std::unique_ptr<Transport> transport) { transport_ = std::move(transport); }
-  Courier& courier() { return courier_; }
+  BackgroundWorker& worker() { return worker_; }
   Trace& trace() { return trace_; }
   Trace::Span TrainerSpan(const char* name, int64_t number = -1) {
     return {trace_, Trace::Lane::kTrainer, name, number};
   }
-  Trace::Span CourierSpan(const char* name, int64_t number) {
-    return {trace_, Trace::Lane::kCourier, name, number};
+  Trace::Span WorkerSpan(const char* name, int64_t number) {
+    return {trace_, Trace::Lane::kWorker, name, number};
   }
-  const Patience& patience() const { return patience_; }
+  const WaitLimit& wait_limit() const { return wait_limit_; }
 
   // kAborted once the caller has cancelled the job. Work that is long but never waits must ask.
   Status CheckCancelled() const;
@@ -57,16 +66,6 @@ class Rig {
 
   // Comes before each such thing. It fails only inside RunBriefly.
   Status MayBlock();
-
-  // The ranks that buckets are reduced over and gathered from.
-  Collective& buckets() const { return alone_ ? *alone_ : *data_; }
-  bool presharded() const { return alone_ != nullptr; }
-
-  // Whether buckets go through collectives, so that all ranks must handle them in one order.
-  bool lockstep() const { return buckets().size() > 1; }
-
-  // Whether tensors go straight into and out of the transport's windows, which saves a copy.
-  bool skips_buffers() const { return !lockstep() && device_->IsHost(); }
 
   Stream work_stream() const { return work_stream_.get(); }  // Collectives and kernels.
   Stream copy_stream() const { return copy_stream_.get(); }
@@ -83,24 +82,27 @@ class Rig {
   // Makes later work on `next` wait for the work now on `first`.
   Status Order(Stream first, const Owned& event, Stream next, const char* what);
 
+  // Ends the collectives, so that the device and the other ranks do not wait on them.
+  void AbortCollectives();
+
   // For the trainer's threads. They watch the collectives, and give up with kAborted.
   Status AwaitEvent(const Owned& event, const char* what);
-  Status AwaitTicket(Courier::Ticket ticket);
-  Status AwaitCourier() { return AwaitTicket(courier_.last_ticket()); }
+  Status AwaitTask(BackgroundWorker::TaskId task);
+  Status AwaitWorker() { return AwaitTask(worker_.last_task()); }
   Status CopyAndAwait(void* to, const void* from, int64_t bytes, Stream stream);
   Status FollowCaller(Stream stream);
   StatusOr<wire::Reply> Call(const wire::Request& request);
 
-  // For the courier, which must leave the communicators alone. It ends when the courier is stopped.
-  Status CourierAwaitEvent(const Owned& event, const char* what);
+  // For the worker, which must leave the communicators alone. It ends when the worker is stopped.
+  Status WorkerAwaitEvent(const Owned& event, const char* what);
 
  private:
   Status PollUntil(const Owned& event, const char* what, absl::FunctionRef<Status()> check);
   Status CheckPeers(Clock::time_point start, const char* what);
 
   const std::unique_ptr<Device> device_;
-  const std::unique_ptr<Collective> data_, model_, alone_;
-  const Patience patience_;
+  const std::unique_ptr<Collective> data_, model_;
+  const WaitLimit wait_limit_;
   bool brief_ = false, stopped_ = false;  // Of RunBriefly.
   std::unique_ptr<Transport> transport_;
   Owned work_stream_, copy_stream_;
@@ -109,7 +111,7 @@ class Rig {
   int64_t buffer_bytes_ = 0;
   std::array<Buffer, kBuffers> buffers_;
   Trace trace_;
-  Courier courier_;
+  BackgroundWorker worker_;
 };
 
 }  // namespace offloadd

@@ -2,8 +2,11 @@
 #ifndef CLIENT_RUNTIME_PLAN_H_
 #define CLIENT_RUNTIME_PLAN_H_
 
+#include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -22,6 +25,9 @@ struct TensorSpec {
   DType dtype() const { return static_cast<DType>(description.dtype()); }
   DType slot_dtype() const { return static_cast<DType>(description.slot_dtype()); }
   int64_t first_element() const { return part ? part->offset : 0; }
+  bool is_empty() const {  // On this rank.
+    return part ? part->count == 0 : std::ranges::count(description.shape(), 0) > 0;
+  }
   char* WeightsAt(int64_t element) const {
     return static_cast<char*>(weights) + element * SizeOf(dtype());
   }
@@ -36,6 +42,14 @@ struct TensorSpec {
 
 // One flag for each tensor or bucket, 0 or 1, ready to be sent as bytes.
 using Flags = std::string;
+
+inline bool AnySet(const Flags& flags) { return flags.find('\1') != Flags::npos; }
+
+// Sets each of `flags` that is set in `others`.
+inline void JoinFlags(Flags& flags, const Flags& others) {
+  const size_t count = std::min(flags.size(), others.size());
+  for (size_t i = 0; i < count; ++i) flags[i] = static_cast<char>(flags[i] | others[i]);
+}
 
 // The part of one tensor that lies in one bucket.
 struct Piece {
@@ -62,6 +76,9 @@ struct Run {
 };
 
 // Ranks that append the same tensors get the same buckets, in the order of their first tensors.
+//
+// It borrows the tensors' weights. Any thread may read it, and it changes only while no bucket is
+// on its way.
 class Plan {
  public:
   // Keeps the slices and pieces of 16-bit types aligned for 32-byte loads.
@@ -74,6 +91,7 @@ class Plan {
   Status Append(std::vector<TensorSpec> tensors, wire::Add& add);
   void UndoAppend();
 
+  int slices() const { return world_size_; }  // In each bucket.
   int64_t bucket_elements() const { return bucket_elements_; }
   void set_bucket_elements(int64_t elements) { bucket_elements_ = elements; }  // While it is empty.
   int64_t tensor_count() const { return std::ssize(tensors_); }

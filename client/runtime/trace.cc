@@ -17,6 +17,7 @@ void Trace::Open(int rank, int model_parallel_rank) {
   static std::atomic<int> jobs = 0;
   const std::string path = absl::StrCat(folder, "/offloadd-", model_parallel_rank, "-", rank, "-",
                                         getpid(), "-", jobs++, ".json");
+  const absl::MutexLock lock(&mutex_);
   if (MakeFolders(folder).ok()) file_.open(path);
   on_ = file_.is_open();
   Log(on_ ? "tracing into " : "warning: OFFLOADD_TRACE: cannot create ", Quoted(path));
@@ -35,7 +36,7 @@ Trace::~Trace() {
 void Trace::Add(Lane lane, const char* name, int64_t number, Clock::time_point start,
                 double seconds) {
   if (!on_) return;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (++spans_ > kMostSpans) return;
   file_ << ",\n"
         << absl::StrFormat(R"({"ph":"X","name":"%s","pid":%d,"tid":%d,"ts":%.1f,"dur":%.1f%s})",
@@ -46,7 +47,7 @@ void Trace::Add(Lane lane, const char* name, int64_t number, Clock::time_point s
 
 void Trace::Flush() {
   if (!on_) return;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   file_.flush();
 }
 

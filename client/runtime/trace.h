@@ -2,18 +2,20 @@
 #ifndef CLIENT_RUNTIME_TRACE_H_
 #define CLIENT_RUNTIME_TRACE_H_
 
+#include <cstdint>
 #include <fstream>
-#include <mutex>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "base/status.h"
 
 namespace offloadd {
 
-// Thread-safe.
+// It owns its file. Thread-safe after Open. A failure to write loses spans, and nothing else.
 class Trace {
  public:
-  enum class Lane { kTrainer, kCourier, kDaemon };
+  enum class Lane { kTrainer, kWorker, kDaemon };
 
   // From its creation until it goes. `number` is a tensor's or a bucket's, unless negative.
   class Span {
@@ -51,9 +53,9 @@ class Trace {
   static constexpr int64_t kMostSpans = 1'000'000;
 
   bool on_ = false;
-  std::mutex mutex_;
-  std::ofstream file_;
-  int64_t spans_ = 0;
+  absl::Mutex mutex_;
+  std::ofstream file_ ABSL_GUARDED_BY(mutex_);
+  int64_t spans_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace offloadd

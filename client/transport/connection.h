@@ -21,8 +21,8 @@ class Connection {
   virtual void Cancel() = 0;
 };
 
-StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Patience patience);
-StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Patience patience);
+StatusOr<std::unique_ptr<Connection>> ConnectLocal(const Address& address, WaitLimit wait_limit);
+StatusOr<std::unique_ptr<Connection>> ConnectRemote(const Address& address, WaitLimit wait_limit);
 
 }  // namespace offloadd
 

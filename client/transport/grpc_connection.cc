@@ -14,7 +14,7 @@ constexpr Seconds kConnectTimeout(30);
 // The stream is asynchronous only because that is how gRPC puts a deadline on one read or write.
 class GrpcConnection final : public Connection {
  public:
-  explicit GrpcConnection(Patience patience) : patience_(patience) {}
+  explicit GrpcConnection(WaitLimit wait_limit) : wait_limit_(wait_limit) {}
 
   ~GrpcConnection() override {
     context_.TryCancel();
@@ -28,19 +28,19 @@ class GrpcConnection final : public Connection {
     channel.Authorize(context_);
     stub_ = wire::Sessions::NewStub(channel.channel);
     stream_ = stub_->AsyncRun(&context_, &queue_, this);
-    return Complete(std::min(patience_.timeout, kConnectTimeout));
+    return Complete(std::min(wait_limit_.timeout, kConnectTimeout));
   }
 
   Status Send(const wire::Request& request) override {
     RETURN_IF_ERROR(cause_);
     stream_->Write(request, this);
-    return Complete(patience_.timeout);
+    return Complete(wait_limit_.timeout);
   }
 
   Status Receive(wire::Reply& reply, UniqueFd* /*fd*/) override {
     RETURN_IF_ERROR(cause_);
     stream_->Read(&reply, this);
-    return Complete(patience_.timeout);
+    return Complete(wait_limit_.timeout);
   }
 
   void Cancel() override { context_.TryCancel(); }
@@ -49,14 +49,16 @@ class GrpcConnection final : public Connection {
   // Waits for the one operation in flight, and returns whether it succeeded. One that takes too
   // long is cancelled, and has no result.
   std::optional<bool> Await(Seconds timeout) {
-    constexpr auto kTick = std::chrono::duration_cast<std::chrono::microseconds>(Patience::kTick);
+    constexpr auto kPollInterval =
+        std::chrono::duration_cast<std::chrono::microseconds>(WaitLimit::kPollInterval);
     void* tag = nullptr;
     bool ok = false;
     const Clock::time_point start = Clock::now();
     do {
-      const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kTick);
+      const auto event =
+          queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kPollInterval);
       if (event == grpc::CompletionQueue::GOT_EVENT) return ok;
-    } while (Clock::now() - start < timeout && !patience_.cancelled());
+    } while (Clock::now() - start < timeout && !wait_limit_.cancelled());
     context_.TryCancel();
     queue_.Next(&tag, &ok);
     return std::nullopt;
@@ -65,7 +67,7 @@ class GrpcConnection final : public Connection {
   // If the operation in flight fails, the stream is over.
   Status Complete(Seconds timeout) {
     const std::optional<bool> ok = Await(timeout);
-    if (!ok && patience_.cancelled()) {
+    if (!ok && wait_limit_.cancelled()) {
       cause_ = absl::CancelledError("the wait was cancelled");
     } else if (!ok) {
       cause_ = Error(absl::StatusCode::kDeadlineExceeded, "no answer for ", timeout.count(), " s");
@@ -79,7 +81,7 @@ class GrpcConnection final : public Connection {
     return cause_;
   }
 
-  const Patience patience_;
+  const WaitLimit wait_limit_;
   Status cause_;
   std::unique_ptr<wire::Sessions::Stub> stub_;
   grpc::CompletionQueue queue_;
@@ -89,7 +91,7 @@ class GrpcConnection final : public Connection {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Patience patience) {
+StatusOr<std::unique_ptr<Connection>> ConnectRemote(const Address& address, WaitLimit wait_limit) {
   // A forked child inherits gRPC's state without its threads, and a call there hangs both
   // processes.
   static const pid_t first_user = getpid();
@@ -97,7 +99,7 @@ StatusOr<std::unique_ptr<Connection>> DialRemote(const Address& address, Patienc
     return Invalid("a forked child cannot use a HOST:PORT address after its parent has: spawn it");
   }
   ASSIGN_OR_RETURN(const Channel channel, Channel::Create(address));
-  auto connection = std::make_unique<GrpcConnection>(patience);
+  auto connection = std::make_unique<GrpcConnection>(wait_limit);
   RETURN_IF_ERROR(connection->Start(channel));
   return connection;
 }

@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "base/log.h"
@@ -11,8 +12,10 @@
 namespace offloadd {
 namespace {
 
-constexpr Seconds kStartPatience(30);
+constexpr Seconds kStartTimeout(30);
 constexpr size_t kRequestsAhead = 8;
+
+Status Closing() { return absl::CancelledError("the job is closing"); }
 
 void Pause(Clock::time_point start) {
   std::this_thread::sleep_for(Seconds(std::clamp(SecondsSince(start) / 8, 0.002, 0.2)));
@@ -40,41 +43,51 @@ Status CopyData(const wire::Reply& reply, int64_t bytes, char* to) {
   return {};
 }
 
-Status ReconnectingSession::Dial() {
-  if (cancelled_ || patience_.cancelled()) return absl::CancelledError("the job is closing");
-  ASSIGN_OR_RETURN(auto connection,
-                   (address_.socket.empty() ? DialRemote : DialLocal)(address_, patience_));
+Connection& ReconnectingSession::connection() {
+  const absl::MutexLock lock(&mutex_);
+  return *connection_;
+}
+
+Status ReconnectingSession::CheckNotCancelled() {
+  const absl::MutexLock lock(&mutex_);
+  return cancelled_ || wait_limit_.cancelled() ? Closing() : Status();
+}
+
+Status ReconnectingSession::Connect() {
+  RETURN_IF_ERROR(CheckNotCancelled());
+  ASSIGN_OR_RETURN(auto fresh,
+                   (address_.socket.empty() ? ConnectRemote : ConnectLocal)(address_, wait_limit_));
   {
-    const std::lock_guard lock(mutex_);
-    if (cancelled_) return absl::CancelledError("the job is closing");
-    connection_ = std::move(connection);
+    const absl::MutexLock lock(&mutex_);
+    if (cancelled_) return Closing();
+    connection_ = std::move(fresh);
   }
   wire::Request request;
   wire::Reply reply;
   *request.mutable_open() = open_;
   // A daemon that is full says so and hangs up, without reading.
-  const Status sent = connection_->Send(request);
-  const Status received = connection_->Receive(reply, &greeting_fd_);
+  const Status sent = connection().Send(request);
+  const Status received = connection().Receive(reply, &open_reply_fd_);
   if (!received.ok()) return sent.ok() ? received : sent;
   RETURN_IF_ERROR(StatusOf(reply));
-  greeting_ = std::move(reply);
+  open_reply_ = std::move(reply);
   return {};
 }
 
 StatusOr<std::unique_ptr<ReconnectingSession>> ReconnectingSession::Open(const Address& address,
                                                                          const wire::Open& open,
-                                                                         Patience patience) {
-  auto session = std::make_unique<ReconnectingSession>(address, open, patience);
+                                                                         WaitLimit wait_limit) {
+  auto session = std::make_unique<ReconnectingSession>(address, open, wait_limit);
   const bool starts = address.on_demand && open.mode() != wire::MODE_BORROW;
   // A trainer that borrows its own shard has reached this daemon before.
   const bool is_known = address.socket.empty() && open.epoch() != 0;
-  Status status = session->Dial();
+  Status status = session->Connect();
   // More than one try, since an idle daemon may be leaving, or another rank's may be starting.
   for (const Clock::time_point start = Clock::now();
        absl::IsUnavailable(status) && (starts || is_known || IsRestarting(address)) &&
        Clock::now() - start <
-           (starts ? kStartPatience : std::min(kStartPatience, patience.timeout));
-       status = session->Dial()) {
+           (starts ? kStartTimeout : std::min(kStartTimeout, wait_limit.timeout));
+       status = session->Connect()) {
     Pause(start);
     if (starts) RETURN_IF_ERROR(StartDaemon(address));
   }
@@ -90,26 +103,26 @@ StatusOr<std::unique_ptr<ReconnectingSession>> ReconnectingSession::Open(const A
   RETURN_IF_ERROR(status);
   if (open.mode() == wire::MODE_BORROW) return session;
   session->open_.set_mode(wire::MODE_RECONNECT);
-  session->open_.set_epoch(session->greeting_.epoch());
-  if (session->greeting_.has_progress()) {
-    session->open_.set_job_id(session->greeting_.progress().open().job_id());
+  session->open_.set_epoch(session->open_reply_.epoch());
+  if (session->open_reply_.has_progress()) {
+    session->open_.set_job_id(session->open_reply_.progress().open().job_id());
   }
   return session;
 }
 
-Status ReconnectingSession::Redial(const Status& cause) {
-  connection_->Cancel();
+Status ReconnectingSession::Reconnect(const Status& cause) {
+  connection().Cancel();
   const std::string daemon = "the daemon at " + Printable(address_.ToString());
   if (absl::IsDeadlineExceeded(cause)) {
     return Error(absl::StatusCode::kDataLoss, "lost ", daemon, " (", cause.message(), ")");
   }
-  const bool may_return = greeting_.restarts() || address_.socket.empty();
-  const Seconds patience = may_return ? std::min(restart_patience_, patience_.timeout) : Seconds(0);
+  const bool may_return = open_reply_.restarts() || address_.socket.empty();
+  const Seconds timeout = may_return ? std::min(restart_timeout_, wait_limit_.timeout) : Seconds(0);
   const Clock::time_point start = Clock::now();
-  Status status = Dial();
+  Status status = Connect();
   for (; (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) &&
-         Clock::now() - start < patience;
-       status = Dial()) {
+         Clock::now() - start < timeout;
+       status = Connect()) {
     Pause(start);
   }
   if (status.ok() && open_.mode() != wire::MODE_BORROW) Log("reconnected to ", daemon);
@@ -121,21 +134,21 @@ Status ReconnectingSession::Redial(const Status& cause) {
                            : "), and with it this job's optimizer state");
 }
 
-Status ReconnectingSession::Converse(absl::FunctionRef<Status(Connection&)> talk) {
-  if (patience_.cancelled()) return absl::CancelledError("the job is closing");
+Status ReconnectingSession::RunReconnecting(absl::FunctionRef<Status(Connection&)> calls) {
+  if (wait_limit_.cancelled()) return Closing();
   for (const Clock::time_point start = Clock::now(); end_.ok();) {
-    const Status status = talk(*connection_);
+    const Status status = calls(connection());
     if (status.ok()) return {};
     // A request that brings down every daemon is not made for ever.
-    end_ = Redial(Clock::now() - start < patience_.timeout
-                      ? status
-                      : absl::DeadlineExceededError(status.message()));
+    end_ = Reconnect(Clock::now() - start < wait_limit_.timeout
+                         ? status
+                         : absl::DeadlineExceededError(status.message()));
   }
   return end_;
 }
 
 Status ReconnectingSession::Call(const wire::Request& request, wire::Reply& reply, UniqueFd* fd) {
-  RETURN_IF_ERROR(Converse([&](Connection& connection) -> Status {
+  RETURN_IF_ERROR(RunReconnecting([&](Connection& connection) -> Status {
     RETURN_IF_ERROR(connection.Send(request));
     return connection.Receive(reply, fd);
   }));
@@ -145,7 +158,7 @@ Status ReconnectingSession::Call(const wire::Request& request, wire::Reply& repl
 Status ReconnectingSession::CallAhead(std::span<const wire::Request> requests,
                                       absl::FunctionRef<Status(size_t, const wire::Reply&)> take) {
   Status refusal;
-  RETURN_IF_ERROR(Converse([&](Connection& connection) -> Status {
+  RETURN_IF_ERROR(RunReconnecting([&](Connection& connection) -> Status {
     size_t sent = 0;
     for (size_t index = 0; index < requests.size(); ++index) {
       for (; sent < std::min(requests.size(), index + kRequestsAhead); ++sent) {
@@ -161,7 +174,7 @@ Status ReconnectingSession::CallAhead(std::span<const wire::Request> requests,
 }
 
 void ReconnectingSession::Cancel() {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   cancelled_ = true;
   if (connection_) connection_->Cancel();
 }

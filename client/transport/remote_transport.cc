@@ -15,7 +15,7 @@ class RemoteTransport final : public Transport {
   // Pieces get no reply of their own. This one acknowledges them, and without it all go again.
   Status Call(const wire::Request& request, wire::Reply& reply) override {
     const auto uploads = std::exchange(uploads_, {});
-    RETURN_IF_ERROR(session().Converse([&](Connection& connection) -> Status {
+    RETURN_IF_ERROR(session().RunReconnecting([&](Connection& connection) -> Status {
       for (const auto& [range, window] : uploads) RETURN_IF_ERROR(Put(connection, range, window));
       RETURN_IF_ERROR(connection.Send(request));
       return connection.Receive(reply, nullptr);

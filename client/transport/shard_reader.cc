@@ -5,23 +5,23 @@
 namespace offloadd {
 
 StatusOr<ShardReader> ShardReader::Open(const Address& address, wire::Open which,
-                                        Patience patience) {
+                                        WaitLimit wait_limit) {
   which.set_version(kProtocolVersion);
   which.set_mode(wire::MODE_BORROW);
   ShardReader reader;
-  ASSIGN_OR_RETURN(reader.session_, ReconnectingSession::Open(address, which, patience));
-  reader.progress_ = reader.session_->greeting().progress();
+  ASSIGN_OR_RETURN(reader.session_, ReconnectingSession::Open(address, which, wait_limit));
+  reader.progress_ = reader.session_->open_reply().progress();
   return reader;
 }
 
 Status ShardReader::Call(const wire::Request& request) {
   RETURN_IF_ERROR(session_->Call(request, reply_));
   // A restart ends the lease, and the new one will do only if nothing has changed in between.
-  const wire::ShardProgress& now = session_->greeting().progress();
+  const wire::ShardProgress& now = session_->open_reply().progress();
   if (now.sequence() != progress_.sequence() || now.writes() != progress_.writes()) {
     return absl::CancelledError("the daemon was restarted, and has gone on to a later step");
   }
-  if (const UniqueFd fd = session_->TakeGreetingFd(); fd.valid()) {
+  if (const UniqueFd fd = session_->TakeOpenReplyFd(); fd.valid()) {
     ASSIGN_OR_RETURN(window_, Mapping::Create(fd.get(), kFetchWindowBytes));
   }
   return {};

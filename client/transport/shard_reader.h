@@ -10,9 +10,9 @@ namespace offloadd {
 class ShardReader {
  public:
   // `which` has the job's id, the ranks and, from the shard's own trainer, the epoch.
-  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Patience patience);
+  static StatusOr<ShardReader> Open(const Address& address, wire::Open which, WaitLimit wait_limit);
   static StatusOr<ShardReader> Open(const Address& address, wire::Open which, Seconds timeout) {
-    return Open(address, std::move(which), Patience{timeout});
+    return Open(address, std::move(which), WaitLimit{timeout});
   }
 
   const wire::ShardProgress& progress() const { return progress_; }

@@ -24,11 +24,11 @@ class SocketConnection final : public Connection {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Connection>> DialLocal(const Address& address, Patience patience) {
+StatusOr<std::unique_ptr<Connection>> ConnectLocal(const Address& address, WaitLimit wait_limit) {
   ASSIGN_OR_RETURN(MessageSocket socket,
                    MessageSocket::Connect(DescriptorSocketPath(address.socket)));
-  socket.CancelWhen([patience] { return patience.cancelled(); }, Patience::kTick);
-  return std::make_unique<SocketConnection>(std::move(socket), patience.timeout);
+  socket.CancelWhen([wait_limit] { return wait_limit.cancelled(); }, WaitLimit::kPollInterval);
+  return std::make_unique<SocketConnection>(std::move(socket), wait_limit.timeout);
 }
 
 }  // namespace offloadd

@@ -19,14 +19,15 @@ struct SlotRange {
   int64_t bytes = 0;
 };
 
-// One thread at a time, but for Window. It fails as its ReconnectingSession does.
+// It owns its session and its windows. One thread at a time, but for Window. It fails as its
+// session does.
 class Transport {
  public:
   explicit Transport(std::unique_ptr<ReconnectingSession> session) : session_(std::move(session)) {}
   virtual ~Transport() = default;
 
   ReconnectingSession& session() const { return *session_; }
-  int64_t epoch() const { return session_->greeting().epoch(); }
+  int64_t epoch() const { return session_->open_reply().epoch(); }
 
   // Returns the daemon's refusal as the status.
   virtual Status Call(const wire::Request& request, wire::Reply& reply) = 0;
@@ -69,7 +70,7 @@ std::unique_ptr<Transport> NewRemoteTransport(std::unique_ptr<ReconnectingSessio
                                               Device& device);
 
 StatusOr<std::unique_ptr<Transport>> Connect(const Address& address, const wire::Open& open,
-                                             Device& device, Patience patience);
+                                             Device& device, WaitLimit wait_limit);
 
 }  // namespace offloadd
 

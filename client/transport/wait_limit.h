@@ -1,4 +1,4 @@
-// How long the library waits for something outside it.
+// The limit on how long the library waits for something outside it.
 #ifndef CLIENT_TRANSPORT_WAIT_LIMIT_H_
 #define CLIENT_TRANSPORT_WAIT_LIMIT_H_
 
@@ -13,9 +13,9 @@ inline bool IsSet(const volatile int* flag) {
 }
 
 // A wait ends at the timeout, or soon after the caller has set its flag. Thread-safe.
-struct Patience {
+struct WaitLimit {
   // The longest that a wait may sleep without looking at the flag.
-  static constexpr Seconds kTick{0.1};
+  static constexpr Seconds kPollInterval{0.1};
 
   bool cancelled() const { return IsSet(cancel); }
 

@@ -1,0 +1,103 @@
+#include "client/job/checkpoint_source.h"
+
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "client/job/tensor_pairing.h"
+#include "client/job/write_batch.h"
+
+namespace offloadd {
+
+CheckpointSource::CheckpointSource(JobContext& context, std::string folder, CheckpointReader reader,
+                                   std::vector<int64_t> saved_index)
+    : context_(context),
+      folder_(std::move(folder)),
+      reader_(std::move(reader)),
+      saved_index_(std::move(saved_index)) {}
+
+StatusOr<CheckpointSource> CheckpointSource::Open(JobContext& context, const std::string& folder,
+                                                  const UpdateRule& rule,
+                                                  std::span<const TensorSpec> tensors) {
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
+  const std::string source = "the checkpoint in " + Quoted(folder);
+  const std::vector<Stage>& stages = reader.manifest().stages;
+  if (std::ssize(stages) != context.model().size()) {
+    return Invalid(source, " was saved by ", stages.size(), " model-parallel ranks, not ",
+                   context.model().size());
+  }
+  const Stage& stage = stages[context.model().rank()];
+  RETURN_IF_ERROR(CheckSameRule(rule, static_cast<int64_t>(stage.rule->algorithm), source));
+  ASSIGN_OR_RETURN(auto index,
+                   PairWithSavedTensors(tensors, stage.tensors, source, &stage.tensor_steps));
+  RETURN_IF_ERROR(reader.SelectStage(context.model().rank()));
+  return CheckpointSource(context, folder, std::move(reader), std::move(index));
+}
+
+StatusOr<wire::Restore> CheckpointSource::ReadRestore() {
+  wire::Restore restore;
+  restore.set_steps(reader_.manifest().steps);
+  restore.set_skipped_steps(reader_.manifest().skipped_steps);
+  wire::Prepare& settings = *restore.mutable_settings();
+  settings = stage().settings;
+  ASSIGN_OR_RETURN(*settings.mutable_extra(),
+                   reader_.ReadExtra(context_.data().rank() % std::ssize(stage().ranks)));
+  const std::set<int64_t> edited(settings.edited_tensors().begin(),
+                                 settings.edited_tensors().end());
+  settings.clear_edited_tensors();
+  for (int64_t tensor = 0; tensor < std::ssize(saved_index_); ++tensor) {
+    if (edited.contains(saved_index_[tensor])) settings.add_edited_tensors(tensor);
+    restore.add_tensor_steps(stage().tensor_steps[saved_index_[tensor]]);
+  }
+  return restore;
+}
+
+Status CheckpointSource::Verify(int64_t tensor, int64_t offset, int64_t count) {
+  RETURN_IF_ERROR(context_.CheckCancelled());
+  return reader_.Verify(saved_index_[tensor], planes(), offset, count);
+}
+
+Status CheckpointSource::VerifyTensor(int64_t tensor, int64_t count) {
+  return Verify(tensor, 0, count);
+}
+
+Status CheckpointSource::VerifyShare(const Plan& plan) {
+  for (int64_t tensor = 0; tensor < plan.tensor_count(); ++tensor) {
+    const int64_t first = plan.tensor(tensor).first_element();
+    RETURN_IF_ERROR(ForEachWriteRange(plan, tensor, [&](const WriteRange& range) {
+      return Verify(tensor, first + range.element, range.count);
+    }));
+  }
+  return {};
+}
+
+// By now the state is partly overwritten, so a read that fails is worth another try.
+Status CheckpointSource::ReadWithRetries(int64_t tensor, int plane, int64_t offset, int64_t count,
+                                         char* to) {
+  constexpr int kTries = 3;
+  for (int tries = 1;; ++tries) {
+    Status status = reader_.Read(saved_index_[tensor], plane, offset, count, to);
+    if (status.ok() || tries == kTries) return status;
+  }
+}
+
+// A session carries every plane as fp32, which is also how the table of rules requires it to be
+// kept.
+Status CheckpointSource::CopyToDaemon(const Plan& plan) {
+  WriteBatch batch(context_);
+  for (int64_t tensor = 0; tensor < plan.tensor_count(); ++tensor) {
+    const int64_t first = plan.tensor(tensor).first_element();
+    const auto copy = [&](const WriteRange& range) -> Status {
+      for (int plane = 0; plane < planes(); ++plane) {
+        const auto state = static_cast<wire::State>(wire::STATE_MASTER + plane);
+        ASSIGN_OR_RETURN(char* to, batch.Add(range, state, DType::kFloat32));
+        RETURN_IF_ERROR(ReadWithRetries(tensor, plane, first + range.element, range.count, to));
+      }
+      return {};
+    };
+    RETURN_IF_ERROR(ForEachWriteRange(plan, tensor, copy));
+  }
+  return batch.Flush();
+}
+
+}  // namespace offloadd

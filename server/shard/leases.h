@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "server/shard/sweep.h"
+#include "server/shard/block_loop.h"
 
 namespace offloadd {
 

@@ -6,10 +6,10 @@
 #include <mutex>
 #include <span>
 
-#include "server/shard/history.h"
-#include "server/shard/journal.h"
+#include "server/shard/attachment.h"
+#include "server/shard/kept_message.h"
 #include "server/shard/reader.h"
-#include "server/shard/tenancy.h"
+#include "server/shard/step_history.h"
 
 namespace offloadd {
 
@@ -127,7 +127,7 @@ class Shard {
   wire::ShardProgress StandLocked() const;
   void UpdateSummary();
 
-  // shard_step.cc. Settle locks the shard, waits for the update in flight, and releases its slots.
+  // updater.cc. Settle locks the shard, waits for the update in flight, and releases its slots.
   StatusOr<Lock> Settle();
   Status Run(Sweep sweep);
   Sweep::Use SumsUse(int64_t block) const;
@@ -140,19 +140,19 @@ class Shard {
   double Update(const Block& block, int64_t chunk, const Pages& pages) const;
   double SumSquaresOf(const Segment& segment) const;
 
-  // shard_figures.cc
+  // step_statistics.cc
   void NoteSettings(const wire::Prepare& settings);
   void NoteGradients();
   void NoteStep();
   StatusOr<std::unique_ptr<Reader>> NewReader(Leases::Holder holder);
 
-  // shard_load.cc
+  // open_load.cc
   LoadRecord* open_load() const { return load_.size() == 0 ? nullptr : load_.At<LoadRecord>(0); }
   Status CheckNoOpenLoad() const;
   void NoteLoadWrites();
   void EndLoad();
 
-  // shard_state.cc
+  // state_access.cc
   StatusOr<char*> ExchangeRange(int64_t extent, int64_t offset, int64_t size) const;
   Status CheckRange(const Range& range) const;
   Status Visit(std::span<const Range> ranges, Sweep::Use use, Visitor visit);

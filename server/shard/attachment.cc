@@ -1,4 +1,4 @@
-#include "server/shard/tenancy.h"
+#include "server/shard/attachment.h"
 
 #include <poll.h>
 

@@ -1,5 +1,5 @@
-#ifndef SERVER_SHARD_JOURNAL_H_
-#define SERVER_SHARD_JOURNAL_H_
+#ifndef SERVER_SHARD_KEPT_MESSAGE_H_
+#define SERVER_SHARD_KEPT_MESSAGE_H_
 
 #include <google/protobuf/message_lite.h>
 
@@ -56,4 +56,4 @@ class JournalEntry {
 
 }  // namespace offloadd
 
-#endif  // SERVER_SHARD_JOURNAL_H_
+#endif  // SERVER_SHARD_KEPT_MESSAGE_H_

@@ -1,5 +1,5 @@
-#ifndef SERVER_SHARD_HISTORY_H_
-#define SERVER_SHARD_HISTORY_H_
+#ifndef SERVER_SHARD_STEP_HISTORY_H_
+#define SERVER_SHARD_STEP_HISTORY_H_
 
 #include <deque>
 
@@ -40,4 +40,4 @@ class History {
 
 }  // namespace offloadd
 
-#endif  // SERVER_SHARD_HISTORY_H_
+#endif  // SERVER_SHARD_STEP_HISTORY_H_

@@ -1,5 +1,5 @@
-#ifndef SERVER_SHARD_TENANCY_H_
-#define SERVER_SHARD_TENANCY_H_
+#ifndef SERVER_SHARD_ATTACHMENT_H_
+#define SERVER_SHARD_ATTACHMENT_H_
 
 #include <mutex>
 
@@ -57,4 +57,4 @@ class Tenancy {
 
 }  // namespace offloadd
 
-#endif  // SERVER_SHARD_TENANCY_H_
+#endif  // SERVER_SHARD_ATTACHMENT_H_

@@ -1,6 +1,6 @@
 // One pass over some blocks of a shard, whatever stores they are in.
-#ifndef SERVER_SHARD_SWEEP_H_
-#define SERVER_SHARD_SWEEP_H_
+#ifndef SERVER_SHARD_BLOCK_LOOP_H_
+#define SERVER_SHARD_BLOCK_LOOP_H_
 
 #include "server/shard/extent.h"
 
@@ -37,4 +37,4 @@ std::shared_ptr<Work> WorkOf(const Layout& layout, Sweep sweep);
 
 }  // namespace offloadd
 
-#endif  // SERVER_SHARD_SWEEP_H_
+#endif  // SERVER_SHARD_BLOCK_LOOP_H_

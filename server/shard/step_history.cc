@@ -1,4 +1,4 @@
-#include "server/shard/history.h"
+#include "server/shard/step_history.h"
 
 #include <algorithm>
 

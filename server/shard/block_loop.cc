@@ -1,4 +1,4 @@
-#include "server/shard/sweep.h"
+#include "server/shard/block_loop.h"
 
 namespace offloadd {
 namespace {

@@ -181,13 +181,6 @@ void Damage(Message& message, std::mt19937& random) {
   }
 }
 
-constexpr char kAdd[] = R"(add {
-  tensors { name: "a" shape: 1 dtype: 1 slot_dtype: 1 }
-  tensors { name: "b" shape: 140000 dtype: 2 slot_dtype: 2 }
-  segments { tensor: 0 count: 1 }
-  segments { tensor: 1 count: 140000 slot_offset: 64 }
-  exchange_bytes: 280064 })";
-constexpr char kPrepare[] = "prepare { sequence: 1 loss_scale: 1 groups { lr: 0.5 beta1: 0.5 } }";
 constexpr char kCommit[] = R"(commit { epoch: 1 sequence: 1 scale: 1 updated: "\1\1" })";
 
 // Who sends what: a trainer, a reader, and the trainer that takes over.

@@ -14,7 +14,7 @@ std::map<std::string, Registry::Shards> ShardsByJob(const Registry& registry,
                                                     const Caller& caller) {
   Registry::Shards all = registry.All();
   std::erase_if(all,
-                [&](const auto& shard) { return !caller.MayInspect(shard->tenancy().owner()); });
+                [&](const auto& shard) { return !caller.MayInspect(shard->attachment().owner()); });
   std::ranges::sort(all, {}, [](const auto& shard) {
     return std::pair(shard->identity().model_parallel_rank(), shard->identity().rank());
   });
@@ -40,7 +40,7 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   job.set_id(JobIdText(open.job_id()));
   job.set_program(IsUtf8(open.program()) ? open.program() : Printable(open.program()));
   job.set_name(open.name());
-  job.set_owner(shard.tenancy().owner());
+  job.set_owner(shard.attachment().owner());
   job.set_world_size(open.world_size());
   job.set_optimizer(RuleOf(open.algorithm()).name);
   job.set_storage(std::array{"ram", "nvme", "auto"}[open.storage()]);
@@ -55,7 +55,7 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   out.set_skipped_steps(summary.skipped_steps);
   if (summary.grad_norm) out.set_grad_norm(*summary.grad_norm);
   out.set_update_seconds(summary.update_seconds);
-  out.set_client(shard.tenancy().client());
+  out.set_client(shard.attachment().client());
   out.set_nvme_bytes(summary.disk_bytes);
   if (const std::optional<int> node = shard.node()) out.set_numa_node(*node);
   for (v1::StepEvent& event : shard.history()->After(0, recent_steps))
@@ -100,7 +100,7 @@ StepWatch::StepWatch(const Registry& registry, Caller caller, std::string id)
 }
 
 std::vector<v1::StepEvent> StepWatch::Poll() {
-  std::set<std::shared_ptr<History>> live;
+  std::set<std::shared_ptr<StepHistory>> live;
   for (const auto& [id, shards] : ShardsByJob(registry_, caller_)) {
     if (!id_.empty() && id != id_) continue;
     for (const auto& shard : shards) seen_.try_emplace(*live.insert(shard->history()).first, 0);

@@ -34,7 +34,7 @@ class StepWatch {
   const Registry& registry_;
   const Caller caller_;
   const std::string id_;
-  std::map<std::shared_ptr<History>, int64_t> seen_;  // A history outlives its shard here.
+  std::map<std::shared_ptr<StepHistory>, int64_t> seen_;  // A history outlives its shard here.
 };
 
 }  // namespace offloadd

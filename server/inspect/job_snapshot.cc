@@ -9,13 +9,12 @@ namespace offloadd {
 StatusOr<JobSnapshot> SnapJob(Registry::Shards shards) {
   constexpr Seconds kTurnPatience(20), kRanksPatience(2);
   JobSnapshot job = {std::move(shards)};
-  job.turn = std::unique_lock(job.shards[0]->inspection_turn(),
-                              std::chrono::system_clock::now() + kTurnPatience);
-  if (!job.turn) return absl::ResourceExhaustedError("others are inspecting the job: try again");
+  job.lock = job.shards[0]->inspection_lock().Take(kTurnPatience);
+  if (!job.lock) return absl::ResourceExhaustedError("others are inspecting the job: try again");
   for (Seconds waited(0), pause(0.002);; waited += pause) {
     job.whole = Status();
     for (const auto& shard : job.shards) {
-      ASSIGN_OR_RETURN(Snapshot part, shard->Snap());
+      ASSIGN_OR_RETURN(Snapshot part, shard->TakeSnapshot());
       if (!part.damage.empty()) job.whole = absl::AbortedError(part.damage + ": try again");
       job.parts.push_back(std::move(part));
       if (job.parts.back().summary.sequence != job.parts[0].summary.sequence) {

@@ -9,7 +9,7 @@ namespace offloadd {
 // While it lives, the job's next update trails its readers.
 struct JobSnapshot {
   Registry::Shards shards;
-  std::unique_lock<std::timed_mutex> turn;
+  InspectionLock::Hold lock;
   std::vector<Snapshot> parts;
   std::vector<std::shared_ptr<const Layout>> layouts;
   Status whole;  // Why the parts are not of one step, if they are not.

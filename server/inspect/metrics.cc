@@ -35,7 +35,7 @@ class Families {
 
 void AddShardMetrics(Shard& shard, Families& out) {
   const ShardSummary summary = shard.Summarize();
-  const History::Totals totals = shard.history()->totals();
+  const StepHistory::Totals totals = shard.history()->totals();
   const wire::Open& open = shard.identity();
   // Not `job`, which is Prometheus's own.
   const Labels labels = {{"job_id", JobIdText(open.job_id())},
@@ -49,7 +49,7 @@ void AddShardMetrics(Shard& shard, Families& out) {
   add("shard_memory_bytes", "RAM admitted for the shard.", summary.memory_bytes);
   add("shard_nvme_bytes", "The shard's state on NVMe.", summary.disk_bytes);
   add("shard_has_trainer", "1 while a trainer is connected.",
-      shard.tenancy().client().empty() ? 0 : 1);
+      shard.attachment().client().empty() ? 0 : 1);
   add("steps_total", "Steps applied.", summary.steps);
   add("skipped_steps_total", "Steps skipped for a gradient that was not finite.",
       summary.skipped_steps);

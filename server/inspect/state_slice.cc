@@ -83,8 +83,8 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
 StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
                                const v1::ReadStateRequest& request, Cancelled cancelled) {
   ASSIGN_OR_RETURN(Registry::Shards shards, ShardsOf(registry, caller, request.id()));
-  if (!std::ranges::all_of(shards,
-                           [&](auto& s) { return caller.MayReadValues(s->tenancy().owner()); })) {
+  if (!std::ranges::all_of(
+          shards, [&](auto& s) { return caller.MayReadValues(s->attachment().owner()); })) {
     return absl::PermissionDeniedError("reading another user's values needs a token");
   }
   std::erase_if(shards, [&](const auto& shard) {

@@ -122,19 +122,19 @@ v1::InspectJobResponse AnswerOf(Shard& shard, const Snapshot& part, const Layout
   for (int64_t t = 0; t < std::ssize(chosen); ++t) {
     if (!chosen[t]) continue;
     const wire::Tensor& tensor = *layout.tensors[t].description;
-    const TensorFigures& figures = part.reader->tensors()[t];
+    const TensorStatistics& statistics = part.reader->tensors()[t];
     v1::TensorInfo& info = *answer.add_tensors();
     info.set_name(tensor.name());
     *info.mutable_shape() = tensor.shape();
     info.set_dtype(NameOf(static_cast<DType>(tensor.dtype())));
     info.set_group(tensor.group());
     info.set_model_parallel_rank(shard.identity().model_parallel_rank());
-    info.set_steps(figures.steps);
+    info.set_steps(statistics.steps);
     info.set_elements_here(elements[t]);
-    if (part.has_figures) {
-      info.set_gradient_norm(std::sqrt(figures.gradient_squares));
-      info.set_update_norm(std::sqrt(figures.update_squares));
-      info.set_non_finite_gradients(figures.non_finite_gradients);
+    if (part.has_statistics) {
+      info.set_gradient_norm(std::sqrt(statistics.gradient_squares));
+      info.set_update_norm(std::sqrt(statistics.update_squares));
+      info.set_non_finite_gradients(statistics.non_finite_gradients);
     }
     if (tallies.contains(t))
       Report(tallies.at(t), RuleOf(shard.identity().algorithm()).schema, info);

@@ -7,9 +7,15 @@ package(default_visibility = [
     "//tests:__subpackages__",
 ])
 
-cc_library(
+cc_unit(
     name = "session",
-    srcs = ["session.cc"],
+    srcs = [
+        "parse_cost.cc",
+        "parse_cost.h",
+        "session.cc",
+        "trainer_requests.cc",
+        "trainer_requests.h",
+    ],
     hdrs = ["session.h"],
     deps = ["//server/shard"],
 )

@@ -2,11 +2,21 @@
 #ifndef SERVER_RPC_SESSION_H_
 #define SERVER_RPC_SESSION_H_
 
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <utility>
+
 #include "server/shard/registry.h"
 
 namespace offloadd {
 
-// Serves requests from one thread. When destroyed it leaves its shard, which frees an unnamed one.
+// Opens a shard for a trainer or a reader, and passes that client's requests on to it. It owns a
+// reader's lease, but not the shard, which may be dropped at any time. When destroyed it leaves its
+// shard, which frees an unnamed one.
+//
+// One thread at a time. A failed request is answered with its error, and the session goes on unless
+// the outcome says otherwise.
 class Session {
  public:
   struct Outcome {
@@ -15,9 +25,10 @@ class Session {
     UniqueFd fd;        // To send with the reply.
   };
 
+  // `registry` outlives it.
   Session(Registry& registry, Caller caller)
       : registry_(registry), caller_(std::move(caller)), number_(registry.NewSession()) {}
-  ~Session() { Leave(Registry::Parting::kGone); }
+  ~Session() { Leave(Registry::LeaveReason::kGone); }
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
 
@@ -33,12 +44,10 @@ class Session {
 
  private:
   Status Dispatch(const wire::Request& request, wire::Reply& reply, Outcome& outcome);
-  Status Serve(Shard& shard, const wire::Request& request, wire::Reply& reply, Outcome& outcome);
   Status Open(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
-  Status Borrow(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
-  Status Add(Shard& shard, const wire::Add& add, Outcome& outcome);
+  Status OpenReader(const wire::Open& open, wire::Reply& reply, Outcome& outcome);
   void Close(const wire::Close& close);
-  void Leave(Registry::Parting how);
+  void Leave(Registry::LeaveReason how);
 
   Registry& registry_;
   const Caller caller_;

@@ -17,14 +17,7 @@ namespace {
 using testing::HasSubstr;
 
 constexpr char kOpen[] = "open { version: 1 world_size: 1 }";
-constexpr char kAdd[] = R"(add {
-  tensors { name: "a" shape: 1 dtype: 1 slot_dtype: 1 }
-  tensors { name: "b" shape: 140000 dtype: 2 slot_dtype: 2 }
-  segments { tensor: 0 count: 1 }
-  segments { tensor: 1 count: 140000 slot_offset: 64 }
-  exchange_bytes: 280064 })";
 constexpr char kPutTwo[] = R"(put { data: "\0\0\0\100" })";  // 2.0f
-constexpr char kPrepare[] = "prepare { sequence: 1 loss_scale: 1 groups { lr: 0.5 beta1: 0.5 } }";
 constexpr char kCommit[] = R"(commit { epoch: 1 sequence: 1 scale: 1 updated: "\1\0" })";
 constexpr char kReadMoment[] = "read { state: STATE_EXP_AVG count: 1 }";
 

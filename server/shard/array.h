@@ -1,18 +1,23 @@
 #ifndef SERVER_SHARD_ARRAY_H_
 #define SERVER_SHARD_ARRAY_H_
 
+#include <cstdint>
+#include <memory>
+
 #include "proto/checks.h"
 #include "server/runtime/resources.h"
 #include "server/shard/records.h"
 
 namespace offloadd {
 
-// A store, with the memory and the file that it lives in.
+// A store, with the memory and the file that it lives in, which it owns. It does not change once it
+// is made, so any thread may use it. A failure to make one leaves nothing behind.
 class Array {
  public:
-  struct Bookkeeping {
-    BlockPlace* places;  // One for each block.
-    uint64_t seed;
+  // How the blocks in the file are found and checked.
+  struct FileIndex {
+    BlockPlace* places;  // One for each block. They outlive the array.
+    uint64_t seed;       // Of the checksums.
   };
 
   // With STORAGE_AUTO, keeps in RAM what fits in `room`.
@@ -20,10 +25,10 @@ class Array {
   static int64_t MemoryBytes(Split split);
 
   // The caller has had MemoryBytes admitted.
-  static StatusOr<std::unique_ptr<Array>> Create(const char* name, Split split, Bookkeeping books,
+  static StatusOr<std::unique_ptr<Array>> Create(const char* name, Split split, FileIndex index,
                                                  Resources& resources);
   static StatusOr<std::unique_ptr<Array>> Recover(StoreShape shape, const ArrayRecord& record,
-                                                  Bookkeeping books, Resources& resources);
+                                                  FileIndex index, Resources& resources);
 
   ArrayRecord record() const {
     return {split_.ram_blocks, ram_.id(), DescriptorStore::IdOf(file_ticket_)};
@@ -32,7 +37,7 @@ class Array {
   Store& store() const { return *store_; }
 
  private:
-  Status Open(Bookkeeping books, Resources& resources);
+  Status Open(FileIndex index, Resources& resources);
 
   Split split_;
   KeptRegion ram_;

@@ -76,7 +76,7 @@ void Extent::Measure(const wire::Add& add) {
               take(0, 0)};
 }
 
-// All but the stores. Each block is given room for a pass's bookkeeping too.
+// All but the stores. Each block is given room for its part in a BlockLoop too.
 int64_t Extent::FixedBytes(const wire::Add& add) const {
   const auto heap = static_cast<int64_t>(add.SpaceUsedLong() + add.tensors_size() * sizeof(Tensor) +
                                          add.segments_size() * sizeof(Segment) +
@@ -85,7 +85,7 @@ int64_t Extent::FixedBytes(const wire::Add& add) const {
          WholePages(offsets_.add + static_cast<int64_t>(add.ByteSizeLong()));
 }
 
-Array::Bookkeeping Extent::Books(int64_t offset) const {
+Array::FileIndex Extent::FileIndexAt(int64_t offset) const {
   return {records_.At<BlockPlace>(offset), seed_ + offset + (uint64_t{1} << 40) * id()};
 }
 
@@ -120,8 +120,8 @@ Status Extent::Allocate(const wire::Add& add, Split state, const Split* sums,
   ASSIGN_OR_RETURN(records_,
                    KeptRegion::Create("offloadd-records", offsets_.add + described, resources));
   add.SerializeToArray(records_.At<char>(offsets_.add), described);
-  ASSIGN_OR_RETURN(state_,
-                   Array::Create("offloadd-state", state, Books(offsets_.state_places), resources));
+  ASSIGN_OR_RETURN(state_, Array::Create("offloadd-state", state,
+                                         FileIndexAt(offsets_.state_places), resources));
   ASSIGN_OR_RETURN(exchange_,
                    KeptRegion::Create("offloadd-exchange", add.exchange_bytes(), resources));
   record() = {0, exchange_.id(), state_->record(), {}, offsets_.add, described};
@@ -129,8 +129,8 @@ Status Extent::Allocate(const wire::Add& add, Split state, const Split* sums,
 }
 
 Status Extent::CreateSums(Split split, Resources& resources) {
-  ASSIGN_OR_RETURN(sums_,
-                   Array::Create("offloadd-sum", split, Books(offsets_.sum_places), resources));
+  ASSIGN_OR_RETURN(
+      sums_, Array::Create("offloadd-sum", split, FileIndexAt(offsets_.sum_places), resources));
   record().sums = sums_->record();
   return {};
 }
@@ -168,11 +168,11 @@ StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
   ASSIGN_OR_RETURN(e.exchange_, KeptRegion::Recover(record.exchange_id, resources));
   ASSIGN_OR_RETURN(e.state_,
                    Array::Recover({RuleOf(open.algorithm()).schema, e.elements_}, record.state,
-                                  e.Books(e.offsets_.state_places), resources));
+                                  e.FileIndexAt(e.offsets_.state_places), resources));
   int64_t bytes = e.FixedBytes(e.description_) + Array::MemoryBytes(e.state_->split());
   if (accumulate) {
     ASSIGN_OR_RETURN(e.sums_, Array::Recover({kGradientSumSchema, e.elements_}, record.sums,
-                                             e.Books(e.offsets_.sum_places), resources));
+                                             e.FileIndexAt(e.offsets_.sum_places), resources));
     bytes += Array::MemoryBytes(e.sums_->split());
   }
   e.grant_ = resources.budget.Assume(bytes);

@@ -2,6 +2,9 @@
 #ifndef SERVER_SHARD_EXTENT_H_
 #define SERVER_SHARD_EXTENT_H_
 
+#include <cstdint>
+#include <memory>
+
 #include "server/shard/array.h"
 #include "server/shard/layout.h"
 
@@ -15,15 +18,19 @@ struct Placement {
   StateSchema schema;
 };
 
+// Owns its records, exchange buffer and stores, and their share of the budget. The ExtentList and
+// the layouts of readers share it. Its const methods are thread-safe. RenewExchange, AddSums and
+// DropSums need the shard's lock, and touch nothing that a reader uses.
 class Extent {
  public:
-  // Checks `add` against `layout`, and admits and allocates it.
+  // Checks `add` against `layout`, and admits and allocates it. A failure leaves nothing behind.
   static StatusOr<std::shared_ptr<Extent>> Create(const wire::Add& add, const Layout& layout,
                                                   bool accumulate, Placement placement,
                                                   Resources& resources);
   static StatusOr<std::shared_ptr<Extent>> Recover(int64_t id, bool accumulate,
                                                    const wire::Open& open, Resources& resources);
 
+  // Adds its tensors, segments, chunks and blocks to the end of `layout`.
   static void Append(const std::shared_ptr<Extent>& extent, Layout& layout);
 
   int64_t id() const { return records_.id(); }
@@ -54,7 +61,7 @@ class Extent {
   int64_t FixedBytes(const wire::Add& add) const;
   Status Allocate(const wire::Add& add, Split state, const Split* sums, Resources& resources);
   Status CreateSums(Split split, Resources& resources);
-  Array::Bookkeeping Books(int64_t offset) const;
+  Array::FileIndex FileIndexAt(int64_t offset) const;
 
   Budget::Grant grant_, sums_grant_;
   wire::Add description_;

@@ -3,6 +3,7 @@
 #ifndef SERVER_SHARD_LAYOUT_H_
 #define SERVER_SHARD_LAYOUT_H_
 
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -50,6 +51,7 @@ struct Block {
   BlockRecord* record;
 };
 
+// Plain data, which keeps its extents alive. One that a reader holds never changes.
 struct Layout {
   std::vector<std::shared_ptr<Extent>> extents;
   std::vector<Tensor> tensors;

@@ -1,5 +1,8 @@
 #include "server/shard/reader.h"
 
+#include <algorithm>
+#include <cstring>
+
 namespace offloadd {
 
 Status DescribeExtent(const Layout& layout, int64_t extent,
@@ -42,10 +45,10 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
   if (window_.size() == 0) reply.mutable_data()->resize(fetch.states() * count * 4);
   char* out = window_.size() == 0 ? reply.mutable_data()->data() : window_.At<char>(0);
 
-  Sweep sweep;
+  BlockLoop loop;
   for (int64_t block = first; block < end; ++block)
-    sweep.stops.push_back({block, Sweep::Use::kRead});
-  sweep.work = [&](int64_t /*stop*/, const Block& block, const Pages& pages) {
+    loop.items.push_back({block, BlockLoop::Use::kRead});
+  loop.body = [&](int64_t /*item*/, const Block& block, const Pages& pages) {
     for (int state = 0; state < fetch.states(); ++state) {
       char* to = out + (state * count + block.position - fetch.position()) * 4;
       for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
@@ -55,7 +58,7 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
       }
     }
   };
-  RETURN_IF_ERROR(resources_.pool.Start(WorkOf(*layout, std::move(sweep)))->AwaitAll());
+  RETURN_IF_ERROR(RunLoop(resources_.pool, *layout, std::move(loop)));
   const bool more = end < std::ssize(blocks);
   if (more) blocks[end].extent->state().ReadAhead(blocks[end].index);
   position_ = position_of(end);
@@ -70,22 +73,22 @@ Status Reader::Visit(std::span<const int64_t> chunks, Cancelled cancelled,
   for (size_t next = 0; next < chunks.size();) {
     if (cancelled()) return absl::CancelledError("the caller has gone");
     RETURN_IF_ERROR(leases_->Advance(*lease_, held->chunks[chunks[next]].block).status());
-    Sweep sweep;
+    BlockLoop loop;
     std::vector<size_t> starts;
     for (; next < chunks.size(); ++next) {
       const int64_t block = held->chunks[chunks[next]].block;
-      if (!sweep.stops.empty() && sweep.stops.back().block == block) continue;
-      if (sweep.stops.size() == blocks_at_once) break;
-      sweep.stops.push_back({block, Sweep::Use::kRead});
+      if (loop.EndsWith(block)) continue;
+      if (loop.items.size() == blocks_at_once) break;
+      loop.items.push_back({block, BlockLoop::Use::kRead});
       starts.push_back(next);
     }
     starts.push_back(next);
-    sweep.work = [&](int64_t stop, const Block& /*block*/, const Pages& pages) {
-      for (size_t c = starts[stop]; c < starts[stop + 1]; ++c) {
+    loop.body = [&](int64_t item, const Block& /*block*/, const Pages& pages) {
+      for (size_t c = starts[item]; c < starts[item + 1]; ++c) {
         visit(held->chunks[chunks[c]], pages.state);
       }
     };
-    RETURN_IF_ERROR(resources_.pool.Start(WorkOf(*held, std::move(sweep)))->AwaitAll());
+    RETURN_IF_ERROR(RunLoop(resources_.pool, *held, std::move(loop)));
   }
   return leases_->Advance(*lease_, INT64_MAX).status();
 }

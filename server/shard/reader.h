@@ -1,15 +1,20 @@
 #ifndef SERVER_SHARD_READER_H_
 #define SERVER_SHARD_READER_H_
 
+#include <cstdint>
+#include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "proto/limits.h"
 #include "server/shard/leases.h"
 
 namespace offloadd {
 
 // What the last step did to a shard's part of one tensor.
-struct TensorFigures {
+struct TensorStatistics {
   int64_t steps = 0;
   double gradient_squares = 0, update_squares = 0;
   int64_t non_finite_gradients = 0;
@@ -18,12 +23,13 @@ struct TensorFigures {
 // Thread-safe. Whether the caller has given up.
 using Cancelled = absl::FunctionRef<bool()>;
 
-// The reading side of a lease. One thread at a time.
+// Reads one whole step of a shard under a lease, which it ends when it is destroyed. It may outlive
+// the shard. One thread at a time. Once the lease has ended, every read fails with kCancelled.
 class Reader {
  public:
   // `tensors` are those of the leased step. Unless that is `whole`, Fetch fails so.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
-         std::vector<TensorFigures> tensors, int states, Status whole, Resources& resources)
+         std::vector<TensorStatistics> tensors, int states, Status whole, Resources& resources)
       : leases_(std::move(leases)),
         lease_(std::move(lease)),
         tensors_(std::move(tensors)),
@@ -39,7 +45,7 @@ class Reader {
   Status Fetch(const wire::Fetch& fetch, wire::Reply& reply);
 
   StatusOr<std::shared_ptr<const Layout>> layout() { return leases_->Advance(*lease_, 0); }
-  const std::vector<TensorFigures>& tensors() const { return tensors_; }
+  const std::vector<TensorStatistics>& tensors() const { return tensors_; }
   int states() const { return states_; }
 
   // In place of Fetch, and once: shows the state of these chunks, which ascend. `visit` runs on
@@ -50,7 +56,7 @@ class Reader {
  private:
   const std::shared_ptr<Leases> leases_;
   const std::shared_ptr<Leases::Lease> lease_;
-  const std::vector<TensorFigures> tensors_;
+  const std::vector<TensorStatistics> tensors_;
   const int states_;
   const Status whole_;
   Resources& resources_;

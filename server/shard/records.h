@@ -1,14 +1,20 @@
 // The bookkeeping that a shard keeps in memfds beside its arrays. It holds offsets and no pointers,
 // and each change takes effect with one aligned 8-byte store, so it is whole at every instant.
 //
+// Each field has one class that writes it, which is named below. That class says in which order its
+// fields change, and why a kill between any two changes is safe.
+//
 // A newer daemon takes these over from a running older one. So any change here, in BlockPlace, in
 // UndoRecord or in how a store lays out its values needs a new kLayoutVersion, and code that still
 // reads the old one.
 #ifndef SERVER_SHARD_RECORDS_H_
 #define SERVER_SHARD_RECORDS_H_
 
+#include <cstdint>
+
 #include "kernels/undo.h"
 #include "storage/state/disk.h"
+#include "storage/state/region.h"
 
 namespace offloadd {
 
@@ -16,8 +22,9 @@ namespace offloadd {
 // ShardRecord::sequence does.
 using ByParity = int64_t[2];
 
-// Who trains the shard. An "id" here and below is a number in the DescriptorStore, or zero.
-struct TenancyRecord {
+// Who trains the shard. Attachment writes it. An "id", here and below, is the number under which
+// the DescriptorStore keeps a descriptor, or zero for none.
+struct AttachmentRecord {
   int64_t owner;
   int64_t epoch;
   int64_t process_id;  // Of a pidfd for the trainer.
@@ -30,39 +37,42 @@ struct TenancyRecord {
 struct alignas(64) ShardRecord {
   // Version 2 has padding in the place of `since_3`. In version 1 the Open also names no algorithm.
   static constexpr int64_t kLayoutVersion = 3;
-  int64_t layout_version;
-  TenancyRecord tenancy;
-  int64_t open_bytes;
-  int64_t sequence;  // The last step committed.
-  int64_t settled;   // The last step whose update is over and whose slots were released.
+  int64_t layout_version;  // ShardRoot.
+  AttachmentRecord attachment;
+  int64_t open_bytes;  // ShardRoot.
+  int64_t sequence;    // StepLog. The last step committed.
+  int64_t finished;    // Updater. The last step whose update is over and whose slots were released.
   // These three hold while they equal sequence + 1, so that a commit clears them.
-  int64_t prepared;
-  int64_t overwritten;  // The state has been written to, and no Restore has followed.
-  int64_t merged;       // The master has taken edits to the weights.
-  int64_t restored;
-  int64_t accumulating;
-  int64_t deliveries;
-  int64_t writes;
-  int64_t first_extent_id;
+  int64_t prepared;     // StepLog. The next step may be committed.
+  int64_t overwritten;  // StateIo. The state was written to, and no Restore has followed.
+  int64_t merged;       // StateIo. The master has taken edits to the weights.
+
+  int64_t restored;         // StateIo. A Restore has ended.
+  int64_t accumulating;     // ExtentList. Every extent has its sums.
+  int64_t deliveries;       // GradientIntake. The highest number seen.
+  int64_t writes;           // StateIo. Grows with each change outside a step.
+  int64_t first_extent_id;  // ExtentList.
+  // StepLog writes these five.
   ByParity steps, skipped_steps;
   ByParity used_extents;  // Those that the step included. The others may lack their master.
   ByParity prepare_ids, commit_ids;
   struct {
-    int64_t open_load_id;  // Of a LoadRecord.
-    int64_t last_load;     // Restore.load_id.
-    int64_t left_cleanly;  // Holds while it equals sequence + 1.
-    int64_t cut_off;       // The trainer's TCP connection was lost, and it has not come back.
+    int64_t open_load_id;     // OpenLoad. Of a LoadRecord.
+    int64_t last_load;        // StateIo. Restore.load_id.
+    int64_t left_cleanly;     // StepLog. Holds while it equals sequence + 1.
+    int64_t connection_lost;  // Attachment. A trainer over TCP has not come back yet.
   } since_3;
 };
 static_assert(sizeof(ShardRecord) == 256, "the Open follows at this offset in every version");
 
-// A load that has begun and not ended. Followed by BeginLoad's folder.
+// A load that has begun and not ended. Followed by BeginLoad's folder. OpenLoad writes it.
 struct LoadRecord {
   int64_t written;
   int64_t extents;
   int64_t folder_bytes;
 };
 
+// Where an Array keeps its values.
 struct ArrayRecord {
   int64_t ram_blocks;
   int64_t ram_id, file_id;
@@ -84,6 +94,8 @@ enum class SlotState : int64_t {
   kSummed = 2,    // The accumulator holds the sum, and the slot may be written again.
 };
 
+// A slot's state and the last delivery that it took, in one word so that they change together.
+// GradientIntake writes it.
 struct SlotRecord {
   SlotState state() const { return static_cast<SlotState>(word & 3); }
   int64_t delivery() const { return word >> 2; }
@@ -94,25 +106,26 @@ struct SlotRecord {
 };
 
 struct ChunkRecord {
-  double sum_squares;
-  int64_t folded;   // The last delivery added to the accumulator.
-  int64_t updated;  // The last sequence number applied.
+  double sum_squares;  // GradientIntake.
+  int64_t summed;      // GradientIntake. The last delivery added in place to the accumulator.
+  int64_t updated;     // Updater. The last sequence number applied.
 };
 
 // The change in place that a block is in the middle of.
 struct BlockRecord {
-  // Goes on with the same change if a kill has cut it short.
-  UndoRecord& Begin(int64_t new_chunk, int64_t new_ticket) {
-    if (chunk == new_chunk && ticket == new_ticket) return undo;
-    Publish(ticket, 0);
+  // Goes on with the same change if a kill has cut it short. `change` is zero while the rest is
+  // reset, so the undo record of one change is never taken for that of another.
+  UndoRecord& Begin(int64_t new_chunk, int64_t new_change) {
+    if (chunk == new_chunk && change == new_change) return undo;
+    Publish(change, 0);
     Publish(undo.tiles_begun, 0);
     Publish(chunk, new_chunk);
-    Publish(ticket, new_ticket);
+    Publish(change, new_change);
     return undo;
   }
   UndoRecord undo;
   int64_t chunk;
-  int64_t ticket;  // The sequence number of an update, or minus the delivery number of a fold.
+  int64_t change;  // The sequence number of an update, or minus the number of a delivery.
 };
 
 }  // namespace offloadd

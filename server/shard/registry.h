@@ -2,29 +2,41 @@
 #ifndef SERVER_SHARD_REGISTRY_H_
 #define SERVER_SHARD_REGISTRY_H_
 
-#include <list>
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
 
+#include "absl/synchronization/mutex.h"
+#include "server/shard/admission.h"
 #include "server/shard/shard.h"
+#include "server/shard/shutdown.h"
 
 namespace offloadd {
 
 inline constexpr int kMaxShards = 1024;
 
-inline constexpr char kFencedMessage[] =
-    "another trainer has attached to this job, so this one is fenced out";
+// The error for a trainer whose shard another has attached to.
+Status FencedOut();
 
+// It owns the shards. A caller that holds one keeps its memory, but not its place here. A refused
+// call changes nothing, except that Create may already have freed what the new shard replaces.
 // Thread-safe. A `session` is a number from NewSession.
 class Registry {
  public:
   using Shards = std::vector<std::shared_ptr<Shard>>;
 
-  // A named job that has had no trainer for `keep` is freed.
-  Registry(Resources& resources, Seconds keep) : resources_(resources), keep_(keep) {}
+  // A named job that has had no trainer for `keep` is freed. `resources` outlives the registry.
+  Registry(Resources& resources, Seconds keep);
 
   // Takes over what an earlier daemon left in the descriptor store.
   void Recover();
 
   Resources& resources() const { return resources_; }
+  Admission& admission() { return admission_; }
+  const Shutdown& shutdown() const { return shutdown_; }
   Shards All() const;
   bool HasTrainers() const;
   int64_t NewSession() { return ++sessions_; }
@@ -39,59 +51,48 @@ class Registry {
   StatusOr<std::shared_ptr<Shard>> FindToRead(const wire::Open& open, const Caller& caller) const;
 
   // Nothing happens unless `session` holds the shard.
-  enum class Parting { kGone, kDetached, kClosed };
-  void Leave(Shard& shard, int64_t session, Parting how);
+  enum class LeaveReason { kGone, kDetached, kClosed };
+  void Leave(Shard& shard, int64_t session, LeaveReason how);
 
   // Returns how many shards it freed.
   StatusOr<int64_t> Drop(const std::string& id, const Caller& caller, bool force);
 
-  // Lets a job's shards on this node take their RAM one at a time, each knowing how many are left.
-  Status Share(const Shard& shard, absl::FunctionRef<Status(RamShare)> admit);
-
   // Frees shards whose time is up, and fails stalled readers. Call it several times a second.
   void Tick();
 
-  // Waits until the steps that were committed are over and their trainers have the weights. From
-  // now on, a session that ends leaves its shard as it is, for the next daemon.
+  // Runs the shutdown. From now on no shard is created, and a session that ends leaves its shard as
+  // it is, for the next daemon.
   void Stop();
-  bool stopping() const { return stopping_; }
+  bool stopping() const { return shutdown_.begun(); }
 
-  // Whether a step may be committed. If not, it first waits until Stop is over.
-  bool TakesCommits() const;
-
-  // If there has been no shard for `patience` (or, before the first, for `first_patience`), refuses
+  // If there has been no shard for `timeout` (or, before the first, for `first_timeout`), refuses
   // all later ones and returns true.
-  bool RetireIfIdle(Seconds first_patience, Seconds patience);
+  bool RetireIfIdle(Seconds first_timeout, Seconds timeout);
 
  private:
-  struct Entry {
-    std::shared_ptr<Shard> shard;
-    std::shared_ptr<std::mutex> sharing = std::make_shared<std::mutex>();  // One for each job.
-  };
+  void Insert(std::shared_ptr<Shard> shard) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Shard> Find(const wire::Open& open) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // These need the mutex. What is removed goes into `freed`, to be destroyed without it.
-  void Insert(std::shared_ptr<Shard> shard);
-  void Remove(absl::FunctionRef<bool(Shard&)> goes, const std::string& why, Shards& freed);
-  Status MakeWay(const wire::Open& open, const Caller& caller, Shards& freed);
-  std::shared_ptr<Shard> Find(const wire::Open& open) const;
+  // What is removed goes into `freed`, to be destroyed without the mutex.
+  void Remove(absl::FunctionRef<bool(Shard&)> goes, const std::string& why, Shards& freed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Seconds grace() const { return std::min(keep_, Seconds(kTcpGraceSeconds)); }
+  // Removes the shards that a new one with `open` replaces, or says why there can be no such one.
+  Status RemoveReplaced(const wire::Open& open, const Caller& caller, Shards& freed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  // Unnamed jobs that have lost their TCP connections keep their grace, since their trainers may be
-  // alive. But `open` may be of the trainer that replaces one. So if `admit` finds no room, it is
-  // called again as each of them is freed or comes back.
-  Status AdmitAfterGrace(const wire::Open& open,
-                         absl::FunctionRef<Status(int64_t bytes_in_grace)> admit);
+  Seconds grace_period() const { return std::min(keep_, Seconds(kTcpGraceSeconds)); }
 
   Resources& resources_;
   const Seconds keep_;
   std::atomic<int64_t> sessions_ = 0;
-  mutable std::mutex mutex_;
-  std::list<Entry> entries_;
-  Clock::time_point idle_since_ = Clock::now();
-  bool used_ = false;
-  bool stopped_ = false;
-  std::atomic<bool> stopping_ = false, drained_ = false;
+  Shutdown shutdown_;
+  Admission admission_;
+  mutable absl::Mutex mutex_;
+  Shards shards_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point idle_since_ ABSL_GUARDED_BY(mutex_) = Clock::now();
+  bool used_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;  // No shard may be created.
 };
 
 }  // namespace offloadd

@@ -4,7 +4,7 @@
 
 namespace offloadd {
 
-void History::CatchUp() {
+void StepHistory::RecordIfOver() {
   if (!update_ || !update_->over()) return;
   running_.set_update_seconds(update_->seconds());
   update_.reset();
@@ -16,35 +16,35 @@ void History::CatchUp() {
   if (events_.size() > kMostSteps) events_.pop_front();
 }
 
-void History::Begin(v1::StepEvent event, std::shared_ptr<Work> update) {
-  const std::lock_guard lock(mutex_);
-  CatchUp();
+void StepHistory::Begin(v1::StepEvent event, std::shared_ptr<Work> update) {
+  const absl::MutexLock lock(&mutex_);
+  RecordIfOver();
   running_ = std::move(event);
   update_ = std::move(update);
 }
 
-std::vector<v1::StepEvent> History::After(int64_t sequence, int most) {
-  const std::lock_guard lock(mutex_);
-  CatchUp();
+std::vector<v1::StepEvent> StepHistory::After(int64_t sequence, int most) {
+  const absl::MutexLock lock(&mutex_);
+  RecordIfOver();
   const auto first = std::ranges::upper_bound(events_, sequence, {}, &v1::StepEvent::sequence);
   return {events_.end() - std::clamp<int64_t>(most, 0, events_.end() - first), events_.end()};
 }
 
-v1::StepEvent History::last_skipped() {
-  const std::lock_guard lock(mutex_);
-  CatchUp();
+v1::StepEvent StepHistory::last_skipped() {
+  const absl::MutexLock lock(&mutex_);
+  RecordIfOver();
   return last_skipped_;
 }
 
-void History::ForgetLastSkipped() {
-  const std::lock_guard lock(mutex_);
-  CatchUp();
+void StepHistory::ForgetLastSkipped() {
+  const absl::MutexLock lock(&mutex_);
+  RecordIfOver();
   last_skipped_.Clear();
 }
 
-History::Totals History::totals() {
-  const std::lock_guard lock(mutex_);
-  CatchUp();
+StepHistory::Totals StepHistory::totals() {
+  const absl::MutexLock lock(&mutex_);
+  RecordIfOver();
   return totals_;
 }
 

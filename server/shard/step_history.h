@@ -2,14 +2,18 @@
 #define SERVER_SHARD_STEP_HISTORY_H_
 
 #include <deque>
+#include <memory>
+#include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "proto/offloadd.pb.h"
 #include "server/runtime/pool.h"
 
 namespace offloadd {
 
-// A shard's last steps. Watchers poll it, so they cost a step nothing. Thread-safe.
-class History {
+// A shard's last steps. Watchers poll it, so they cost a step nothing, and they share it with the
+// shard, so they can still read the last steps of one that was freed. Thread-safe.
+class StepHistory {
  public:
   static constexpr int kMostSteps = 256;
 
@@ -29,13 +33,14 @@ class History {
   Totals totals();
 
  private:
-  void CatchUp();
+  void RecordIfOver() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  std::mutex mutex_;
-  std::deque<v1::StepEvent> events_;
-  v1::StepEvent running_, last_skipped_;
-  std::shared_ptr<Work> update_;
-  Totals totals_;
+  absl::Mutex mutex_;
+  std::deque<v1::StepEvent> events_ ABSL_GUARDED_BY(mutex_);
+  v1::StepEvent running_ ABSL_GUARDED_BY(mutex_);
+  v1::StepEvent last_skipped_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Work> update_ ABSL_GUARDED_BY(mutex_);
+  Totals totals_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace offloadd

@@ -41,11 +41,34 @@ cc_library(
     ],
 )
 
-cc_test(
+cc_library(
+    name = "fixed_threads",
+    srcs = ["fixed_threads.cc"],
+    hdrs = ["fixed_threads.h"],
+    deps = [":base"],
+)
+
+cc_library(
+    name = "flags",
+    srcs = ["flags.cc"],
+    hdrs = ["flags.h"],
+    # It runs once, and compiles in half the time.
+    copts = ["-Og"],
+    deps = [":base"],
+)
+
+cc_unit(
     name = "base_test",
-    srcs = ["text_test.cc"],
+    srcs = [
+        "fixed_threads_test.cc",
+        "flags_test.cc",
+        "text_test.cc",
+    ],
+    kind = "cc_test",
     deps = [
         ":base",
+        ":fixed_threads",
+        ":flags",
         "@sys//:gtest_main",
     ],
 )

@@ -9,7 +9,9 @@ _offloadd_complete() {
     --dtype) choices='float32 bfloat16 float16' ;;
     --numa) choices='on off' ;;
     --storage) choices='ram nvme auto' ;;
-    --optimizer) choices='adam sgd adagrad lion' ;;
+    --optimizer)
+      choices=$("$program" plan --help | sed -nE 's/,| or| \(.*//g; s/^ *--optimizer NAME +//p')
+      ;;
     *)
       if [[ $word == -* ]]; then
         choices=$("$program" ${command:+"$command"} --help | grep -oE -- '--[a-z][a-z-]*' | sort -u)

@@ -7,8 +7,8 @@ VERSION=$(sed -n 's/.*kVersion\[\] = "\(.*\)".*/\1/p' proto/limits.h)
 # Prints the licences of all that is linked in or carried along.
 third_party_licenses() {
   local package files=()
-  for package in libabsl-dev libc-ares-dev libcivetweb1 libgrpc-dev libhwy-dev libprotobuf-dev \
-    libre2-dev libssl-dev libtbb-dev liburing-dev libxxhash-dev nlohmann-json3-dev \
+  for package in libabsl-dev libc-ares-dev libcivetweb1 libcli11-dev libgrpc-dev libhwy-dev \
+    libprotobuf-dev libre2-dev libssl-dev libtbb-dev liburing-dev libxxhash-dev nlohmann-json3-dev \
     prometheus-cpp-dev zlib1g-dev; do
     files+=("/usr/share/doc/$package/copyright")
   done

@@ -100,6 +100,7 @@ cc_test(
     srcs = [
         "gradient_test.cc",
         "move_test.cc",
+        "other_planes_test.cc",
         "test_arrays.h",
         "update_test.cc",
     ],

@@ -27,5 +27,8 @@ cc_unit(
         "-Wl,--gc-sections",
     ],
     visibility = ["//visibility:public"],
-    deps = [":daemon"],
+    deps = [
+        ":daemon",
+        "//base:flags",
+    ],
 )

@@ -1,9 +1,6 @@
 #include "server/command_line.h"
 
-#include <getopt.h>
-
 #include <filesystem>
-#include <map>
 #include <set>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/endpoint.h"
+#include "base/flags.h"
 #include "proto/limits.h"
 #include "server/runtime/pool.h"
 
@@ -23,23 +21,6 @@ constexpr char kUsage[] = R"(Usage: offloadd --socket PATH [OPTION]...
 Holds and updates the optimizer state of this node's trainers.
 
 Options:
-  --config FILE        read settings from FILE, as lines of NAME = VALUE; flags win over it
-  --check              only check the settings, and the files that they name
-  --socket PATH        where to listen; PATH.fd and PATH.lock are made beside it
-  --socket-mode MODE   who may connect, in octal: 666 lets every user run jobs (default: 600)
-  --listen HOST:PORT   also serve gRPC there; beyond loopback it needs the next three
-  --tls-cert FILE      PEM certificate chain for --listen
-  --tls-key FILE       its private key
-  --token-file FILE    the secret that clients of --listen must show
-  --read-token-file FILE  another secret, which allows only inspection
-  --metrics HOST:PORT  serve Prometheus metrics there, over plain HTTP and to anyone
-  --nvme-dir DIR       where jobs may keep state that is not in RAM
-  --keep-jobs TIME     keep a named job this long without a trainer, such as 90s or 2d (default: 1h)
-  --memory-limit SIZE  refuse jobs past SIZE, such as 64GiB (default: what host and cgroup allow)
-  --threads N          threads for updates (default: one for each CPU allowed)
-  --numa on|off        keep each shard's memory and threads on its GPU's NUMA node (default: on)
-  --simd NAME          the instruction set, such as avx2 (default: the best that the CPU has)
-  --help, --version    print this, or the version
 )";
 
 Status SetKeepJobs(const std::string& text, DaemonOptions& options) {
@@ -94,30 +75,64 @@ Status SetEndpoint(const std::string& text, DaemonOptions& options) {
   return text.empty() ? Status() : Endpoint::Parse(text).status();
 }
 
+// A flag that the config file can also give.
 struct Setting {
   const char* name;
+  const char* value;  // See Flag.
+  const char* help;
   Status (*set)(const std::string& text, DaemonOptions& options);
-  bool is_path = false;
+  bool is_path = false;  // In the config file it is relative to that file.
 };
 
 constexpr Setting kSettings[] = {
-    {"socket", SetText<&DaemonOptions::socket>, true},
-    {"socket-mode", SetSocketMode},
-    {"listen", SetEndpoint<&DaemonOptions::listen>},
-    {"tls-cert", SetText<&DaemonOptions::tls_cert_file>, true},
-    {"tls-key", SetText<&DaemonOptions::tls_key_file>, true},
-    {"token-file", SetText<&DaemonOptions::token_file>, true},
-    {"read-token-file", SetText<&DaemonOptions::read_token_file>, true},
-    {"metrics", SetEndpoint<&DaemonOptions::metrics>},
-    {"nvme-dir", SetText<&DaemonOptions::nvme_dir>, true},
-    {"keep-jobs", SetKeepJobs},
-    {"memory-limit", SetMemoryLimit},
-    {"threads", SetThreads},
-    {"numa", SetNuma},
-    {"simd", SetText<&DaemonOptions::simd>},
+    {"socket", "PATH", "where to listen; PATH.fd and PATH.lock are made beside it",
+     SetText<&DaemonOptions::socket>, true},
+    {"socket-mode", "MODE",
+     "who may connect, in octal: 666 lets every user run jobs (default: 600)", SetSocketMode},
+    {"listen", "HOST:PORT", "also serve gRPC there; beyond loopback it needs the next three",
+     SetEndpoint<&DaemonOptions::listen>},
+    {"tls-cert", "FILE", "PEM certificate chain for --listen",
+     SetText<&DaemonOptions::tls_cert_file>, true},
+    {"tls-key", "FILE", "its private key", SetText<&DaemonOptions::tls_key_file>, true},
+    {"token-file", "FILE", "the secret that clients of --listen must show",
+     SetText<&DaemonOptions::token_file>, true},
+    {"read-token-file", "FILE", "another secret, which allows only inspection",
+     SetText<&DaemonOptions::read_token_file>, true},
+    {"metrics", "HOST:PORT", "serve Prometheus metrics there, over plain HTTP and to anyone",
+     SetEndpoint<&DaemonOptions::metrics>},
+    {"nvme-dir", "DIR", "where jobs may keep state that is not in RAM",
+     SetText<&DaemonOptions::nvme_dir>, true},
+    {"keep-jobs", "TIME",
+     "keep a named job this long without a trainer, such as 90s or 2d (default: 1h)", SetKeepJobs},
+    {"memory-limit", "SIZE",
+     "refuse jobs past SIZE, such as 64GiB (default: what host and cgroup allow)", SetMemoryLimit},
+    {"threads", "N", "threads for updates (default: one for each CPU allowed)", SetThreads},
+    {"numa", "on|off", "keep each shard's memory and threads on its GPU's NUMA node (default: on)",
+     SetNuma},
+    {"simd", "NAME", "the instruction set, such as avx2 (default: the best that the CPU has)",
+     SetText<&DaemonOptions::simd>},
 };
 
-// Without its quotes, or else without a comment after it.
+std::vector<Flag> DaemonFlags() {
+  std::vector<Flag> flags = {
+      {"config", "FILE", "read settings from FILE, as lines of NAME = VALUE; flags win over it"},
+      {"check", "", "only check the settings, and the files that they name"},
+      {"on-demand"}};
+  for (const Setting& setting : kSettings)
+    flags.push_back({setting.name, setting.value, setting.help});
+  return flags;
+}
+
+std::string DaemonHelp() {
+  constexpr size_t kIndent = 2, kColumn = 23;
+  return kUsage + DescribeFlags(DaemonFlags(), kIndent, kColumn) +
+         DescribeTerm("--help, --version", "print this, or the version", kIndent, kColumn);
+}
+
+// The config file is read here, and not by CLI11, whose format has other rules for quotes, lists
+// and comments, and whose errors name no line.
+
+// A line's value without its quotes, or else without a comment after it.
 StatusOr<std::string> ValueIn(absl::string_view text) {
   text = absl::StripAsciiWhitespace(text);
   if (text.empty() || (text[0] != '"' && text[0] != '\'')) {
@@ -181,34 +196,24 @@ Status CheckCombination(const DaemonOptions& options) {
 }  // namespace
 
 StatusOr<CommandLine> CommandLine::Parse(int argc, char** argv) {
-  constexpr int kFirstSetting = 256;
-  std::vector<option> flags = {{"config", 1, nullptr, 'c'},
-                               {"check", 0, nullptr, 'k'},
-                               {"on-demand", 0, nullptr, 'd'},
-                               {"help", 0, nullptr, 'h'},
-                               {"version", 0, nullptr, 'v'}};
-  for (int i = 0; i < std::ssize(kSettings); ++i)
-    flags.push_back({kSettings[i].name, 1, nullptr, kFirstSetting + i});
-  flags.push_back({});
-  CommandLine command;
-  std::vector<std::pair<const Setting*, std::string>> given;
-  for (int flag = 0; (flag = getopt_long(argc, argv, "h", flags.data(), nullptr)) != -1;) {
-    if (flag == '?') return Invalid("see offloadd --help");
-    if (flag >= kFirstSetting) given.emplace_back(&kSettings[flag - kFirstSetting], optarg);
-    if (flag == 'c') RETURN_IF_ERROR(ApplyFile(optarg, command.options));
-    if (flag == 'h') command.print = kUsage;
-    if (flag == 'v') command.print = absl::StrCat("offloadd ", kVersion, "\n");
-    command.on_demand |= flag == 'd';
-    command.only_check |= flag == 'k';
+  const StatusOr<Arguments> given = ParseArguments(DaemonFlags(), argc, argv);
+  if (!given.ok()) return Invalid(given.status().message(), "; see offloadd --help");
+  CommandLine command = {.on_demand = given->Has("on-demand"), .only_check = given->Has("check")};
+  if (given->Has("version")) command.print = absl::StrCat("offloadd ", kVersion, "\n");
+  if (given->Has("help")) command.print = DaemonHelp();
+  for (const std::string& path : given->Values("config")) {
+    RETURN_IF_ERROR(ApplyFile(path, command.options));
   }
-  for (const auto& [setting, value] : given) {
-    const Status status = setting->set(value, command.options);
-    if (!status.ok()) return Invalid("--", setting->name, ": ", status.message());
+  for (const Setting& setting : kSettings) {
+    for (const std::string& value : given->Values(setting.name)) {
+      const Status status = setting.set(value, command.options);
+      if (!status.ok()) return Invalid("--", setting.name, ": ", status.message());
+    }
   }
   // One that the library starts has only inherited its trainer's supervisor.
   command.options.supervised = !command.on_demand;
   if (!command.print.empty()) return command;
-  if (optind < argc) return Invalid("unexpected argument ", Quoted(argv[optind]));
+  if (!given->words.empty()) return Invalid("unexpected argument ", Quoted(given->words[0]));
   RETURN_IF_ERROR(CheckCombination(command.options));
   return command;
 }

@@ -7,6 +7,7 @@
 namespace offloadd {
 
 struct CommandLine {
+  // Reads the config files that the flags name. A failure names the flag, or the file and line.
   static StatusOr<CommandLine> Parse(int argc, char** argv);
 
   DaemonOptions options;

@@ -91,7 +91,7 @@ StatusOr<int> CountWorkers(const DaemonOptions& options) {
       options.threads > 0 ? options.threads : std::min(UsableCpus(""), Pool::kMaxThreads);
   // gRPC has one for each of the machine's CPUs, up to 32.
   const auto cpus = static_cast<int>(sysconf(_SC_NPROCESSORS_CONF));
-  const int others = SocketServer::kSpareThreads + std::clamp(cpus, 2, 32) + 24;
+  const int others = SocketServer::kReservedThreads + std::clamp(cpus, 2, 32) + 24;
   const int possible = StartableThreads(wanted + others) - others;
   if (possible >= wanted) return wanted;
   RETURN_IF_ERROR(CheckAddressSpaceFor(Claimant::kSession));
@@ -125,7 +125,7 @@ class RunningDaemon final : public Daemon {
   }
 
   Status Listen(const DaemonOptions& options) {
-    if (options.supervised) RETURN_IF_ERROR(resources_.descriptor_store.MeetSupervisor());
+    if (options.supervised) RETURN_IF_ERROR(resources_.descriptor_store.ConnectToSupervisor());
     RETURN_IF_ERROR(claim_.Take(options.socket, resources_.descriptor_store.supervised()));
     RETURN_IF_ERROR(resources_.disk.Check());
     resources_.pool.StartThreads();
@@ -154,8 +154,8 @@ class RunningDaemon final : public Daemon {
 
   bool HasTrainers() const override { return registry_.HasTrainers(); }
 
-  bool RetireIfIdle(Seconds first_patience, Seconds patience) override {
-    return registry_.RetireIfIdle(first_patience, patience);
+  bool RetireIfIdle(Seconds first_timeout, Seconds timeout) override {
+    return registry_.RetireIfIdle(first_timeout, timeout);
   }
 
  private:
@@ -163,7 +163,7 @@ class RunningDaemon final : public Daemon {
     int64_t granted = -1;
     for (int64_t tick = 0; SleepUnlessStopped(stop, Seconds(0.2)); ++tick) {
       registry_.Tick();
-      if (tick % 5 == 0) FeedWatchdog();
+      if (tick % 5 == 0) NotifyWatchdog();
       const int64_t now = resources_.budget.granted();
       // The heap would otherwise keep the buffers of jobs that have gone.
       if (now < granted) malloc_trim(0);
@@ -176,7 +176,7 @@ class RunningDaemon final : public Daemon {
 
   // By way of the registry's lock and a worker, so that systemd hears nothing if either is stuck.
   // Workers take turns, so a long update does not delay it.
-  void FeedWatchdog() {
+  void NotifyWatchdog() {
     if (!watched_ || probing_.exchange(true)) return;
     resources_.pool.Post([this] { probing_ = false; });
     resources_.descriptor_store.Notify("WATCHDOG=1");

@@ -11,7 +11,7 @@
 namespace offloadd {
 
 // Serves from Start until it is destroyed, and then removes its files. Under a supervisor its jobs
-// stay in the descriptor store.
+// stay in the descriptor store. Thread-safe. A Start that fails leaves nothing running.
 class Daemon {
  public:
   // Finds what is wrong with the options, and with the files that they name, without starting.
@@ -26,7 +26,7 @@ class Daemon {
   virtual bool HasTrainers() const = 0;
 
   // See Registry::RetireIfIdle.
-  virtual bool RetireIfIdle(Seconds first_patience, Seconds patience) = 0;
+  virtual bool RetireIfIdle(Seconds first_timeout, Seconds timeout) = 0;
 };
 
 }  // namespace offloadd

@@ -46,7 +46,7 @@ void LogTo(const std::string& path) {
 // A scheduler that preempts a job sends SIGTERM to its trainers and its own daemon alike. They may
 // want another step and a checkpoint, so that daemon waits for them to leave.
 void AwaitEnd(Daemon& daemon, bool on_demand, const sigset_t& signals) {
-  constexpr Seconds kTrainersPatience(600);
+  constexpr Seconds kTrainersTimeout(600);
   const timespec tick = {on_demand ? 0 : 60, 100'000'000};
   for (std::optional<Clock::time_point> asked;;) {
     const int got = sigtimedwait(&signals, nullptr, &tick);
@@ -54,10 +54,10 @@ void AwaitEnd(Daemon& daemon, bool on_demand, const sigset_t& signals) {
     if (got == SIGHUP) Log("warning: SIGHUP does nothing: restart the daemon to change settings");
     if (got == SIGTERM && !asked) {
       asked = Clock::now();
-      Log("SIGTERM: serving until the trainers have left, for up to ", kTrainersPatience.count(),
+      Log("SIGTERM: serving until the trainers have left, for up to ", kTrainersTimeout.count(),
           " s");
     }
-    if (asked && (!daemon.HasTrainers() || Clock::now() - *asked > kTrainersPatience)) return;
+    if (asked && (!daemon.HasTrainers() || Clock::now() - *asked > kTrainersTimeout)) return;
     if (on_demand && daemon.RetireIfIdle(Seconds(10), Seconds(0.5))) return;
   }
 }

@@ -11,8 +11,8 @@
 #include <climits>
 #include <csignal>
 #include <cstring>
-#include <mutex>
 
+#include "absl/synchronization/mutex.h"
 #include "base/log.h"
 
 namespace offloadd {
@@ -20,16 +20,16 @@ namespace {
 
 // Threads log while they hold locks, so a full pipe or a stopped terminal must not hold them up.
 void WriteOrDrop(const std::string& line) {
-  constexpr int kPatienceMs = 1000;
-  static std::mutex mutex;
-  static int64_t dropped = 0;
-  const std::lock_guard lock(mutex);
+  constexpr int kTimeoutMs = 1000;
+  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  static int64_t dropped = 0;  // Guarded by the mutex.
+  const absl::MutexLock lock(&mutex);
   const std::string text =
       dropped == 0 ? line
                    : absl::StrCat("\noffloadd: ", dropped, " lines of the log were lost\n", line);
   for (std::string_view rest = text; !rest.empty();) {
     pollfd output = {STDERR_FILENO, POLLOUT, 0};
-    const bool ready = poll(&output, 1, dropped == 0 ? kPatienceMs : 0) > 0;
+    const bool ready = poll(&output, 1, dropped == 0 ? kTimeoutMs : 0) > 0;
     const ssize_t count =
         ready ? write(STDERR_FILENO, rest.data(), std::min<size_t>(rest.size(), PIPE_BUF)) : 0;
     if (count <= 0) {

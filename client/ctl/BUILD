@@ -1,3 +1,5 @@
+# offloadctl, which inspects and manages daemons, exports weights and plans jobs.
+
 load("//bazel:rules.bzl", "cc_unit")
 
 cc_unit(
@@ -12,6 +14,7 @@ cc_unit(
     linkopts = ["-Wl,--gc-sections"],
     visibility = ["//tests:__subpackages__"],
     deps = [
+        "//base:flags",
         "//base:socket",
         "//client/capi",
         "//client/device:cuda_driver",

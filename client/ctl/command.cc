@@ -1,11 +1,8 @@
 #include "client/ctl/command.h"
 
-#include <getopt.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
@@ -14,109 +11,123 @@
 namespace offloadd {
 namespace {
 
+// One command, as its help shows it.
 struct Form {
-  const char* name;
-  size_t least, most;  // Words.
-  const char* help;    // Its flags are those that this names.
+  std::string name, words, help;
+  size_t least_words, most_words;
+  std::vector<Flag> flags;
 };
 
-constexpr Form kForms[] = {
-    {"status", 0, 0, R"(  status                  the daemon's version, threads and memory
-)"},
-    {"jobs", 0, 0, R"(  jobs                    a line for each shard of each job
-)"},
-    {"top", 0, 1,
-     R"(  top [JOB]               a live view of steps, norms and update times; q ends it
-      --interval SECONDS  between frames (default: 1)
-      --once              print one frame, as it does when the output is not a terminal
-)"},
-    {"inspect", 0, 17, R"(  inspect [JOB [PATTERN]...]
-                          a job's settings and tensors, with the norms of gradient and update.
-                          For names or patterns such as '*.attn.*', those of the state too
-      --histogram         how the state's magnitudes are spread
-      --slice STATE:BEGIN:END
-                          one tensor's values, such as exp_avg:0:10, or master for all
-      --stage N           the slice's model-parallel rank
-)"},
-    {"export", 2, 2,
-     R"(  export SOURCE TARGET    write the whole weights of a JOB, or of the latest checkpoint in a folder
-                          that an optimizer, an engine or Trainer has saved to, to
-                          TARGET/model.safetensors, or to TARGET if it ends in .safetensors
-      --dtype DTYPE       float32, bfloat16 or float16 (default: the model's)
-      --stage N           only those of one model-parallel rank
-      --force             replace a file that has other tensors, and do not keep it as FILE.old
-)"},
-    {"drop", 1, 1, R"(  drop JOB                free a job's state
-      --force             even if it has a trainer
-)"},
-    {"plan", 1, 1,
-     R"(  plan MODEL              what a size such as 7B, or a safetensors folder, needs in RAM, NVMe
-                          and GPU memory on each node; exits with 1 if it does not fit
-      --dtype DTYPE       of the weights (default: bfloat16)
-      --trainable SIZE    if only so many parameters train, as with LoRA
-      --optimizer NAME    adam, sgd, adagrad or lion (default: adam)
-      --accumulate        a step has several backward passes
-      --storage STORAGE   ram, nvme or auto (default: ram)
-      --ranks N           data-parallel ranks on each node (default: 1)
-      --nodes N           (default: 1)
-      --sharded           the weights are sharded too, as at stage 3
-      --memory SIZE       the RAM there is (default: the daemon's, or else this machine's)
-      --nvme-dir DIR      where NVMe state would go (default: the daemon's folder)
-      --gpu-memory SIZE   of each GPU
-)"},
-    {"doctor", 0, 0,
-     R"(  doctor                  check this machine and the daemon, run a few steps against a reference,
-                          and say what to change; exits with 1 if something fails
-)"},
-};
+// As --optimizer takes them.
+std::vector<std::string> RuleNames() {
+  std::vector<std::string> names;
+  names.reserve(kUpdateRules.size());
+  for (const UpdateRule& rule : kUpdateRules) names.push_back(absl::AsciiStrToLower(rule.name));
+  return names;
+}
 
-constexpr char kCommonHelp[] = R"(
-JOB is a name, an id or the start of an id (4 characters or more for drop and export). inspect
-needs none if there is one job.
+std::vector<Flag> PlanFlags() {
+  const std::vector<std::string> rules = RuleNames();
+  return {{"dtype", "DTYPE", "of the weights (default: bfloat16)"},
+          {"trainable", "SIZE", "if only so many parameters train, as with LoRA"},
+          {"optimizer", "NAME",
+           absl::StrCat(absl::StrJoin(rules.begin(), rules.end() - 1, ", "), " or ", rules.back(),
+                        " (default: adam)")},
+          {"accumulate", "", "a step has several backward passes"},
+          {"storage", "STORAGE", "ram, nvme or auto (default: ram)"},
+          {"ranks", "N", "data-parallel ranks on each node (default: 1)"},
+          {"nodes", "N", "(default: 1)"},
+          {"sharded", "", "the weights are sharded too, as at stage 3"},
+          {"memory", "SIZE", "the RAM there is (default: the daemon's, or else this machine's)"},
+          {"nvme-dir", "DIR", "where NVMe state would go (default: the daemon's folder)"},
+          {"gpu-memory", "SIZE", "of each GPU"}};
+}
 
-Options:
-  --address ADDRESS       unix:PATH or HOST:PORT (default: OFFLOADD_ADDRESS, then the system's
-                          daemon, then the one that your trainer started). Repeat it for each
-                          daemon that holds a part of the job
-  --json                  print JSON
-  --help, --version       print this, or the version
-)";
+std::vector<Form> Forms() {
+  return {
+      {"status", "", "the daemon's version, threads and memory", 0, 0},
+      {"jobs", "", "a line for each shard of each job", 0, 0},
+      {"top",
+       " [JOB]",
+       "a live view of steps, norms and update times; q ends it",
+       0,
+       1,
+       {{"interval", "SECONDS", "between frames (default: 1)"},
+        {"once", "", "print one frame, as it does when the output is not a terminal"}}},
+      {"inspect",
+       " [JOB [PATTERN]...]",
+       "a job's settings and tensors, with the norms of gradient and update.\n"
+       "For names or patterns such as '*.attn.*', those of the state too",
+       0,
+       17,
+       {{"histogram", "", "how the state's magnitudes are spread"},
+        {"slice", "STATE:BEGIN:END",
+         "one tensor's values, such as exp_avg:0:10, or master for all"},
+        {"stage", "N", "the slice's model-parallel rank"}}},
+      {"export",
+       " SOURCE TARGET",
+       "write the whole weights of a JOB, or of the latest checkpoint in a folder\n"
+       "that an optimizer, an engine or Trainer has saved to, to\n"
+       "TARGET/model.safetensors, or to TARGET if it ends in .safetensors",
+       2,
+       2,
+       {{"dtype", "DTYPE", "float32, bfloat16 or float16 (default: the model's)"},
+        {"stage", "N", "only those of one model-parallel rank"},
+        {"force", "", "replace a file that has other tensors, and do not keep it as FILE.old"}}},
+      {"drop", " JOB", "free a job's state", 1, 1, {{"force", "", "even if it has a trainer"}}},
+      {"plan", " MODEL",
+       "what a size such as 7B, or a safetensors folder, needs in RAM, NVMe\n"
+       "and GPU memory on each node; exits with 1 if it does not fit",
+       1, 1, PlanFlags()},
+      {"doctor", "",
+       "check this machine and the daemon, run a few steps against a reference,\n"
+       "and say what to change; exits with 1 if something fails",
+       0, 0},
+  };
+}
 
-constexpr option kFlags[] = {{"accumulate", 0}, {"address", 1},
-                             {"dtype", 1},      {"force", 0},
-                             {"gpu-memory", 1}, {"help", 0},
-                             {"histogram", 0},  {"interval", 1},
-                             {"json", 0},       {"memory", 1},
-                             {"nodes", 1},      {"nvme-dir", 1},
-                             {"once", 0},       {"optimizer", 1},
-                             {"ranks", 1},      {"sharded", 0},
-                             {"slice", 1},      {"stage", 1},
-                             {"storage", 1},    {"trainable", 1},
-                             {"version", 0},    {}};
+// Earlier releases let any command have the last three, so the help lists only the others.
+std::vector<Flag> CommonFlags() {
+  return {{"address", "ADDRESS",
+           "unix:PATH or HOST:PORT (default: OFFLOADD_ADDRESS, then the system's\n"
+           "daemon, then the one that your trainer started). Repeat it for each\n"
+           "daemon that holds a part of the job"},
+          {"json", "", "print JSON"},
+          {"force"},
+          {"dtype", "DTYPE"},
+          {"stage", "N"}};
+}
 
-std::string HelpFor(const Form* form) {
+std::string HelpFor(std::span<const Form> forms) {
+  constexpr size_t kColumn = 26;
   std::string help =
       "Usage: offloadctl [--address ADDRESS]... COMMAND [--json]\n\n"
       "Inspects and manages offloadd.\n\nCommands:\n";
-  for (const Form& each : kForms) help += form == nullptr || form == &each ? each.help : "";
-  return help + kCommonHelp;
+  for (const Form& form : forms) {
+    absl::StrAppend(&help, DescribeTerm(form.name + form.words, form.help, 2, kColumn),
+                    DescribeFlags(form.flags, 6, kColumn));
+  }
+  return absl::StrCat(
+      help,
+      "\nJOB is a name, an id or the start of an id (4 characters or more for drop and export). "
+      "inspect\nneeds none if there is one job.\n\nOptions:\n",
+      DescribeFlags(CommonFlags(), 2, kColumn),
+      DescribeTerm("--help, --version", "print this, or the version", 2, kColumn));
 }
 
 Status CheckAgainst(const Form& form, const Command& command) {
   const std::string see = absl::StrCat(": see offloadctl ", form.name, " --help");
-  if (command.words.size() > form.most)
+  if (command.words.size() > form.most_words)
     return Invalid("unexpected argument ", Quoted(command.words.back()), see);
-  if (command.words.size() < form.least ||
-      (form.least > 0 && std::ranges::count(command.words, "") > 0)) {
+  if (command.words.size() < form.least_words ||
+      (form.least_words > 0 && std::ranges::count(command.words, "") > 0)) {
     return Invalid(form.name, " needs more arguments", see);
   }
   if (command.name == "plan" && command.Has("stage"))
     return Invalid("plan takes no --stage: give --sharded for stage 3, and nothing for 1 or 2");
-  for (const auto& [flag, value] : command.flags) {
-    // Earlier releases let any command have the last three.
-    const bool common = flag == "json" || flag == "address" || flag == "force" || flag == "dtype" ||
-                        flag == "stage";
-    if (!common && !absl::StrContains(form.help, "--" + flag + " ")) {
+  for (const auto& [flag, values] : command.flags) {
+    if (std::ranges::count(CommonFlags(), flag, &Flag::name) == 0 &&
+        std::ranges::count(form.flags, flag, &Flag::name) == 0) {
       return Invalid(form.name, " takes no --", flag, see);
     }
   }
@@ -126,26 +137,30 @@ Status CheckAgainst(const Form& form, const Command& command) {
 }  // namespace
 
 StatusOr<Command> Command::Parse(int argc, char** argv) {
-  Command command;
-  for (int index = 0, flag = 0; (flag = getopt_long(argc, argv, "h", kFlags, &index)) != -1;) {
-    if (flag == '?') return Invalid("see offloadctl --help");
-    const std::string name = flag == 'h' ? "help" : kFlags[index].name;
-    command.flags[name] = optarg == nullptr ? "" : optarg;
-    if (name == "address") command.addresses.push_back(command.flags[name]);
-  }
+  // Flags may come before the command, so all commands' flags are parsed, and checked afterwards.
+  const std::vector<Form> forms = Forms();
+  std::vector<Flag> flags = CommonFlags();
+  for (const Form& form : forms) flags.insert(flags.end(), form.flags.begin(), form.flags.end());
+  StatusOr<Arguments> given = ParseArguments(flags, argc, argv);
+  if (!given.ok()) return Invalid(given.status().message(), "; see offloadctl --help");
+  Command command = {*std::move(given)};
+  command.addresses = command.Values("address");
   if (command.addresses.empty()) command.addresses.emplace_back();
-  if (optind < argc) {
-    command.name = argv[optind];
-    command.words = {argv + optind + 1, argv + argc};
+  const bool named = !command.words.empty();
+  if (named) {
+    command.name = command.words.front();
+    command.words.erase(command.words.begin());
   }
-  const Form* form = std::ranges::find(kForms, command.name, &Form::name);
-  if (form == std::end(kForms)) form = nullptr;
+  const auto form = std::ranges::find(forms, command.name, &Form::name);
   if (command.Has("version")) command.print = absl::StrCat("offloadctl ", kVersion, "\n");
-  if (command.Has("help") || command.name == "help") command.print = HelpFor(form);
+  if (command.Has("help") || command.name == "help") {
+    command.print = form == forms.end() ? HelpFor(forms) : HelpFor({form, 1});
+  }
   if (!command.print.empty()) return command;
-  if (optind == argc) return Invalid("no command: see offloadctl --help");
-  if (form == nullptr)
+  if (!named) return Invalid("no command: see offloadctl --help");
+  if (form == forms.end()) {
     return Invalid("unknown command ", Quoted(command.name), ": see offloadctl --help");
+  }
   RETURN_IF_ERROR(CheckAgainst(*form, command));
   return command;
 }
@@ -172,6 +187,12 @@ StatusOr<std::optional<DType>> Command::Dtype() const {
     if (Text("dtype") == NameOf(dtype) || Text("dtype") == alias) return dtype;
   }
   return Invalid("--dtype: ", Quoted(Text("dtype")), " is not float32, bfloat16 or float16");
+}
+
+StatusOr<UpdateRule> Command::Rule() const {
+  if (absl::AsciiStrToLower(Text("optimizer")) == "adamw") return RuleOf(Algorithm::kAdam);
+  ASSIGN_OR_RETURN(const int row, Choice("optimizer", RuleNames()));
+  return kUpdateRules[row];
 }
 
 StatusOr<int> Command::Choice(const std::string& flag,

@@ -37,11 +37,11 @@ StatusOr<DaemonClient> DaemonClient::Find(const std::string& address) {
   return client;
 }
 
-std::unique_ptr<grpc::ClientContext> DaemonClient::Context(Seconds patience) const {
+std::unique_ptr<grpc::ClientContext> DaemonClient::Context(Seconds timeout) const {
   auto context = std::make_unique<grpc::ClientContext>();
   channel_.Authorize(*context);
   context->set_deadline(std::chrono::system_clock::now() +
-                        duration_cast<std::chrono::milliseconds>(patience));
+                        duration_cast<std::chrono::milliseconds>(timeout));
   return context;
 }
 
@@ -60,7 +60,7 @@ Status DaemonClient::Explain(const grpc::Status& status) const {
 
 Status DaemonClient::ReadState(const v1::ReadStateRequest& request,
                                std::vector<v1::ReadStateResponse>& pieces) const {
-  const auto context = Context(kReadPatience);
+  const auto context = Context(kReadTimeout);
   Stub stub(channel_.channel);
   const auto stream = stub.ReadState(context.get(), request);
   int64_t values = 0;

@@ -9,8 +9,9 @@
 namespace offloadd {
 
 // For calls that read state, which may be on NVMe.
-inline constexpr Seconds kReadPatience(1800);
+inline constexpr Seconds kReadTimeout(1800);
 
+// Thread-safe, and copies share one channel. A call that fails leaves it usable.
 class DaemonClient {
  public:
   using Stub = v1::Offloadd::Stub;
@@ -23,10 +24,10 @@ class DaemonClient {
   template <typename Request, typename Response>
   StatusOr<Response> Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                       Response*),
-                         const Request& request = {}, Seconds patience = Seconds(30)) const {
+                         const Request& request = {}, Seconds timeout = Seconds(30)) const {
     Response response;
     RETURN_IF_ERROR(
-        Explain((Stub(channel_.channel).*method)(Context(patience).get(), request, &response)));
+        Explain((Stub(channel_.channel).*method)(Context(timeout).get(), request, &response)));
     return response;
   }
 
@@ -34,7 +35,7 @@ class DaemonClient {
                    std::vector<v1::ReadStateResponse>& pieces) const;
 
  private:
-  std::unique_ptr<grpc::ClientContext> Context(Seconds patience) const;
+  std::unique_ptr<grpc::ClientContext> Context(Seconds timeout) const;
   Status Explain(const grpc::Status& status) const;
 
   Address address_;

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <map>
 
-#include "client/ctl/fleet.h"
+#include "client/ctl/daemon_group.h"
 #include "client/ctl/weights_file.h"
 #include "client/transport/shard_reader.h"
 #include "proto/limits.h"
@@ -49,9 +49,9 @@ StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file
 }
 
 struct LiveShard {
-  Status Borrow() {
+  Status TakeLease() {
     reader = {};
-    ASSIGN_OR_RETURN(reader, ShardReader::Open(address, which, kReadPatience));
+    ASSIGN_OR_RETURN(reader, ShardReader::Open(address, which, kReadTimeout));
     return {};
   }
 
@@ -86,13 +86,13 @@ using LiveShards = std::map<std::pair<int, int>, LiveShard>;  // By stage and ra
 
 StatusOr<LiveShards> FindShards(const ExportOptions& options) {
   LiveShards shards;
-  ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Find(options.addresses));
-  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(options.source, kSafeIdStart));
+  ASSIGN_OR_RETURN(const DaemonGroup daemons, DaemonGroup::Find(options.addresses));
+  ASSIGN_OR_RETURN(const v1::Job job, daemons.FindJob(options.source, kSafeIdStart));
   for (const v1::Shard& shard : job.shards()) {
     if (options.stage.value_or(shard.model_parallel_rank()) != shard.model_parallel_rank())
       continue;
     LiveShard& live = shards[{shard.model_parallel_rank(), shard.rank()}];
-    live.address = fleet.DaemonOf(shard).address();
+    live.address = daemons.DaemonOf(shard).address();
     live.which.set_job_id(strtoull(job.id().c_str(), nullptr, 16));
     live.which.set_rank(shard.rank());
     live.which.set_model_parallel_rank(shard.model_parallel_rank());
@@ -102,8 +102,8 @@ StatusOr<LiveShards> FindShards(const ExportOptions& options) {
 }
 
 // A lease holds its shard's next update, and so the job. Shards that lag are one commit behind.
-StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards) {
-  for (auto& [seat, shard] : shards) RETURN_IF_ERROR(shard.Borrow());
+StatusOr<int64_t> LeaseOneStep(const ExportOptions& options, LiveShards& shards) {
+  for (auto& [position, shard] : shards) RETURN_IF_ERROR(shard.TakeLease());
   const wire::Open job = shards.begin()->second.reader.progress().open();
   ASSIGN_OR_RETURN(const auto stages, StagesOf(options, std::max(job.model_parallel_size(), 1)));
   for (int stage = stages.first; stage < stages.second; ++stage) {
@@ -121,9 +121,9 @@ StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards
       return absl::FailedPreconditionError(
           "the shards are at different steps: resume the job first");
     }
-    RETURN_IF_ERROR(behind->second.Borrow());
+    RETURN_IF_ERROR(behind->second.TakeLease());
   }
-  for (const auto& [seat, shard] : shards) {
+  for (const auto& [position, shard] : shards) {
     const wire::ShardProgress& progress = shard.reader.progress();
     if (!progress.has_state()) return absl::FailedPreconditionError("the job has not stepped yet");
     if (!progress.damage().empty())
@@ -133,14 +133,14 @@ StatusOr<int64_t> BorrowOneStep(const ExportOptions& options, LiveShards& shards
 }
 
 StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, WeightsFile& file) {
-  ASSIGN_OR_RETURN(const int64_t step, BorrowOneStep(options, shards));
+  ASSIGN_OR_RETURN(const int64_t step, LeaseOneStep(options, shards));
   std::vector<wire::Tensor> tensors;
   int64_t first = 0;
-  for (auto& [seat, shard] : shards) {
+  for (auto& [position, shard] : shards) {
     std::vector<int64_t> steps;
     RETURN_IF_ERROR(shard.reader.Describe(shard.layout, steps));
     const auto& listed = shard.layout.tensors();
-    if (seat.second == 0) {
+    if (position.second == 0) {
       first = std::ssize(tensors);
       tensors.insert(tensors.end(), listed.begin(), listed.end());
     }
@@ -152,7 +152,7 @@ StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, Weigh
   RETURN_IF_ERROR(file.Create(options.target, tensors, options.dtype));
   // In turns, since a reader that stands still is failed.
   for (bool more = true; std::exchange(more, false);) {
-    for (auto& [seat, shard] : shards) {
+    for (auto& [position, shard] : shards) {
       ASSIGN_OR_RETURN(const bool copied, shard.CopySome(file));
       more |= copied;
     }

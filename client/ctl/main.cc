@@ -13,12 +13,12 @@ StatusOr<Output> Answer(const Command& command) {
   if (command.name == "export") return ReportExport(command);
   if (command.name == "plan") return ReportPlan(command);
   if (command.name == "doctor") return ReportDoctor(command);
-  ASSIGN_OR_RETURN(const Fleet fleet, Fleet::Find(command.addresses));
-  if (command.name == "status") return ReportStatus(fleet);
-  if (command.name == "jobs") return ReportJobs(fleet);
-  if (command.name == "top") return Top(fleet, command);
-  if (command.name == "drop") return ReportDrop(fleet, command);
-  return ReportInspection(fleet, command);
+  ASSIGN_OR_RETURN(const DaemonGroup daemons, DaemonGroup::Find(command.addresses));
+  if (command.name == "status") return ReportStatus(daemons);
+  if (command.name == "jobs") return ReportJobs(daemons);
+  if (command.name == "top") return Top(daemons, command);
+  if (command.name == "drop") return ReportDrop(daemons, command);
+  return ReportInspection(daemons, command);
 }
 
 Status RunCommand(int argc, char** argv) try {

@@ -43,8 +43,8 @@ Table StatusTable(const v1::GetStatusResponse& s) {
       {"jobs", StrCat(s.jobs())}};
 }
 
-std::string JobsText(const Fleet& fleet, const std::vector<v1::Job>& jobs) {
-  const bool several = fleet.daemons().size() > 1;
+std::string JobsText(const DaemonGroup& daemons, const std::vector<v1::Job>& jobs) {
+  const bool several = daemons.all().size() > 1;
   Table table = {{"JOB", "NAME", "PROGRAM", "CLIENT", "RANK", "PARAMETERS", "MEMORY", "NVME",
                   "STEPS", "SKIPPED", "GRAD NORM", "UPDATE", several ? "DAEMON" : ""}};
   for (const v1::Job& job : jobs) {
@@ -131,7 +131,7 @@ std::string TensorsText(const v1::InspectJobResponse& answer) {
   return Aligned(table) + (spreads.size() > 1 ? "\n" + Aligned(spreads) : "");
 }
 
-StatusOr<Output> ReportSlice(const Fleet& fleet, const v1::Job& job, const Command& command) {
+StatusOr<Output> ReportSlice(const DaemonGroup& daemons, const v1::Job& job, const Command& command) {
   std::vector<std::string> parts = absl::StrSplit(command.Text("slice"), ':');
   const bool too_many = parts.size() > 3;
   parts.resize(3);
@@ -150,7 +150,7 @@ StatusOr<Output> ReportSlice(const Fleet& fleet, const v1::Job& job, const Comma
   request.set_count(parts[2].empty() ? 0 : end - begin);
   ASSIGN_OR_RETURN(const int stage, command.Number("stage", 0, 0));
   request.set_model_parallel_rank(stage);
-  ASSIGN_OR_RETURN(const auto pieces, fleet.ReadState(job, request));
+  ASSIGN_OR_RETURN(const auto pieces, daemons.ReadState(job, request));
   Output output = {.json = {{"pieces", OrderedJson::array()}}};
   output.text = pieces.empty() ? "these daemons hold none of that slice\n"
                                : StrCat("step ", pieces[0].step(), "\n");
@@ -191,15 +191,15 @@ std::string LastSkipText(const v1::Job& job) {
   return StrCat(start, absl::StrJoin(names, ", "), more ? " and more" : "", " overflowed");
 }
 
-Output ReportStatus(const Fleet& fleet) {
-  const auto statuses = fleet.Statuses(Seconds(30));
+Output ReportStatus(const DaemonGroup& daemons) {
+  const auto statuses = daemons.Statuses(Seconds(30));
   Output output;
   for (size_t d = 0; d < statuses.size(); ++d) {
     const auto& status = statuses[d];
     output.status.Update(status.status());
     if (statuses.size() == 1)
       return status.ok() ? Output{Aligned(StatusTable(*status)), ToJson(*status)} : output;
-    const std::string address = fleet.daemons()[d].address().ToString();
+    const std::string address = daemons.all()[d].address().ToString();
     Table table = status.ok() ? StatusTable(*status) : Table{{"offloadd", "does not answer"}};
     table.insert(table.begin(), {"address", address});
     output.text += (d == 0 ? "" : "\n") + Aligned(table);
@@ -211,22 +211,22 @@ Output ReportStatus(const Fleet& fleet) {
   return output;
 }
 
-Output ReportJobs(const Fleet& fleet) {
+Output ReportJobs(const DaemonGroup& daemons) {
   Status failure;
-  const v1::ListJobsResponse list = fleet.ListJobs(0, Seconds(30), failure);
+  const v1::ListJobsResponse list = daemons.ListJobs(0, Seconds(30), failure);
   if (!failure.ok() && list.jobs().empty()) return {.status = failure};
-  return {JobsText(fleet, {list.jobs().begin(), list.jobs().end()}), ToJson(list), failure};
+  return {JobsText(daemons, {list.jobs().begin(), list.jobs().end()}), ToJson(list), failure};
 }
 
-StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
-  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words.empty() ? "" : command.words[0]));
+StatusOr<Output> ReportInspection(const DaemonGroup& daemons, const Command& command) {
+  ASSIGN_OR_RETURN(const v1::Job job, daemons.FindJob(command.words.empty() ? "" : command.words[0]));
   v1::InspectJobRequest request;
   for (size_t i = 1; i < command.words.size(); ++i) {
     if (!IsUtf8(command.words[i])) return Invalid("a tensor's name is UTF-8");
     if (!command.words[i].empty()) request.add_patterns(command.words[i]);
   }
   WarnIfPartial(job);
-  if (command.Has("slice")) return ReportSlice(fleet, job, command);
+  if (command.Has("slice")) return ReportSlice(daemons, job, command);
   if (command.Has("stage")) std::cerr << "offloadctl: --stage applies only to --slice\n";
   // Daemons before 0.3 name no optimizer, and know only one tensor's whole name.
   if (job.optimizer().empty() && (request.patterns_size() > 1 || command.Has("histogram"))) {
@@ -235,19 +235,19 @@ StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command) {
   if (job.optimizer().empty() && !request.patterns().empty())
     request.set_tensor(request.patterns(0));
   request.set_histograms(command.Has("histogram"));
-  ASSIGN_OR_RETURN(const auto answer, fleet.Inspect(job, request));
-  return Output{StrCat(JobsText(fleet, {answer.job()}), "\n", SettingsText(answer), "\n",
+  ASSIGN_OR_RETURN(const auto answer, daemons.Inspect(job, request));
+  return Output{StrCat(JobsText(daemons, {answer.job()}), "\n", SettingsText(answer), "\n",
                        TensorsText(answer)),
                 ToJson(answer)};
 }
 
-StatusOr<Output> ReportDrop(const Fleet& fleet, const Command& command) {
-  ASSIGN_OR_RETURN(const v1::Job job, fleet.FindJob(command.words[0], kSafeIdStart));
+StatusOr<Output> ReportDrop(const DaemonGroup& daemons, const Command& command) {
+  ASSIGN_OR_RETURN(const v1::Job job, daemons.FindJob(command.words[0], kSafeIdStart));
   for (const v1::Shard& shard : job.shards()) {
     if (command.Has("stage") && command.Text("stage") != StrCat(shard.model_parallel_rank()))
       return Invalid("drop frees all of a job's stages: leave out --stage");
   }
-  ASSIGN_OR_RETURN(const auto dropped, fleet.Drop(job, command.Has("force")));
+  ASSIGN_OR_RETURN(const auto dropped, daemons.Drop(job, command.Has("force")));
   WarnIfPartial(job);
   return Output{StrCat("freed ", dropped.shards(), dropped.shards() == 1 ? " shard" : " shards",
                        " of ", job.id(), job.name().empty() ? "" : " " + Quoted(job.name()), "\n"),

@@ -3,15 +3,15 @@
 #define CLIENT_CTL_REPORT_H_
 
 #include "client/ctl/command.h"
-#include "client/ctl/fleet.h"
+#include "client/ctl/daemon_group.h"
 #include "client/ctl/output.h"
 
 namespace offloadd {
 
-Output ReportStatus(const Fleet& fleet);
-Output ReportJobs(const Fleet& fleet);
-StatusOr<Output> ReportInspection(const Fleet& fleet, const Command& command);
-StatusOr<Output> ReportDrop(const Fleet& fleet, const Command& command);
+Output ReportStatus(const DaemonGroup& daemons);
+Output ReportJobs(const DaemonGroup& daemons);
+StatusOr<Output> ReportInspection(const DaemonGroup& daemons, const Command& command);
+StatusOr<Output> ReportDrop(const DaemonGroup& daemons, const Command& command);
 StatusOr<Output> ReportExport(const Command& command);
 
 std::string RankText(const v1::Job& job, const v1::Shard& shard);

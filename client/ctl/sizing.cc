@@ -17,7 +17,7 @@ namespace {
 // The daemon's resident size with one small job, and what it keeps for each tensor. Measured.
 constexpr int64_t kIdleDaemonBytes = 22 << 20, kBytesForATensor = 2048;
 
-enum class Keeping { kRam, kNvme, kAuto };
+enum class Storage { kRam, kNvme, kAuto };
 
 struct Setup {
   ModelSize model;
@@ -25,7 +25,7 @@ struct Setup {
   StateSchema schema;
   int64_t ranks = 1, nodes = 1;
   bool accumulate = false, sharded = false;
-  Keeping storage = Keeping::kRam;
+  Storage storage = Storage::kRam;
 };
 
 // Of one node, but the GPU's, which is of each. What is there is negative if it is not known.
@@ -44,11 +44,10 @@ StatusOr<Setup> SetupOf(const Command& command) {
   setup.trainable = trained.parameters;
   ASSIGN_OR_RETURN(const auto dtype, command.Dtype());
   setup.element = SizeOf(dtype.value_or(DType::kBFloat16));
-  ASSIGN_OR_RETURN(const int optimizer,
-                   command.Choice("optimizer", {"adam", "adamw", "sgd", "adagrad", "lion"}));
-  setup.schema = kUpdateRules[std::max(optimizer - 1, 0)].schema;
+  ASSIGN_OR_RETURN(const UpdateRule rule, command.Rule());
+  setup.schema = rule.schema;
   ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
-  setup.storage = static_cast<Keeping>(storage);
+  setup.storage = static_cast<Storage>(storage);
   ASSIGN_OR_RETURN(setup.ranks, command.Number("ranks", 1, 1));
   ASSIGN_OR_RETURN(setup.nodes, command.Number("nodes", 1, 1));
   return setup;
@@ -101,8 +100,8 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
     if (schema.size() == 0) continue;
     const StoreShape shape = {schema, each};
     const int64_t room = ram_there / 5 * 4 / s.ranks - (16 << 20) - ram;
-    Split split = {shape, s.storage == Keeping::kNvme ? 0 : shape.blocks()};
-    if (s.storage == Keeping::kAuto) split = Split::Fitting(shape, room);
+    Split split = {shape, s.storage == Storage::kNvme ? 0 : shape.blocks()};
+    if (s.storage == Storage::kAuto) split = Split::Fitting(shape, room);
     ram += RamBytes(split.ram()) + Disk::BufferBytes(split.disk());
     nvme += Disk::FileBytes(split.disk());
   }
@@ -122,7 +121,7 @@ bool RamFits(const Setup& setup, const Amounts& there) {
 
 std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& there) {
   Setup other = setup;
-  other.storage = Keeping::kAuto;
+  other.storage = Storage::kAuto;
   if (!RamFits(setup, there) && RamFits(other, there)) {
     return absl::StrCat("RAM is short. With storage \"auto\" it fits, given ",
                         FormatBytes(NeedsOf(other, there.ram).nvme), " of NVMe");

@@ -17,7 +17,7 @@ namespace offloadd {
 namespace {
 
 constexpr int kRecentSteps = 60;
-constexpr Seconds kFramePatience(3);
+constexpr Seconds kFrameTimeout(3);
 
 // A handler may run on one of gRPC's threads, so it wakes the main one through a pipe.
 int signal_pipe[2] = {-1, -1};
@@ -70,11 +70,11 @@ winsize TerminalSize() {
   return {.ws_row = 1000, .ws_col = static_cast<uint16_t>(columns)};
 }
 
-Frame TakeFrame(const Fleet& fleet, const std::string& word, Status& failure) {
-  Frame frame = {.statuses = fleet.Statuses(kFramePatience), .word = word};
-  for (const DaemonClient& daemon : fleet.daemons())
+Frame TakeFrame(const DaemonGroup& daemons, const std::string& word, Status& failure) {
+  Frame frame = {.statuses = daemons.Statuses(kFrameTimeout), .word = word};
+  for (const DaemonClient& daemon : daemons.all())
     frame.addresses.push_back(daemon.address().ToString());
-  const v1::ListJobsResponse all = fleet.ListJobs(kRecentSteps, kFramePatience, failure);
+  const v1::ListJobsResponse all = daemons.ListJobs(kRecentSteps, kFrameTimeout, failure);
   for (v1::Job& job : JobsNamedBy(all, word)) *frame.jobs.add_jobs() = std::move(job);
   return frame;
 }
@@ -99,7 +99,7 @@ void Show(const Frame& frame) {
 
 }  // namespace
 
-StatusOr<Output> Top(const Fleet& fleet, const Command& command) {
+StatusOr<Output> Top(const DaemonGroup& daemons, const Command& command) {
   double interval = 1;
   if (command.Has("interval") && !(absl::SimpleAtod(command.Text("interval"), &interval) &&
                                    interval >= 0.05 && interval <= 3600)) {
@@ -107,7 +107,7 @@ StatusOr<Output> Top(const Fleet& fleet, const Command& command) {
   }
   const std::string word = command.words.empty() ? "" : command.words[0];
   Status failure;
-  Frame frame = TakeFrame(fleet, word, failure);
+  Frame frame = TakeFrame(daemons, word, failure);
   if (std::ranges::none_of(frame.statuses, [](const auto& status) { return status.ok(); }))
     return frame.statuses[0].status();
   if (command.Has("once") || command.Has("json") || isatty(STDOUT_FILENO) == 0 ||
@@ -116,7 +116,7 @@ StatusOr<Output> Top(const Fleet& fleet, const Command& command) {
                   ToJson(frame.jobs), failure};
   }
   for (const Screen screen; Show(frame), screen.Wait(interval);)
-    frame = TakeFrame(fleet, word, failure);
+    frame = TakeFrame(daemons, word, failure);
   return Output();
 }
 

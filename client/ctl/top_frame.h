@@ -2,7 +2,7 @@
 #ifndef CLIENT_CTL_TOP_FRAME_H_
 #define CLIENT_CTL_TOP_FRAME_H_
 
-#include "client/ctl/fleet.h"
+#include "client/ctl/daemon_group.h"
 
 namespace offloadd {
 

@@ -12,7 +12,8 @@
 namespace offloadd {
 
 // A safetensors file of whole weights, filled in any order, with a progress bar on a terminal. It
-// takes its name only in Finish.
+// takes its name only in Finish, and destroying it earlier removes it. One thread at a time. After
+// a failure, only destroy it.
 class WeightsFile {
  public:
   ~WeightsFile();

@@ -7,9 +7,9 @@ namespace offloadd {
 
 // Ranks commit a moment apart. All leases are given up between tries, so that training goes on.
 StatusOr<JobSnapshot> SnapJob(Registry::Shards shards) {
-  constexpr Seconds kTurnPatience(20), kRanksPatience(2);
+  constexpr Seconds kLockTimeout(20), kRanksTimeout(2);
   JobSnapshot job = {std::move(shards)};
-  job.lock = job.shards[0]->inspection_lock().Take(kTurnPatience);
+  job.lock = job.shards[0]->inspection_lock().Take(kLockTimeout);
   if (!job.lock) return absl::ResourceExhaustedError("others are inspecting the job: try again");
   for (Seconds waited(0), pause(0.002);; waited += pause) {
     job.whole = Status();
@@ -21,7 +21,7 @@ StatusOr<JobSnapshot> SnapJob(Registry::Shards shards) {
         job.whole = absl::AbortedError("the job's ranks are at different steps: resume it");
       }
     }
-    if (job.whole.ok() || waited > kRanksPatience) break;
+    if (job.whole.ok() || waited > kRanksTimeout) break;
     job.parts.clear();
     std::this_thread::sleep_for(pause);
   }

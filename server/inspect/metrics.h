@@ -6,7 +6,8 @@
 namespace offloadd {
 
 // Serves /metrics over HTTP until destroyed. Figures are gathered at each scrape, so steps pay
-// nothing and a job's series end with it. docs/monitoring.md lists them.
+// nothing and a job's series end with it. docs/monitoring.md lists them. Thread-safe.
+// `registry` outlives it.
 class MetricsServer {
  public:
   static StatusOr<std::unique_ptr<MetricsServer>> Start(const std::string& address,

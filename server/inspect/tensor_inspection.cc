@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/synchronization/mutex.h"
 #include "kernels/gradient.h"
 #include "kernels/value_counts.h"
 #include "proto/merge.h"
@@ -64,7 +65,7 @@ Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally
     if (!tallies.contains(segment.tensor)) continue;
     for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) chunks.push_back(c);
   }
-  std::mutex adding;
+  absl::Mutex adding;  // Guards the values of `tallies`.
   return reader.Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
     for (int state = 0; state < reader.states(); ++state) {
       StateTally& tally = tallies.at(layout.segments[chunk.segment].tensor)[state];
@@ -74,7 +75,7 @@ Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally
           std::isfinite(sum) ? 0 : CountNonFinite(values, DType::kFloat32, chunk.count);
       ExponentCounts counts = {};
       if (tally.exponents) CountExponents(values, chunk.count, counts);
-      const std::lock_guard lock(adding);
+      const absl::MutexLock lock(&adding);
       tally.sum_squares += sum;
       tally.non_finite += bad;
       for (size_t e = 0; tally.exponents && e < counts.size(); ++e)

@@ -33,11 +33,11 @@ cc_unit(
         "grpc_server.h",
         "public_service.h",
         "socket_server.h",
-        "spare_threads.h",
         "tcp_listeners.h",
     ],
     deps = [
         ":session",
+        "//base:fixed_threads",
         "//proto:health_grpc",
         "//proto:offloadd_grpc",
         "//server/inspect",

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_posix.h>
 #include <grpcpp/support/method_handler.h>
@@ -10,10 +11,12 @@
 #include <openssl/crypto.h>
 #include <openssl/pem.h>
 
+#include <array>
 #include <list>
 #include <map>
 #include <optional>
 
+#include "absl/synchronization/mutex.h"
 #include "base/endpoint.h"
 #include "base/log.h"
 #include "base/socket.h"
@@ -64,9 +67,9 @@ struct Tokens {
 };
 
 // Reflection checks no token itself, and each of its streams holds a thread.
-class ReflectionGate final : public grpc::AuthMetadataProcessor {
+class ReflectionTokenCheck final : public grpc::AuthMetadataProcessor {
  public:
-  explicit ReflectionGate(Tokens tokens) : tokens_(std::move(tokens)) {}
+  explicit ReflectionTokenCheck(Tokens tokens) : tokens_(std::move(tokens)) {}
 
   bool IsBlocking() const override { return false; }
 
@@ -122,15 +125,15 @@ class SessionService final : public grpc::Service {
   const Identify identify_;
 };
 
-// One gRPC server, whose callers are all identified in one way.
-class Front {
+// One gRPC server with all the services, whose callers are all identified in one way.
+class ServiceSet {
  public:
-  Front(Registry& registry, const Identify& identify)
+  ServiceSet(Registry& registry, const Identify& identify)
       : public_(NewPublicService(registry, identify)),
         health_(NewHealthService(registry)),
         sessions_(registry, identify) {}
 
-  ~Front() {
+  ~ServiceSet() {
     if (server_) server_->Shutdown(std::chrono::system_clock::now());
   }
 
@@ -208,14 +211,14 @@ class RunningServer final : public GrpcServer {
 
   Status Listen(const DaemonOptions& options) {
     // gRPC ends the process if it cannot start, so it starts before there are jobs to lose.
-    if (FrontOf(geteuid()) == nullptr) return NoThreads();
+    if (ServerOf(geteuid()) == nullptr) return NoThreads();
     if (!options.listen.empty()) RETURN_IF_ERROR(ListenOnTcp(options));
     LimitBuffers();
     ASSIGN_OR_RETURN(UniqueFd listener, ListenOn(options.socket, options.socket_mode));
     acceptors_.emplace_back(std::move(listener), [this](UniqueFd fd) {
-      Front* front = Admit(fd, local_connections_) ? FrontOf(PeerOf(fd.get()).uid) : nullptr;
+      ServiceSet* server = Admit(fd, kUnix) ? ServerOf(PeerOf(fd.get()).uid) : nullptr;
       LimitBuffers();
-      if (front != nullptr) return front->Serve(std::move(fd));
+      if (server != nullptr) return server->Serve(std::move(fd));
       shutdown(fd.get(), SHUT_RDWR);
     });
     return {};
@@ -224,17 +227,19 @@ class RunningServer final : public GrpcServer {
   int tcp_port() const override { return port_; }
 
  private:
+  enum Family { kUnix, kTcp };
+
   Status ListenOnTcp(const DaemonOptions& options) {
     ASSIGN_OR_RETURN(const auto credentials, TcpCredentials(options));
     ASSIGN_OR_RETURN(const Tokens tokens, Tokens::Read(options));
     if (!options.tls_cert_file.empty()) {
-      credentials->SetAuthMetadataProcessor(std::make_shared<ReflectionGate>(tokens));
+      credentials->SetAuthMetadataProcessor(std::make_shared<ReflectionTokenCheck>(tokens));
     }
     ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Parse(options.listen));
     ASSIGN_OR_RETURN(TcpListeners listeners, TcpListeners::Open(endpoint));
     port_ = listeners.port;
     grpc::ServerBuilder builder;
-    tcp_entrance_ = builder.experimental().AddExternalConnectionAcceptor(
+    tcp_acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
     if (!tcp_.emplace(registry_, tokens).Start(builder)) {
       return absl::UnavailableError("gRPC did not start on " + Quoted(options.listen));
@@ -242,26 +247,27 @@ class RunningServer final : public GrpcServer {
     for (UniqueFd& socket : listeners.sockets) {
       const int listener = socket.get();
       acceptors_.emplace_back(std::move(socket), [this, listener](UniqueFd fd) {
-        if (!Admit(fd, tcp_connections_)) return;
+        if (!Admit(fd, kTcp)) return;
         grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
         connection.listener_fd = listener;
         connection.fd = fd.Release();
-        tcp_entrance_->HandleNewConnection(&connection);
+        tcp_acceptor_->HandleNewConnection(&connection);
       });
     }
     return {};
   }
 
-  // Whether to serve `fd`, which may be invalid. If so it adds a copy to `connections`.
-  bool Admit(const UniqueFd& fd, std::vector<UniqueFd>& connections) {
-    const std::lock_guard lock(mutex_);
-    for (std::vector<UniqueFd>* copies : {&local_connections_, &tcp_connections_}) {
-      std::erase_if(*copies, [](const UniqueFd& connection) {
+  // Whether to serve `fd`, which may be invalid. If so it keeps a copy.
+  bool Admit(const UniqueFd& fd, Family family) ABSL_LOCKS_EXCLUDED(mutex_) {
+    const absl::MutexLock lock(&mutex_);
+    for (std::vector<UniqueFd>& copies : connections_) {
+      std::erase_if(copies, [](const UniqueFd& connection) {
         pollfd ended = {connection.get(), POLLRDHUP, 0};
         return poll(&ended, 1, 0) > 0;
       });
     }
     if (!fd.valid()) return false;
+    std::vector<UniqueFd>& connections = connections_[family];
     const Status room = connections.size() < kMaxConnections
                             ? CheckProcessLimitsFor(Claimant::kGrpcConnection)
                             : Invalid("the daemon already has ", kMaxConnections);
@@ -280,36 +286,37 @@ class RunningServer final : public GrpcServer {
     const Budget& budget = registry_.resources().budget;
     const int64_t bytes = kLeast + budget.promised() + std::min(budget.Available().bytes, kMost);
     if (tcp_) tcp_->LimitBuffers(bytes);
-    for (auto& [uid, front] : users_) front.LimitBuffers(bytes);
+    for (auto& [uid, server] : users_) server.LimitBuffers(bytes);
   }
 
   // Null if it cannot have one now.
-  Front* FrontOf(uid_t uid) {
+  ServiceSet* ServerOf(uid_t uid) {
     if (const auto found = users_.find(uid); found != users_.end()) return &found->second;
     // It needs one, and gRPC ends the process if that cannot start.
-    constexpr int kThreadsToSpare = 4;
-    if (users_.size() == kMaxUsers || StartableThreads(kThreadsToSpare) < kThreadsToSpare) {
+    constexpr int kFreeThreads = 4;
+    if (users_.size() == kMaxUsers || StartableThreads(kFreeThreads) < kFreeThreads) {
       return nullptr;
     }
     Caller caller = Caller::Local(uid, 0);
     caller.label = absl::StrCat("user ", uid);
     const Identify identify = [caller](const auto&) { return caller; };
-    Front& front = users_.try_emplace(uid, registry_, identify).first->second;
+    ServiceSet& server = users_.try_emplace(uid, registry_, identify).first->second;
     grpc::ServerBuilder builder;
-    front.Start(builder);
-    return &front;
+    server.Start(builder);
+    return &server;
   }
 
   static constexpr size_t kMaxUsers = 1024;
 
   Registry& registry_;
   int port_ = 0;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> tcp_entrance_;
-  std::optional<Front> tcp_;
-  std::map<uid_t, Front> users_;  // The thread's that accepts on the Unix socket.
-  std::mutex mutex_;              // For the three below.
-  std::vector<UniqueFd> local_connections_, tcp_connections_;  // Copies, to see when they end.
-  Clock::time_point next_warning_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> tcp_acceptor_;
+  std::optional<ServiceSet> tcp_;
+  std::map<uid_t, ServiceSet> users_;  // Only the Unix socket's acceptor uses it.
+  absl::Mutex mutex_;
+  // For each family, copies of the descriptors, to see when they end.
+  std::array<std::vector<UniqueFd>, 2> connections_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point next_warning_ ABSL_GUARDED_BY(mutex_);
   std::list<Acceptor> acceptors_;
 };
 

@@ -7,6 +7,7 @@
 namespace offloadd {
 
 // Serves inspection and remote sessions, on the socket and on TCP if asked, until destroyed.
+// Thread-safe. `registry` outlives it. A Start that fails leaves nothing listening.
 class GrpcServer {
  public:
   static Status Check(const DaemonOptions& options);

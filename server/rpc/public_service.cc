@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/synchronization/mutex.h"
 #include "proto/health.grpc.pb.h"
 #include "proto/offloadd.grpc.pb.h"
 #include "server/inspect/inspection.h"
@@ -15,7 +16,7 @@ namespace {
 namespace health = grpc::health::v1;
 
 constexpr Seconds kWatchInterval(0.05);
-constexpr Seconds kReaderPatience(60);
+constexpr Seconds kReaderTimeout(60);
 
 // A stream holds a thread, and trainers' sessions need some.
 class StreamLimit {
@@ -34,11 +35,11 @@ class StreamLimit {
 struct Cancellation {
   // gRPC lets only one thread ask at a time.
   bool operator()() const {
-    const std::lock_guard lock(mutex);
+    const absl::MutexLock lock(&mutex);
     return context.IsCancelled();
   }
   const grpc::ServerContext& context;
-  mutable std::mutex mutex;
+  mutable absl::Mutex mutex;
 };
 
 Status SendSlice(StateSlice slice, grpc::ServerContext& context,
@@ -46,7 +47,7 @@ Status SendSlice(StateSlice slice, grpc::ServerContext& context,
   std::atomic<int64_t> sent = 0;
   // A write has no deadline of its own.
   const std::jthread guard([&](const std::stop_token& stop) {
-    for (int64_t seen = 0; SleepUnlessStopped(stop, kReaderPatience);) {
+    for (int64_t seen = 0; SleepUnlessStopped(stop, kReaderTimeout);) {
       if (std::exchange(seen, sent) == sent) return context.TryCancel();
     }
   });

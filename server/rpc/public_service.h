@@ -14,6 +14,7 @@ inline grpc::Status ToGrpc(const Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
 }
 
+// Both services are thread-safe, and `registry` outlives them.
 std::unique_ptr<grpc::Service> NewPublicService(Registry& registry, Identify identify);
 
 // It asks for no token, since probes have none.

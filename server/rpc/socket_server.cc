@@ -14,7 +14,7 @@ constexpr Seconds kMessageTimeout(3600);
 
 // The library sends its Open at once. This is how long that may take when others want the room.
 constexpr Seconds kCrowdedOpenTimeout(0.5);
-constexpr Seconds kSparePatience(1);
+constexpr Seconds kReservedThreadTimeout(1);
 
 void SendRefusal(MessageSocket& socket, const Status& why) {
   wire::Reply reply;
@@ -71,14 +71,16 @@ void SocketServer::Take(UniqueFd fd) {
                                      "the daemon already has ", kMaxConnections, " connections"));
   }
   Connection& connection = connections_.emplace_back(std::move(fd));
-  connection.stage = Stage::kSpeaking;  // So that it is not dropped before it has a thread.
+  connection.stage = Stage::kServing;  // So that it is not dropped before it has a thread.
   if (StartThread(connection).ok()) return;
   DropSilent(true);
   const Status started = StartThread(connection);
   if (started.ok()) return;
   connection.shortage = started;
   connection.stage = Stage::kSilent;
-  if (spares_.Start([this, &connection] { Run(connection); }, kSparePatience)) return;
+  if (reserved_threads_.PostWhenIdle([this, &connection] { Run(connection); },
+                                     kReservedThreadTimeout))
+    return;
   SendRefusal(connection.socket, connection.shortage);
   connections_.pop_back();
 }
@@ -89,7 +91,7 @@ Status SocketServer::StartThread(Connection& connection) {
     connection.stage = Stage::kSilent;
     connection.thread = std::jthread([this, &connection] { Run(connection); });
   } catch (const std::exception&) {
-    connection.stage = Stage::kSpeaking;
+    connection.stage = Stage::kServing;
     return NoThreads();
   }
   return {};
@@ -131,8 +133,8 @@ void SocketServer::Serve(Connection& connection) {
   Session session(registry_, std::move(caller));
   const auto may_serve = [&] {
     Stage before = Stage::kSilent;
-    return connection.stage.compare_exchange_strong(before, Stage::kSpeaking) ||
-           before == Stage::kSpeaking;
+    return connection.stage.compare_exchange_strong(before, Stage::kServing) ||
+           before == Stage::kServing;
   };
   for (wire::Reply reply;;) {
     const auto outcome = ServeOne(socket, session, reply, may_serve);

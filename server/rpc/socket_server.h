@@ -5,31 +5,33 @@
 #include <list>
 #include <optional>
 
+#include "base/fixed_threads.h"
 #include "base/socket.h"
 #include "server/rpc/acceptor.h"
 #include "server/rpc/session.h"
-#include "server/rpc/spare_threads.h"
 
 namespace offloadd {
 
 // Serves sessions on the descriptor socket, a thread for each, until destroyed. A save needs a new
 // connection, so when the process runs short, those that have sent no request give way to it.
+// A connection's failure ends only that connection. `registry` outlives the server.
 class SocketServer {
  public:
   // For sessions of jobs that exist, when no thread can be started.
-  static constexpr int kSpareThreads = 8;
+  static constexpr int kReservedThreads = 8;
 
   SocketServer(UniqueFd listener, Registry& registry);
   ~SocketServer();
 
  private:
-  enum class Stage { kSilent, kSpeaking, kDropped, kOver };
+  // A connection is silent until its first request has arrived.
+  enum class Stage { kSilent, kServing, kDropped, kOver };
   struct Connection {
     explicit Connection(UniqueFd fd) : socket(std::move(fd)) {}
     MessageSocket socket;
     const Clock::time_point accepted = Clock::now();
     std::atomic<Stage> stage = Stage::kSilent;
-    Status shortage;  // Why it is on a spare thread.
+    Status shortage;  // Why it is on a reserved thread.
     std::jthread thread;
   };
 
@@ -41,7 +43,7 @@ class SocketServer {
 
   Registry& registry_;
   std::list<Connection> connections_;  // The accepting thread's.
-  SpareThreads spares_{kSpareThreads};
+  FixedThreads reserved_threads_{kReservedThreads};
   std::optional<Acceptor> acceptor_;
 };
 

@@ -17,20 +17,21 @@ namespace {
 constexpr char kTakenMeanwhile[] = "offloadd/taken-meanwhile";
 
 // This many daemons can each touch one range at the same moment.
-constexpr int64_t kMostRivals = 16;
+constexpr int64_t kMostDaemons = 16;
 constexpr int64_t kLargestRange = int64_t{4} << 30;
 
 }  // namespace
 
 void Budget::Release::operator()(Budget* budget) const {
-  const std::lock_guard lock(budget->mutex_);
+  const absl::MutexLock lock(&budget->mutex_);
   budget->granted_ -= bytes;
   budget->later_ -= later;
 }
 
 StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
                                       absl::FunctionRef<Status()> allocate, int64_t later) {
-  const auto refuse = [&](const Headroom& available, const auto&... why) {
+  const auto refuse = [&](const Headroom& available,
+                          const auto&... why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ++refusals_;
     return Error(absl::StatusCode::kResourceExhausted, what, " needs ", FormatBytes(bytes), " (",
                  bytes, " bytes) of host memory, but ", why..., available.bound,
@@ -38,7 +39,7 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
   };
   int64_t outer = 0;
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     if (const Headroom room = AvailableLocked(); bytes > room.bytes) {
       return refuse(room, FormatBytes(room.bytes), " (", room.bytes, " bytes) is available ");
     }
@@ -51,7 +52,7 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
   Status status;
   {
     const absl::Cleanup end = [&] {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       untouched_[std::this_thread::get_id()] = outer;
       if (outer == 0) untouched_.erase(std::this_thread::get_id());
     };
@@ -64,40 +65,47 @@ StatusOr<Budget::Grant> Budget::Admit(int64_t bytes, const std::string& what,
   if (status.ok()) return grant;
   if (!status.GetPayload(kTakenMeanwhile)) return status;
   grant.reset();
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   status = refuse(HostLocked(), "other processes have just taken what was available ");
   status.SetPayload(kTakenMeanwhile, absl::Cord());
   return status;
 }
 
 Budget::Grant Budget::Assume(int64_t bytes, int64_t later) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   granted_ += bytes;
   later_ += later;
   return {this, Release{bytes, later}};
 }
 
-Status Budget::Touch(int64_t bytes, absl::FunctionRef<Status(int64_t, int64_t)> touch) {
-  std::unique_lock lock(mutex_);
-  const auto mine = untouched_.find(std::this_thread::get_id());
-  if (mine == untouched_.end() || bytes <= kHugePageBytes) {
-    lock.unlock();
-    return touch(0, bytes);
+bool Budget::CallerIsAdmitting() const {
+  const absl::MutexLock lock(&mutex_);
+  return untouched_.contains(std::this_thread::get_id());
+}
+
+StatusOr<int64_t> Budget::NextRangeBytes() const {
+  const absl::MutexLock lock(&mutex_);
+  const int64_t left = HostLocked().bytes;
+  if (left < 0) {
+    Status status = SystemError(ENOMEM, "other processes have taken the memory");
+    status.SetPayload(kTakenMeanwhile, absl::Cord());
+    return status;
   }
+  const int64_t mine = untouched_.at(std::this_thread::get_id());
+  const int64_t part = std::min(left / kMostDaemons + mine / kMostDaemons, kLargestRange);
+  return RoundUp(part + 1, kHugePageBytes);
+}
+
+Status Budget::Touch(int64_t bytes, absl::FunctionRef<Status(int64_t, int64_t)> touch) {
+  if (bytes <= kHugePageBytes || !CallerIsAdmitting()) return touch(0, bytes);
   for (int64_t offset = 0; offset < bytes;) {
-    const int64_t spare = HostLocked().bytes;
-    if (spare < 0) {
-      Status status = SystemError(ENOMEM, "other processes have taken the memory");
-      status.SetPayload(kTakenMeanwhile, absl::Cord());
-      return status;
-    }
-    const int64_t part = std::min(spare / kMostRivals + mine->second / kMostRivals, kLargestRange);
-    const int64_t count = std::min(RoundUp(part + 1, kHugePageBytes), bytes - offset);
-    lock.unlock();
+    ASSIGN_OR_RETURN(const int64_t range, NextRangeBytes());
+    const int64_t count = std::min(range, bytes - offset);
     RETURN_IF_ERROR(touch(offset, count));
-    lock.lock();
-    mine->second -= std::min(count, mine->second);
     offset += count;
+    const absl::MutexLock lock(&mutex_);
+    int64_t& mine = untouched_.at(std::this_thread::get_id());
+    mine -= std::min(count, mine);
   }
   return {};
 }
@@ -106,8 +114,8 @@ Status Budget::AdmitAmongDaemons(absl::FunctionRef<Status()> admit) {
   Status status = admit();
   if (!status.GetPayload(kTakenMeanwhile)) return status;
   // Every user can lock this file, and nothing has to be created. Touch is safe without the lock.
-  const UniqueFd turn(open("/proc/meminfo", O_RDONLY | O_CLOEXEC));
-  LockFile(turn.get(), 30);
+  const UniqueFd lock(open("/proc/meminfo", O_RDONLY | O_CLOEXEC));
+  LockFile(lock.get(), 30);
   return admit();
 }
 
@@ -121,17 +129,17 @@ void Budget::Merge(Grant& into, Grant more) {
 }
 
 int64_t Budget::granted() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return granted_;
 }
 
 int64_t Budget::promised() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return later_;
 }
 
 Headroom Budget::Available() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   return AvailableLocked();
 }
 

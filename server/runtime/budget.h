@@ -6,17 +6,17 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 
 #include "absl/functional/function_ref.h"
+#include "absl/synchronization/mutex.h"
 #include "base/host.h"
 #include "base/status.h"
 #include "proto/limits.h"
 
 namespace offloadd {
 
-// Thread-safe. Outlives its grants.
+// Thread-safe. Outlives its grants. An admission that fails leaves the budget as it was.
 class Budget {
   struct Release {
     void operator()(Budget* budget) const;
@@ -57,18 +57,23 @@ class Budget {
   Headroom Available() const;
 
  private:
-  int64_t UntouchedLocked() const;
-  Headroom HostLocked() const;  // Negative if more is promised than is left.
-  Headroom AvailableLocked() const;
+  int64_t UntouchedLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Negative if more is promised than is left.
+  Headroom HostLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Headroom AvailableLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // For Touch. Both are about the admission that the calling thread is in.
+  bool CallerIsAdmitting() const ABSL_LOCKS_EXCLUDED(mutex_);
+  StatusOr<int64_t> NextRangeBytes() const ABSL_LOCKS_EXCLUDED(mutex_);
 
   const int64_t limit_;
   const std::function<Headroom()> headroom_;
-  mutable std::mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::atomic<int64_t> refusals_ = 0;
-  int64_t granted_ = 0;
+  int64_t granted_ ABSL_GUARDED_BY(mutex_) = 0;
   // Granted, but not in what the kernel reports: for later, and to each admission in progress.
-  int64_t later_ = 0;
-  std::map<std::thread::id, int64_t> untouched_;
+  int64_t later_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::thread::id, int64_t> untouched_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace offloadd

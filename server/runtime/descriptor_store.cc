@@ -16,13 +16,13 @@ constexpr char kRoot = 'r', kPart = 'p';
 
 }  // namespace
 
-Status DescriptorStore::MeetSupervisor() {
+Status DescriptorStore::ConnectToSupervisor() {
   address_ = Variable("NOTIFY_SOCKET");
   if (address_.empty()) return {};
   if (address_[0] == '@') address_[0] = 0;
   socket_ = UniqueFd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  const timeval patience = {.tv_sec = 30};
-  if (setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) != 0) {
+  const timeval timeout = {.tv_sec = 30};
+  if (setsockopt(socket_.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout) != 0) {
     return SystemError(errno, "cannot make a socket for NOTIFY_SOCKET");
   }
   // systemd tells its limit from version 254 on.

@@ -17,10 +17,12 @@ namespace offloadd {
 // put here before a record names it, and removed after none does. Without a supervisor nothing is
 // kept.
 //
-// Put, and dropping a ticket, are thread-safe.
+// Put, CheckRoom, Notify, Seal and dropping a ticket are thread-safe. The other methods are for the
+// daemon's start, before it serves anyone. It outlives its tickets. If systemd cannot be told of a
+// descriptor, that is logged and the daemon goes on.
 class DescriptorStore {
   struct Remove {
-    void operator()(DescriptorStore* descriptor_store) const { descriptor_store->Forget(name); }
+    void operator()(DescriptorStore* store) const { store->Forget(name); }
     int64_t id;
     std::string name;
   };
@@ -31,7 +33,7 @@ class DescriptorStore {
   static int64_t IdOf(const Ticket& ticket) { return ticket ? ticket.get_deleter().id : 0; }
 
   // Reads NOTIFY_SOCKET and takes the descriptors of LISTEN_FDS.
-  Status MeetSupervisor();
+  Status ConnectToSupervisor();
   bool supervised() const { return socket_.valid(); }
   void Notify(const std::string& message, int fd = -1);
 

@@ -8,15 +8,17 @@
 #include <optional>
 #include <thread>
 
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "base/host.h"
 
 namespace offloadd {
 
 StatusOr<int64_t> Work::Await(int64_t end) {
-  std::unique_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   while (leading_ < end) {
     wanted_ = std::min(wanted_, end);
-    progress_.wait(lock);
+    progress_.Wait(&mutex_);
   }
   RETURN_IF_ERROR(status_);
   return leading_;
@@ -36,14 +38,14 @@ bool Work::RunOne(const std::shared_ptr<Work>& work) {
 }
 
 void Work::Finish(int64_t index, const Status& status) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   status_.Update(status);
   finished_[index] = true;
   while (leading_ < count_ && finished_[leading_]) ++leading_;
   if (leading_ == count_) seconds_ = std::max(SecondsSince(start_), 1e-9);
   if (leading_ >= wanted_) {
     wanted_ = INT64_MAX;
-    progress_.notify_all();
+    progress_.SignalAll();
   }
 }
 
@@ -52,7 +54,7 @@ struct Pool::Arena {
     for (const int cpu : allowed) CPU_SET_S(cpu, sizeof cpus, cpus);
   }
 
-  // Workers wander between arenas. They are moved only once some pool has CPUs of its own.
+  // Workers move between arenas. They are pinned only once some pool has CPUs of its own.
   void Enter() {
     thread_local int64_t entered = 0;
     if (pins && std::exchange(entered, id) != id) sched_setaffinity(0, sizeof cpus, cpus);
@@ -64,8 +66,8 @@ struct Pool::Arena {
   tbb::task_arena arena;
   cpu_set_t cpus[8] = {};
   bool pins = false;
-  std::atomic<int> lanes = 0;      // Queued or running.
-  std::atomic<int> all_lanes = 0;  // Of the whole pool: its parts' too.
+  std::atomic<int> posted = 0;         // Functions that are queued or running.
+  std::atomic<int> posted_to_all = 0;  // Of the whole pool: its parts' too.
 };
 
 Pool::Pool(int threads)
@@ -80,32 +82,29 @@ Pool::Pool(Pool& whole, int threads, const std::vector<int>& cpus)
 }
 
 Pool::~Pool() {
-  // Every Work is over by now, but its last lanes may still be finding that out.
-  while (arena_->lanes > 0) std::this_thread::yield();
+  // Every Work is over by now, but the last functions that ran its tasks may still be finding that
+  // out.
+  while (arena_->posted > 0) std::this_thread::yield();
 }
 
 void Pool::StartThreads() {
   // Each keeps its thread until all have one. Another Pool in the process may allow fewer.
-  const auto deadline = Clock::now() + std::chrono::seconds(2);
-  std::mutex mutex;
-  std::condition_variable all_here;
-  int here = 0;
-  const auto meet = [&](int64_t /*index*/, const std::shared_ptr<Work>& work) {
-    std::unique_lock lock(mutex);
-    const int index = here++;
-    if (here == threads_) all_here.notify_all();
-    all_here.wait_until(lock, deadline, [&] { return here == threads_; });
-    lock.unlock();
+  const absl::Time deadline = absl::Now() + absl::Seconds(2);
+  std::atomic<int> started = 0;
+  absl::Notification all_started;
+  const auto wait = [&](int64_t index, const std::shared_ptr<Work>& work) {
+    if (++started == threads_) all_started.Notify();
+    all_started.WaitForNotificationWithDeadline(deadline);
     work->Finish(index, {});
   };
-  const auto work = std::make_shared<Work>(threads_, meet);
+  const auto work = std::make_shared<Work>(threads_, wait);
   Allow(work, threads_);
   work->AwaitAll().IgnoreError();
 }
 
 void Pool::Allow(const std::shared_ptr<Work>& work, int64_t end) {
   const int64_t more = end - work->allowed_.exchange(end);
-  for (int64_t lane = 0; lane < std::min<int64_t>(threads_, more); ++lane) Enqueue(work);
+  for (int64_t i = 0; i < std::min<int64_t>(threads_, more); ++i) Enqueue(work);
 }
 
 std::shared_ptr<Work> Pool::Start(std::shared_ptr<Work> work) {
@@ -126,13 +125,13 @@ std::shared_ptr<Work> Pool::Start(int64_t count, std::function<Status(int64_t)> 
 }
 
 void Pool::Post(std::function<void()> function) {
-  ++arena_->lanes;
-  ++whole_.arena_->all_lanes;
+  ++arena_->posted;
+  ++whole_.arena_->posted_to_all;
   arena_->arena.enqueue([this, function = std::move(function)] {
     arena_->Enter();
     function();
-    --whole_.arena_->all_lanes;
-    --arena_->lanes;
+    --whole_.arena_->posted_to_all;
+    --arena_->posted;
   });
 }
 
@@ -140,7 +139,7 @@ void Pool::Enqueue(std::shared_ptr<Work> work) {
   Post([this, work = std::move(work)] {
     while (Work::RunOne(work)) {
       // Another is waiting for a thread.
-      if (arena_->lanes > threads_ || whole_.arena_->all_lanes > whole_.threads_)
+      if (arena_->posted > threads_ || whole_.arena_->posted_to_all > whole_.threads_)
         return Enqueue(work);
     }
   });

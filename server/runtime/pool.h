@@ -3,18 +3,18 @@
 #define SERVER_RUNTIME_POOL_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "base/clock.h"
 #include "base/status.h"
 
 namespace offloadd {
 
-// Tasks 0 to count - 1, started in that order. Thread-safe.
+// Tasks 0 to count - 1, started in that order. Thread-safe. A task that fails does not stop the
+// others. The pool shares its ownership for as long as tasks can start.
 class Work {
  public:
   // Must lead to one call of Finish for `index`, now or later and from any thread.
@@ -48,15 +48,17 @@ class Work {
   std::atomic<int64_t> next_ = 0, allowed_ = 0;
   std::atomic<double> seconds_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable progress_;
-  std::vector<bool> finished_;
-  int64_t leading_ = 0;
-  int64_t wanted_ = INT64_MAX;  // Waking a waiter sooner than this would only take a core away.
-  Status status_;
+  absl::Mutex mutex_;
+  absl::CondVar progress_;
+  std::vector<bool> finished_ ABSL_GUARDED_BY(mutex_);
+  int64_t leading_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Waking a waiter sooner than this would only take a core away.
+  int64_t wanted_ ABSL_GUARDED_BY(mutex_) = INT64_MAX;
+  Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Thread-safe. Works take turns task by task, so a large one does not starve a small one.
+// Thread-safe. Works take turns task by task, so a large one does not starve a small one. Every
+// Work must be over before the pool is destroyed.
 class Pool {
  public:
   static constexpr int kMaxThreads = 1024;

@@ -97,7 +97,7 @@ class TwoSockets : public Host {
   std::set<std::vector<int>> CpusFor(Resources& machine, const char* gpu) const {
     wire::Open open;
     if (const auto node = NodeOfPciDevice(root_, gpu)) open.set_numa_node(*node);
-    std::mutex mutex;
+    absl::Mutex mutex;
     std::set<std::vector<int>> seen;
     EXPECT_TRUE(machine.For(open)
                     .pool
@@ -109,7 +109,7 @@ class TwoSockets : public Host {
                            for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
                              if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
                            }
-                           const std::lock_guard lock(mutex);
+                           const absl::MutexLock lock(&mutex);
                            seen.insert(cpus);
                            return Status();
                          })

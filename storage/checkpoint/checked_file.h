@@ -28,7 +28,7 @@ class CacheLimiter {
   int64_t bytes_ = 0;
 };
 
-// After a failure it must not be used.
+// Owns its file. One thread at a time. After a failure it must not be used.
 class CheckedWriter {
  public:
   explicit CheckedWriter(File file) : file_(std::move(file)) {}
@@ -47,7 +47,8 @@ class CheckedWriter {
   std::string pending_;  // Less than a span.
 };
 
-// Gives out only bytes that match their checksum.
+// Gives out only bytes that match their checksum. One thread at a time. A failure is kFileError,
+// and leaves the bytes at `to` unspecified.
 class CheckedReader {
  public:
   // `digest` outlives the reader.

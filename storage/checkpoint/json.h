@@ -5,7 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
+#include "absl/strings/str_format.h"
 #include "proto/limits.h"
+#include "storage/checkpoint/checked_file.h"
 
 namespace offloadd {
 
@@ -38,6 +40,15 @@ inline int64_t CountOf(const Json& value, int64_t most = kMaxSteps) {
 
 inline const Json::array_t& ListOf(const Json& value) {
   return value.get_ref<const Json::array_t&>();
+}
+
+// As manifests and records list a file.
+inline Json DigestJson(const FileDigest& digest) {
+  std::string checksums;
+  for (const uint64_t checksum : digest.checksums) {
+    absl::StrAppendFormat(&checksums, "%016x", checksum);
+  }
+  return {{"bytes", digest.bytes}, {"checksums", checksums}};
 }
 
 }  // namespace offloadd

@@ -96,13 +96,7 @@ wire::Tensor TensorOf(const Json& json) {
   return tensor;
 }
 
-Json ToJson(const FileDigest& file) {
-  std::string checksums;
-  for (const uint64_t checksum : file.checksums) checksums += Hex(checksum);
-  return {{"bytes", file.bytes}, {"checksums", checksums}};
-}
-
-FileDigest DigestOf(const Json& json, int64_t most_bytes) {
+FileDigest ParseDigest(const Json& json, int64_t most_bytes) {
   const std::string_view text = json.at("checksums").get_ref<const std::string&>();
   FileDigest file;
   file.bytes = CountOf(json.at("bytes"), most_bytes);
@@ -118,19 +112,19 @@ FileDigest DigestOf(const Json& json, int64_t most_bytes) {
 Json ToJson(const RankFiles& files, StateSchema schema) {
   Json json;
   // Releases up to 0.4 want an entry for each of Adam's planes, whatever the rule.
-  for (const Plane& plane : kAdamPlanes) json[plane.name] = ToJson(FileDigest());
+  for (const Plane& plane : kAdamPlanes) json[plane.name] = DigestJson({});
   for (int plane = 0; plane < schema.size(); ++plane) {
-    json[schema[plane].name] = ToJson(files.planes[plane]);
+    json[schema[plane].name] = DigestJson(files.planes[plane]);
   }
-  json[kExtraKey] = ToJson(files.extra);
+  json[kExtraKey] = DigestJson(files.extra);
   return json;
 }
 
 RankFiles FilesOf(const Json& json, StateSchema schema) {
   RankFiles files;
   for (const Plane& plane : schema)
-    files.planes.push_back(DigestOf(json.at(plane.name), kMaxSteps));
-  files.extra = DigestOf(json.at(kExtraKey), kMaxExtraBytes);
+    files.planes.push_back(ParseDigest(json.at(plane.name), kMaxSteps));
+  files.extra = ParseDigest(json.at(kExtraKey), kMaxExtraBytes);
   return files;
 }
 

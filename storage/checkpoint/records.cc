@@ -113,12 +113,7 @@ StatusOr<std::string> ReadRecord(const std::string& path, int64_t newest) {
   return Error(kFileError, Quoted(path), " has format ", version, ": upgrade offloadd");
 }
 
-std::string DigestToJson(const FileDigest& digest) {
-  std::string checksums;
-  for (const uint64_t checksum : digest.checksums)
-    absl::StrAppendFormat(&checksums, "%016x", checksum);
-  return Json{{"bytes", digest.bytes}, {"checksums", checksums}}.dump();
-}
+std::string DigestToJson(const FileDigest& digest) { return DigestJson(digest).dump(); }
 
 Status CheckFile(const std::string& path, std::string_view digest_json) {
   ASSIGN_OR_RETURN(const File file, File::Open(path));
@@ -126,7 +121,7 @@ Status CheckFile(const std::string& path, std::string_view digest_json) {
   const auto compare = [&](const Json& saved) {
     const int64_t bytes = CountOf(saved.at("bytes"));
     Require(found.bytes == bytes, absl::StrCat("it has ", found.bytes, " bytes, not ", bytes));
-    Require(ParseJson(DigestToJson(found)) == saved, "it does not match its checksums");
+    Require(DigestJson(found) == saved, "it does not match its checksums");
     return true;
   };
   return WithJson<bool>(path, digest_json, compare).status();

@@ -29,6 +29,7 @@ cc_library(
     hdrs = ["io.h"],
     deps = [
         ":files",
+        "//base:fixed_threads",
         "@sys//:uring",
     ],
 )

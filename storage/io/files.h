@@ -39,6 +39,7 @@ class Files {
 Status FileError(int number, const char* verb, const std::string& path);
 Status Damaged(const std::string& path, const std::string& how);
 
+// Owns a descriptor. Thread-safe. After a failed Write or Sync, the contents are unknown.
 class File {
  public:
   static StatusOr<File> Open(std::string path);    // A regular file, to read.

@@ -4,11 +4,11 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
+#include "base/fixed_threads.h"
 #include "storage/io/files.h"
 
 namespace offloadd {
@@ -54,13 +54,13 @@ class RingIo final : public Io {
   static constexpr int kEntries = 256;
 
   void Submit(const Transfer& transfer, Done done) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     queue_.push_back(std::make_unique<Request>(Request{transfer, std::move(done)}));
     eventfd_write(wake_.get(), 1);
   }
 
   void Fill() {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     for (; !queue_.empty() && in_flight_ < kEntries - 1; ++in_flight_, queue_.pop_front()) {
       const Transfer& t = queue_.front()->transfer;
       io_uring_sqe* entry = io_uring_get_sqe(&ring_);
@@ -100,42 +100,19 @@ class RingIo final : public Io {
   const UniqueFd wake_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   io_uring ring_ = {};
   bool has_ring_ = false;
-  int in_flight_ = 0;
-  std::mutex mutex_;
-  std::deque<std::unique_ptr<Request>> queue_;
+  int in_flight_ = 0;  // Only the thread uses it.
+  absl::Mutex mutex_;
+  std::deque<std::unique_ptr<Request>> queue_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 
 class ThreadIo final : public Io {
- public:
-  ThreadIo() {
-    for (std::jthread& thread : threads_) {
-      thread = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
-    }
-  }
-
  private:
   void Submit(const Transfer& transfer, Done done) override {
-    const std::lock_guard lock(mutex_);
-    queue_.push_back({transfer, std::move(done)});
-    queued_.notify_one();
+    threads_.Post([transfer, done = std::move(done)] { done(TransferNow(transfer)); });
   }
 
-  void Serve(const std::stop_token& stop) {
-    while (true) {
-      std::unique_lock lock(mutex_);
-      if (!queued_.wait(lock, stop, [&] { return !queue_.empty(); })) return;
-      const auto [t, done] = std::move(queue_.front());
-      queue_.pop_front();
-      lock.unlock();
-      done(TransferNow(t));
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable_any queued_;
-  std::deque<Request> queue_;
-  std::jthread threads_[16];
+  FixedThreads threads_{16};
 };
 
 }  // namespace

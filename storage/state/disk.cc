@@ -48,9 +48,9 @@ StatusOr<UniqueFd> Disk::CreateFile(StoreShape shape) {
 
 int64_t Disk::BufferBytes(StoreShape shape) { return Depth(shape) * SlotBytes(shape); }
 
-Status Disk::StartIo() {
-  const std::lock_guard lock(starting_);
-  if (io_) return {};
+StatusOr<Io*> Disk::StartIo() {
+  const absl::MutexLock lock(&mutex_);
+  if (io_) return io_.get();
   try {
     auto ring = NewRingIo();
     if (!ring.ok()) Log(ring.status().message(), ", so NVMe goes through pread and pwrite threads");
@@ -59,7 +59,7 @@ Status Disk::StartIo() {
     return absl::ResourceExhaustedError(
         "the daemon cannot start threads for NVMe: raise ulimit -u, or its cgroup's pids.max");
   }
-  return {};
+  return io_.get();
 }
 
 // A killed daemon's writes may still be on their way to slots that this one takes for spare. They
@@ -68,9 +68,9 @@ StatusOr<UniqueFd> Disk::Reopen(int file) {
   const std::string link = absl::StrCat("/proc/self/fd/", file);
   UniqueFd fd(Files::Get().Open(link, O_RDWR | O_DIRECT, 0));
   if (!fd.valid() && errno == EINVAL) {
-    std::call_once(warned_, [&] {
+    if (!warned_.exchange(true)) {
       Log(Quoted(folder_), " refuses O_DIRECT, so its state goes through the page cache");
-    });
+    }
     fd = UniqueFd(Files::Get().Open(link, O_RDWR, 0));
   }
   if (!fd.valid()) return FileError(errno, "open a file in", folder_);
@@ -81,8 +81,8 @@ StatusOr<UniqueFd> Disk::Reopen(int file) {
 StatusOr<std::unique_ptr<Store>> Disk::OpenStore(StoreShape shape, int file, BlockPlace* places,
                                                  char* buffers, uint64_t seed) {
   ASSIGN_OR_RETURN(UniqueFd fd, Reopen(file));
-  RETURN_IF_ERROR(StartIo());
-  return std::make_unique<DiskStore>(*this, shape, std::move(fd), places, buffers, seed);
+  ASSIGN_OR_RETURN(Io* const io, StartIo());
+  return std::make_unique<DiskStore>(*this, *io, shape, std::move(fd), places, buffers, seed);
 }
 
 }  // namespace offloadd

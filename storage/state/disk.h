@@ -2,8 +2,12 @@
 #ifndef STORAGE_STATE_DISK_H_
 #define STORAGE_STATE_DISK_H_
 
-#include <mutex>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
 
+#include "absl/synchronization/mutex.h"
 #include "storage/io/io.h"
 #include "storage/state/store.h"
 
@@ -67,13 +71,13 @@ class Disk {
 
   StatusOr<UniqueFd> CreateNamelessFile() const;
   StatusOr<UniqueFd> Reopen(int file);
-  Status StartIo();
+  StatusOr<Io*> StartIo() ABSL_LOCKS_EXCLUDED(mutex_);  // Once. The Io lasts as long as this does.
 
   const std::string folder_;
   const Post post_;
-  std::once_flag warned_;
-  std::mutex starting_;
-  std::unique_ptr<Io> io_;
+  std::atomic<bool> warned_ = false;
+  absl::Mutex mutex_;
+  std::unique_ptr<Io> io_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace offloadd

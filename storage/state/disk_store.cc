@@ -5,9 +5,9 @@
 
 namespace offloadd {
 
-DiskStore::DiskStore(Disk& disk, StoreShape shape, UniqueFd fd, BlockPlace* places, char* buffers,
-                     uint64_t seed)
-    : disk_(disk), shape_(shape), fd_(std::move(fd)), places_(places), seed_(seed) {
+DiskStore::DiskStore(Disk& disk, Io& io, StoreShape shape, UniqueFd fd, BlockPlace* places,
+                     char* buffers, uint64_t seed)
+    : disk_(disk), io_(io), shape_(shape), fd_(std::move(fd)), places_(places), seed_(seed) {
   for (int64_t i = 0; i < Disk::Depth(shape); ++i) {
     buffers_.push_back({buffers + i * Disk::SlotBytes(shape)});
   }
@@ -21,18 +21,19 @@ DiskStore::DiskStore(Disk& disk, StoreShape shape, UniqueFd fd, BlockPlace* plac
 }
 
 DiskStore::~DiskStore() {
-  std::unique_lock lock(mutex_);
-  idle_.wait(lock, [&] { return std::ranges::none_of(buffers_, &Buffer::busy); });
+  const absl::MutexLock lock(&mutex_, absl::Condition(this, &DiskStore::IsIdle));
 }
 
+bool DiskStore::IsIdle() const { return std::ranges::none_of(buffers_, &Buffer::busy); }
+
 void DiskStore::Load(int64_t block, bool contents, Loaded then) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   waiters_.push_back({block, contents, std::move(then)});
   ServeWaiters();
 }
 
 void DiskStore::ReadAhead(int64_t first) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (!waiters_.empty()) return;
   // A failure here is met again by the load that wants the block.
   for (int64_t b = first; b < std::min(first + std::ssize(buffers_), shape_.blocks()); ++b) {
@@ -79,10 +80,10 @@ void DiskStore::Fill(Buffer& buffer, Waiter waiter) {
                                        : "its checksum is wrong: the disk gave back other data";
     Hand(buffer, Failure("read", buffer.block, why), then);
   };
-  disk_.io_->Start(TransferOf(buffer, false, place.current().slot),
-                   [this, check = std::move(check)](int64_t error) {
-                     disk_.post_([check, error] { check(error); });
-                   });
+  io_.Start(TransferOf(buffer, false, place.current().slot),
+            [this, check = std::move(check)](int64_t error) {
+              disk_.post_([check, error] { check(error); });
+            });
 }
 
 void DiskStore::Hand(Buffer& buffer, const Status& status, const Loaded& then) {
@@ -96,18 +97,17 @@ void DiskStore::Hand(Buffer& buffer, const Status& status, const Loaded& then) {
 }
 
 void DiskStore::Release(Buffer& buffer) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   buffer.busy = false;
   buffer.released = ++releases_;
   ServeWaiters();
-  idle_.notify_all();
 }
 
 void DiskStore::Keep(int64_t block, const Page& page, int64_t stamp, Kept then) {
   Buffer& buffer = *static_cast<Buffer*>(page.hold.get());
   BlockPlace::Version next = {.checksum = ChecksumOf(buffer, stamp), .stamp = stamp};
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     next.slot = spare_slots_.front();
     spare_slots_.pop_front();
   }
@@ -121,16 +121,16 @@ void DiskStore::Keep(int64_t block, const Page& page, int64_t stamp, Kept then) 
       Publish(place.writes, place.writes + 1);
     }
     if (freed >= 0) {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       spare_slots_.push_back(freed);
     }
     if (error == 0) return then({});
     then(Failure("write", block, std::generic_category().message(static_cast<int>(error))));
   };
-  disk_.io_->Start(TransferOf(buffer, true, next.slot),
-                   [this, finish = std::move(finish)](int64_t error) mutable {
-                     disk_.post_([finish = std::move(finish), error] { finish(error); });
-                   });
+  io_.Start(TransferOf(buffer, true, next.slot),
+            [this, finish = std::move(finish)](int64_t error) mutable {
+              disk_.post_([finish = std::move(finish), error] { finish(error); });
+            });
 }
 
 Transfer DiskStore::TransferOf(const Buffer& buffer, bool write, int64_t slot) const {

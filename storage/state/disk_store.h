@@ -1,10 +1,10 @@
 #ifndef STORAGE_STATE_DISK_STORE_H_
 #define STORAGE_STATE_DISK_STORE_H_
 
-#include <condition_variable>
 #include <deque>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "storage/state/disk.h"
 
 namespace offloadd {
@@ -12,9 +12,12 @@ namespace offloadd {
 // Blocks pass through a fixed set of buffers in the order asked for, so that some are being read
 // while others are worked on or written. A block is never overwritten: its new version goes to a
 // spare slot, and then its place is switched with one store.
+//
+// Thread-safe. Disk::OpenStore makes it, and it owns only its descriptor. Destroying it waits until
+// every page is let go. After a failed write the block keeps its earlier version.
 class DiskStore final : public Store {
  public:
-  DiskStore(Disk& disk, StoreShape shape, UniqueFd fd, BlockPlace* places, char* buffers,
+  DiskStore(Disk& disk, Io& io, StoreShape shape, UniqueFd fd, BlockPlace* places, char* buffers,
             uint64_t seed);
   ~DiskStore() override;
 
@@ -36,7 +39,8 @@ class DiskStore final : public Store {
     Loaded then;
   };
 
-  void ServeWaiters();  // Needs the mutex.
+  void ServeWaiters() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsIdle() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void Fill(Buffer& buffer, Waiter waiter);
   void Hand(Buffer& buffer, const Status& status, const Loaded& then);
   void Release(Buffer& buffer);
@@ -45,17 +49,18 @@ class DiskStore final : public Store {
   Status Failure(const char* verb, int64_t block, const std::string& why) const;
 
   Disk& disk_;
+  Io& io_;
   const StoreShape shape_;
   const UniqueFd fd_;
   BlockPlace* const places_;  // An entry is guarded by its block's buffer being busy.
   const uint64_t seed_;
 
-  std::mutex mutex_;
-  std::condition_variable idle_;
-  std::vector<Buffer> buffers_;
-  std::deque<Waiter> waiters_;  // At most one for each block of each pass.
-  std::deque<int64_t> spare_slots_;
-  int64_t releases_ = 0;
+  absl::Mutex mutex_;
+  // Whoever has made a buffer busy uses its `data` and `valid` without the lock.
+  std::vector<Buffer> buffers_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);  // At most one for each block of each pass.
+  std::deque<int64_t> spare_slots_ ABSL_GUARDED_BY(mutex_);
+  int64_t releases_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace offloadd

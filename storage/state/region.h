@@ -19,6 +19,7 @@ inline void Publish(int64_t& field, int64_t value) {
 Status OverFileSizeLimit(int64_t bytes);
 
 // A mapped memfd, zero at first, whose size is sealed so that no holder can make an access fault.
+// It owns the descriptor and the mapping. Its users order their own accesses to the bytes.
 class Region {
  public:
   Region() = default;

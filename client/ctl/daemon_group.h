@@ -1,21 +1,22 @@
-#ifndef CLIENT_CTL_FLEET_H_
-#define CLIENT_CTL_FLEET_H_
+#ifndef CLIENT_CTL_DAEMON_GROUP_H_
+#define CLIENT_CTL_DAEMON_GROUP_H_
 
 #include "client/ctl/daemon.h"
 
 namespace offloadd {
 
 // The daemons that a command names, as if they were one.
-class Fleet {
+// Thread-safe. It keeps nothing between calls, so a failure leaves it usable.
+class DaemonGroup {
  public:
-  static StatusOr<Fleet> Find(const std::vector<std::string>& addresses);
+  static StatusOr<DaemonGroup> Find(const std::vector<std::string>& addresses);
 
-  const std::vector<DaemonClient>& daemons() const { return daemons_; }
+  const std::vector<DaemonClient>& all() const { return daemons_; }
   const DaemonClient& DaemonOf(const v1::Shard& shard) const;  // One that this has listed.
 
   // These two go on past a daemon that does not answer.
-  std::vector<StatusOr<v1::GetStatusResponse>> Statuses(Seconds patience) const;
-  v1::ListJobsResponse ListJobs(int recent_steps, Seconds patience, Status& failure) const;
+  std::vector<StatusOr<v1::GetStatusResponse>> Statuses(Seconds timeout) const;
+  v1::ListJobsResponse ListJobs(int recent_steps, Seconds timeout, Status& failure) const;
 
   // Fails unless JobsNamedBy gives exactly one.
   StatusOr<v1::Job> FindJob(const std::string& word, size_t shortest_start = 0) const;
@@ -43,4 +44,4 @@ std::vector<v1::Job> JobsNamedBy(const v1::ListJobsResponse& list, const std::st
 
 }  // namespace offloadd
 
-#endif  // CLIENT_CTL_FLEET_H_
+#endif  // CLIENT_CTL_DAEMON_GROUP_H_

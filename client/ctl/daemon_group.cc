@@ -1,4 +1,4 @@
-#include "client/ctl/fleet.h"
+#include "client/ctl/daemon_group.h"
 
 #include <algorithm>
 #include <future>
@@ -52,35 +52,36 @@ std::vector<v1::Job> JobsNamedBy(const v1::ListJobsResponse& list, const std::st
   return named.empty() ? started : named;
 }
 
-StatusOr<Fleet> Fleet::Find(const std::vector<std::string>& addresses) {
-  Fleet fleet;
+StatusOr<DaemonGroup> DaemonGroup::Find(const std::vector<std::string>& addresses) {
+  DaemonGroup daemons;
   std::set<std::string> seen;
   for (const std::string& address : addresses) {
     ASSIGN_OR_RETURN(DaemonClient daemon, DaemonClient::Find(address));
     if (seen.insert(daemon.address().ToString()).second)
-      fleet.daemons_.push_back(std::move(daemon));
+      daemons.daemons_.push_back(std::move(daemon));
   }
-  return fleet;
+  return daemons;
 }
 
-std::vector<StatusOr<v1::GetStatusResponse>> Fleet::Statuses(Seconds patience) const {
+std::vector<StatusOr<v1::GetStatusResponse>> DaemonGroup::Statuses(Seconds timeout) const {
   return AskAll(daemons_,
-                [&](const DaemonClient& d) { return d.Ask(&Stub::GetStatus, {}, patience); });
+                [&](const DaemonClient& d) { return d.Ask(&Stub::GetStatus, {}, timeout); });
 }
 
-v1::ListJobsResponse Fleet::ListJobs(int recent_steps, Seconds patience, Status& failure) const {
+v1::ListJobsResponse DaemonGroup::ListJobs(int recent_steps, Seconds timeout,
+                                           Status& failure) const {
   v1::ListJobsRequest request;
   request.set_recent_steps(recent_steps);
   auto lists = AskAll(
-      daemons_, [&](const DaemonClient& d) { return d.Ask(&Stub::ListJobs, request, patience); });
+      daemons_, [&](const DaemonClient& d) { return d.Ask(&Stub::ListJobs, request, timeout); });
   std::map<std::string, v1::Job> jobs;
-  std::set<std::tuple<std::string, int, int>> seats;
+  std::set<std::tuple<std::string, int, int>> seen;
   for (size_t d = 0; d < lists.size(); ++d) {
     failure.Update(lists[d].status());
     if (!lists[d].ok()) continue;
     for (v1::Job& job : *lists[d]->mutable_jobs()) {
       const auto is_new = [&](const v1::Shard& shard) {
-        return seats.emplace(job.id(), shard.model_parallel_rank(), shard.rank()).second;
+        return seen.emplace(job.id(), shard.model_parallel_rank(), shard.rank()).second;
       };
       // Else it is one daemon under two addresses.
       if (std::ranges::count_if(job.shards(), is_new) == 0) continue;
@@ -93,7 +94,7 @@ v1::ListJobsResponse Fleet::ListJobs(int recent_steps, Seconds patience, Status&
   return all;
 }
 
-StatusOr<v1::Job> Fleet::FindJob(const std::string& word, size_t shortest_start) const {
+StatusOr<v1::Job> DaemonGroup::FindJob(const std::string& word, size_t shortest_start) const {
   Status failure;
   const v1::ListJobsResponse list = ListJobs(0, Seconds(30), failure);
   RETURN_IF_ERROR(failure);
@@ -108,12 +109,12 @@ StatusOr<v1::Job> Fleet::FindJob(const std::string& word, size_t shortest_start)
       absl::StrJoin(jobs, " ", [](std::string* out, const auto& job) { *out += job.id(); }));
 }
 
-const DaemonClient& Fleet::DaemonOf(const v1::Shard& shard) const {
+const DaemonClient& DaemonGroup::DaemonOf(const v1::Shard& shard) const {
   return *std::ranges::find(daemons_, shard.address(),
                             [](auto& d) { return Printable(d.address().ToString()); });
 }
 
-std::vector<DaemonClient> Fleet::Holding(const v1::Job& job, std::optional<int> stage) const {
+std::vector<DaemonClient> DaemonGroup::Holding(const v1::Job& job, std::optional<int> stage) const {
   std::vector<DaemonClient> holding = daemons_;
   std::erase_if(holding, [&](const DaemonClient& daemon) {
     return std::ranges::none_of(job.shards(), [&](const v1::Shard& shard) {
@@ -124,13 +125,13 @@ std::vector<DaemonClient> Fleet::Holding(const v1::Job& job, std::optional<int> 
   return holding;
 }
 
-StatusOr<v1::InspectJobResponse> Fleet::Inspect(const v1::Job& job,
-                                                v1::InspectJobRequest request) const {
+StatusOr<v1::InspectJobResponse> DaemonGroup::Inspect(const v1::Job& job,
+                                                      v1::InspectJobRequest request) const {
   request.set_id(job.id());
   const std::vector<DaemonClient> holding = Holding(job);
   for (int tries = 0; tries < kMostTries; ++tries) {
     auto parts = AskAll(holding, [&](const DaemonClient& d) {
-      return d.Ask(&Stub::InspectJob, request, kReadPatience);
+      return d.Ask(&Stub::InspectJob, request, kReadTimeout);
     });
     v1::InspectJobResponse whole;
     std::set<int64_t> sequences;
@@ -156,8 +157,8 @@ StatusOr<v1::InspectJobResponse> Fleet::Inspect(const v1::Job& job,
   return NeverAtOneStep();
 }
 
-StatusOr<std::vector<v1::ReadStateResponse>> Fleet::ReadState(const v1::Job& job,
-                                                              v1::ReadStateRequest request) const {
+StatusOr<std::vector<v1::ReadStateResponse>> DaemonGroup::ReadState(
+    const v1::Job& job, v1::ReadStateRequest request) const {
   using Pieces = std::vector<v1::ReadStateResponse>;
   request.set_id(job.id());
   const std::vector<DaemonClient> holding = Holding(job, request.model_parallel_rank());
@@ -180,7 +181,7 @@ StatusOr<std::vector<v1::ReadStateResponse>> Fleet::ReadState(const v1::Job& job
   return NeverAtOneStep();
 }
 
-StatusOr<v1::DropJobResponse> Fleet::Drop(const v1::Job& job, bool force) const {
+StatusOr<v1::DropJobResponse> DaemonGroup::Drop(const v1::Job& job, bool force) const {
   // Each daemon checks too, but by then another might have dropped its part.
   for (const v1::Shard& shard : job.shards()) {
     if (force || shard.client().empty()) continue;

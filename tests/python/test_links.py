@@ -5,14 +5,11 @@ import re
 import pytest
 from daemons import ROOT
 
-NOT_YET_CHECKED = {"architecture.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A path that starts with one of these is taken to be in the repository.
 FOLDERS = "base|bazel|client|deploy|docs|examples|kernels|proto|server|storage|tests"
 
-each_page = pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.name not in NOT_YET_CHECKED], ids=lambda page: page.name
-)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def prose(page):

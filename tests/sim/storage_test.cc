@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "offload_cpp.h"
+#include "kernels/update_rules.h"
 #include "storage/checkpoint/reader.h"
 #include "storage/checkpoint/writer.h"
 #include "tests/sim/faulty_files.h"
@@ -260,7 +261,7 @@ Status SaveAlone(const std::string& folder, int step) {
   tensor.set_dtype(1);
   tensor.add_shape(1);
   Status status = writer.Join(name);
-  if (status.ok()) status = writer.StartFiles({{"w", 0, 1}}, 3);
+  if (status.ok()) status = writer.StartFiles({{"w", 0, 1}}, StateSchema(kAdamPlanes));
   for (int s = 0; s < 3 && status.ok(); ++s)
     status = writer.Append(s, {reinterpret_cast<char*>(&step), 4});
   if (status.ok()) status = writer.FinishFiles(part, "");

@@ -27,7 +27,7 @@ DONE = SimpleNamespace(wait=lambda: None)
 
 
 def lent_ranks(optimizer):
-    return optimizer._link.job._ranks()[0]
+    return optimizer._core.link.job.handle.data_ranks
 
 
 def lose_a_gather(_rank, lost):

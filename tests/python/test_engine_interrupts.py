@@ -74,7 +74,7 @@ def refuse_on_one_rank(rank):
     run.train_to(3)
     run.one_pass()
     with (
-        mock.patch.object(run.engine._placement, "rest", run_out if rank else lambda: None),
+        mock.patch.object(run.engine._state.placement, "rest", run_out if rank else lambda: None),
         pytest.raises((torch.OutOfMemoryError, offloadd.Error), match="out of memory"),
     ):
         run.engine.step()

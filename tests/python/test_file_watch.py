@@ -34,9 +34,9 @@ def test_a_step_reads_weights_on_nvme_only_after_an_edit(tmp_path):
     watches = [watch for watch in file_watch.all_watches() if watch not in before]
     if not watches:
         pytest.skip("this file system does not note writes to a mapping")
-    job, pages = engine.optimizer._link.job, []
-    call = job.call
-    job.call = lambda name, *rest: (
+    handle, pages = engine.optimizer._core.link.job.handle, []
+    call = handle.call
+    handle.call = lambda name, *rest: (
         call(name, *rest),
         pages.append(mapped_pages(watches[0].addresses)) if name == "step" else None,
     )

@@ -299,7 +299,7 @@ def train_in_little_memory(_rank, folder):
         beside = torch.cuda.max_memory_allocated() - weights
     else:  # The daemon's slots are mapped here, but are not on the device.
         beside = status_bytes("VmHWM") - before - status_bytes("RssShmem")
-    return ran_with(model), weights, beside, trainer.optimizer._link.job.settings.bucket_size
+    return ran_with(model), weights, beside, trainer.optimizer._core.link.job.settings.bucket_size
 
 
 def test_gpu_memory(tmp_path, record_property):

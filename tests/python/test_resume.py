@@ -320,7 +320,7 @@ def vote_and_die(rank, address, stages, die):
     optimizer = offloadd.AdamW(
         named, job=f"j{die is None}", resume=True, max_grad_norm=0.1, address=address, **group
     )
-    ranks, gathers = optimizer._link.job._ranks()[0], []
+    ranks, gathers = optimizer._core.link.job.handle.data_ranks, []
     gather = ranks._gather
 
     def counting(*arguments):

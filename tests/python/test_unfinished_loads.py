@@ -89,7 +89,7 @@ def die_at_a_gather(rank, address, folder, number):
     train(params, optimizer, 1)
     optimizer.save(folder)
     train(params, optimizer, 2)
-    ranks, calls = optimizer._link.job._ranks()[0], []
+    ranks, calls = optimizer._core.link.job.handle.data_ranks, []
     gather = ranks._gather
 
     def counting(*arguments):
@@ -149,7 +149,7 @@ def run_and_exit(_rank, address, killed):
     train(params, optimizer, 2)
     if killed:
         os.kill(os.getpid(), signal.SIGKILL)
-    optimizer._link._finalizer()  # As the end of a script does.
+    optimizer._core.link._finalizer()  # As the end of a script does.
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def adapt(address, base):
     optimizer = offloadd.AdamW([model.bias], job="run", resume=True, address=address)
     offloadd.DataParallel(model, optimizer)(torch.ones(2)).sum().backward()
     optimizer.step()
-    optimizer._link._finalizer()
+    optimizer._core.link._finalizer()
 
 
 def test_taking_up_a_finished_adapter_on_another_base_is_named(caplog):

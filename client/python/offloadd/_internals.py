@@ -79,6 +79,11 @@ def set_own_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
     vars(module)["_parameters"] = table
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The table of its children, without going through __getattr__. Empty before __init__()."""
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """By torch.compile, on the module or on its forward()."""
     return module._compiled_call_impl is not None or hasattr(
@@ -174,6 +179,30 @@ def is_marked_as_replaced(param: torch.Tensor) -> bool:
 
 
 # transformers.
+
+
+# offloadd.hf.Trainer also overrides private methods. The test checks that each of them exists.
+
+
+def keep_scheduler(trainer: Any) -> None:
+    """Keeps Trainer from dropping its scheduler when train() is called again."""
+    trainer._created_lr_scheduler = False
+
+
+def set_train_batch_size(trainer: Any, size: int) -> None:
+    trainer._train_batch_size = size
+
+
+def output_dir_of(trainer: Any, trial: Any) -> str:
+    return trainer._get_output_dir(trial=trial)  # type: ignore[no-any-return]
+
+
+def save_weights(trainer: Any, folder: str | None, state_dict: dict[str, torch.Tensor]) -> None:
+    """Writes what Trainer.save_model does, from the weights given."""
+    trainer._save(folder, state_dict)
+
+
+UPLOAD_METHOD = "_push_from_checkpoint"  # Trainer's, which takes a checkpoint's folder.
 
 
 def set_gpu_count(training_arguments: Any, count: int) -> None:

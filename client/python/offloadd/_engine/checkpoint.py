@@ -7,37 +7,37 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .._errors import ConfigError, DataLossError
+from .._optim.optimizer import core_of
 from . import checked_files, checkpoint_folder, pickles, weights
 from .checked_files import Digest
 from .checkpoint_folder import Data
 from .collectives import gather, together
 from .deepspeed_files import DeepSpeedCheckpoint
 from .progress import Progress
-
-if TYPE_CHECKING:
-    from .engine import Engine
+from .state import EngineState
 
 _log = logging.getLogger("offloadd")
 
 
-def _names(engine: "Engine", exclude_frozen: bool) -> list[str]:
+def _names(engine: EngineState, exclude_frozen: bool) -> list[str]:
     return [
         name
-        for name, tensor in engine._placement.tensors().items()
+        for name, tensor in engine.placement.tensors().items()
         if tensor.requires_grad or not exclude_frozen or not isinstance(tensor, torch.nn.Parameter)
     ]
 
 
 def _write_own_part(
-    engine: "Engine", data: Path, state: bytes, names: list[str]
+    engine: EngineState, data: Path, state: bytes, names: list[str]
 ) -> dict[str, Digest]:
-    rank_groups = engine._placement.groups
-    tensors = engine._placement.whole(names)
+    rank_groups = engine.placement.groups
+    tensors = engine.placement.whole(names)
     try:
         name = f"state-{rank_groups.stage}-{rank_groups.data.rank()}.pt"
         files = {name: checked_files.write(data / name, [state])}
@@ -56,22 +56,24 @@ def _write_own_part(
             pass
 
 
-def _state_of(engine: "Engine", client_state: Mapping[str, Any] | None, has_frozen: bool) -> bytes:
-    engine._check_loaded()
-    engine._catch_up()
+def _state_of(
+    engine: EngineState, client_state: Mapping[str, Any] | None, has_frozen: bool
+) -> bytes:
+    engine.check_loaded()
+    engine.catch_up()
     return pickles.dumps(
         {
-            "progress": dataclasses.asdict(engine._progress),
+            "progress": dataclasses.asdict(engine.progress),
             "scheduler": None if engine.lr_scheduler is None else engine.lr_scheduler.state_dict(),
             "client_state": dict(client_state or {}),
-            "ranks": engine._placement.groups.data.size(),
-            "extra_state": engine._placement.extra_state(),
+            "ranks": engine.placement.groups.data.size(),
+            "extra_state": engine.placement.extra_state(),
             "has_frozen": has_frozen,
         }
     )
 
 
-def _agree_on_folder(engine: "Engine", save_dir: Any, tag: object) -> tuple[Path, str, Path]:
+def _agree_on_folder(engine: EngineState, save_dir: Any, tag: object) -> tuple[Path, str, Path]:
     """The root, the tag and the new data folder."""
     tag = f"global_step{engine.global_steps}" if tag is None else tag
     everyone = gather(lambda: (str(tag), checkpoint_folder.new_name()))
@@ -82,7 +84,7 @@ def _agree_on_folder(engine: "Engine", save_dir: Any, tag: object) -> tuple[Path
 
 
 def save(
-    engine: "Engine",
+    engine: EngineState,
     save_dir: Any,
     tag: object = None,
     client_state: Mapping[str, Any] | None = None,
@@ -91,14 +93,14 @@ def save(
 ) -> bool:
     """Replaces a checkpoint of the same tag only once the new one is whole. Collective."""
     root, name, data = _agree_on_folder(engine, save_dir, tag)
-    leads = engine.global_rank == 0
+    leads = dist.get_rank() == 0
     state = together(lambda: _state_of(engine, client_state, not exclude_frozen_parameters))
     names = _names(engine, exclude_frozen_parameters)
     earlier = together(lambda: checkpoint_folder.begin(data) if leads else [])
     try:
         if engine.optimizer:
             # A step's extra is of the moment before it, and this checkpoint says more.
-            engine.optimizer._last = dataclasses.replace(engine.optimizer._last, extra=None)
+            core_of(engine.optimizer).record.forget_extra()
             engine.optimizer.save(data)
         parts = gather(lambda: _write_own_part(engine, data, state, names))
     except Exception:
@@ -115,7 +117,7 @@ def save(
     return True
 
 
-def open_own(tagged: Path, engine: "Engine") -> "OwnCheckpoint | None":
+def open_own(tagged: Path, engine: EngineState) -> "OwnCheckpoint | None":
     """Checks all its files but the optimizer's. For use inside `together`."""
     data = together(lambda: Data.of(tagged))
     together(lambda: data.check_own_share() if data else None)
@@ -123,8 +125,8 @@ def open_own(tagged: Path, engine: "Engine") -> "OwnCheckpoint | None":
 
 
 class OwnCheckpoint:
-    def __init__(self, data: Path, engine: "Engine") -> None:
-        rank_groups = engine._placement.groups
+    def __init__(self, data: Path, engine: EngineState) -> None:
+        rank_groups = engine.placement.groups
         self._data = data
         state = pickles.load(data / f"state-{rank_groups.stage}-0.pt")[0]
         if rank := rank_groups.data.rank() % state["ranks"]:
@@ -135,12 +137,12 @@ class OwnCheckpoint:
         self.has_frozen: bool = state["has_frozen"]
         self.weights: weights.Source = weights.Folder(data / f"model-{rank_groups.stage}")
 
-    def load_optimizer(self, engine: "Engine", _keys: dict[str, str]) -> None:
-        engine._trainer().load(self._data)
+    def load_optimizer(self, engine: EngineState, _keys: dict[str, str]) -> None:
+        engine.need_optimizer().load(self._data)
 
 
 def load(
-    engine: "Engine",
+    engine: EngineState,
     load_dir: Any,
     tag: object = None,
     load_module_strict: bool = True,
@@ -162,7 +164,7 @@ def load(
     if tagged is None:
         _log.warning("offloadd: nothing was loaded, as %r has no file 'latest'", str(load_dir))
         return None, None
-    placement = engine._placement
+    placement = engine.placement
     whole = engine.optimizer is not None and load_optimizer_states and not load_module_only
 
     def open_and_check() -> tuple[Any, dict[str, str]]:
@@ -172,30 +174,30 @@ def load(
 
     saved, keys = together(open_and_check)
     scheduler = engine.lr_scheduler if load_lr_scheduler_states and not load_module_only else None
-    was_half_loaded, engine._is_half_loaded = engine._is_half_loaded, False
+    was_half_loaded, engine.is_half_loaded = engine.is_half_loaded, False
     try:
         with _scheduled(scheduler, saved.scheduler):
             if whole and not _has_optimizer:
                 placement.rest()
                 saved.load_optimizer(engine, keys)
-        engine._is_half_loaded = True
+        engine.is_half_loaded = True
         if not load_module_only:
-            engine._progress = saved.progress
+            engine.progress = saved.progress
         if whole:  # The optimizer has set its own weights, from the master.
-            engine._begin_accumulation()
-            job, tensors = engine._trainer()._link.job, placement.tensors()
+            engine.accumulation.restart()
+            job, tensors = core_of(engine.need_optimizer()).link.job, placement.tensors()
             keys = {n: k for n, k in keys.items() if not job or id(tensors[n]) not in job.bindings}
         placement.fill(saved.weights, keys)
         together(lambda: placement.set_extra_state(saved.extra_state))
     except Exception as error:
-        if not engine._is_half_loaded:
-            engine._is_half_loaded = was_half_loaded
+        if not engine.is_half_loaded:
+            engine.is_half_loaded = was_half_loaded
             raise
         raise DataLossError(
             f"{str(tagged)!r} is half loaded, and the engine refuses to go on until a "
             f"load_checkpoint succeeds: {error}"
         ) from error
-    engine._is_half_loaded = False
+    engine.is_half_loaded = False
     return str(tagged), saved.client_state
 
 
@@ -240,19 +242,19 @@ def _scheduled(scheduler: Any, state: Any) -> Iterator[None]:
 
 
 def save_weights(
-    engine: "Engine",
+    engine: EngineState,
     save_dir: Any,
     save_filename: str = "pytorch_model.bin",
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Writes the model's whole state dict with torch.save, from the first rank. Collective."""
-    engine._check_loaded()
-    if engine._placement.groups.model:
+    engine.check_loaded()
+    if engine.placement.groups.model:
         raise ConfigError("each model-parallel rank has other weights: use save_checkpoint")
-    state = engine._placement.state_dict(_names(engine, exclude_frozen_parameters))
+    state = engine.placement.state_dict(_names(engine, exclude_frozen_parameters))
 
     def write() -> None:
-        if engine.global_rank == 0:
+        if dist.get_rank() == 0:
             os.makedirs(save_dir, exist_ok=True)
             checked_files.replace(
                 Path(save_dir, save_filename), lambda partial: torch.save(state, partial)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .._errors import Error, StorageError
 from .._library.call_thread import CallThread
-from .._optim.optimizer import Optimizer
+from .._optim.optimizer import Optimizer, core_of
 
 T = TypeVar("T")
 
@@ -26,7 +26,8 @@ _thread = threading.local()
 _ALL_KNOW = "_offloadd_all_ranks_know"
 
 
-def enrol(optimizer: Optimizer) -> None:
+def register(optimizer: Optimizer) -> None:
+    """Makes settle() wait for this optimizer's weights too."""
     _optimizers[next(_numbers)] = optimizer
 
 
@@ -35,8 +36,9 @@ def settle() -> None:
     if getattr(_thread, "is_settled", False):
         return
     for optimizer in list(_optimizers.values()):
-        optimizer._link.calls.settle()
-        if optimizer._link.job and optimizer._link.job.healthy:
+        link = core_of(optimizer).link
+        link.calls.settle()
+        if link.job and link.job.handle.healthy:
             optimizer.synchronize()
 
 
@@ -118,10 +120,10 @@ def to_the_end(
     is_inside = getattr(_thread, "depth", 0) > 0
 
     def run() -> T:
-        job = optimizer._link.job if optimizer else None
-        if optimizer and job and job.healthy and not is_inside:
-            optimizer._job_between_passes()
-            with job.agreeing(intent, spans_model=True):
+        job = core_of(optimizer).link.job if optimizer else None
+        if optimizer and job and job.handle.healthy and not is_inside:
+            core_of(optimizer).job_between_passes()
+            with job.handle.agreeing(intent, spans_model=True):
                 pass
         # Two call threads must not wait for each other.
         before, _thread.is_settled = getattr(_thread, "is_settled", False), True

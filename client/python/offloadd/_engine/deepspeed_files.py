@@ -5,21 +5,20 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .._errors import ConfigError, StorageError
+from .._job.job import Job
 from .._library import capi
-from .._optim.last_step import LastStep
+from .._optim.loss_scale import LossScale
+from .._optim.optimizer import core_of
 from . import pickles
 from .collectives import together
 from .launch import RankGroups
 from .progress import Progress
-
-if TYPE_CHECKING:
-    from .engine import Engine
-    from .optimizers import Managed
+from .state import EngineState
 
 # What a model file has beside the caller's client_state.
 _OWN_KEYS = [
@@ -185,10 +184,12 @@ class DeepSpeedCheckpoint:
             self._entries[name] = _Entry(tuple(shape), views, steps, settings[sub])
             at += each
 
-    def _pair(self, optimizer: "Managed", keys: dict[str, str], names: dict[int, str]) -> Any:
+    def _pair(self, job: Job | None, keys: dict[str, str], names: dict[int, str]) -> Any:
         """Each trainable parameter's entry, with its states under our names."""
-        ours, found = optimizer._algorithm.states, {}
-        for key in optimizer._link.job.bindings if optimizer._link.job else ():
+        if job is None:
+            return {}
+        ours, found = job.settings.algorithm.states, {}
+        for key in job.bindings:
             name = names.get(key, "a parameter outside the model")
             entry = self._entries.get(keys.get(name, ""))
             if entry is None:
@@ -205,42 +206,41 @@ class DeepSpeedCheckpoint:
             found[key] = entry
         return found
 
-    def load_optimizer(self, engine: "Engine", keys: dict[str, str]) -> None:
+    def load_optimizer(self, engine: EngineState, keys: dict[str, str]) -> None:
         """Each rank holds at most one tensor's state at a time."""
-        optimizer, placement = engine._trainer(), engine._placement
-        job = optimizer._job()
+        optimizer, placement = engine.need_optimizer(), engine.placement
+        core = core_of(optimizer)
+        job = core.calls.run(lambda: core_of(optimizer).job())
         tensors = placement.tensors()
         names = {id(tensor): name for name, tensor in tensors.items()}
-        entries = together(lambda: self._pair(optimizer, keys, names))
-        if job is None or optimizer._streamer is None:
+        entries = together(lambda: self._pair(job, keys, names))
+        if job is None or not core.is_streaming:
             return
-        engine._is_half_loaded = True
-        optimizer._streamer.discard()
+        engine.is_half_loaded = True
+        core.gradients.discard()
         placement.fill(self.weights, {names[key]: keys[names[key]] for key in entries})
         job.refresh()
         for key, entry in entries.items():
             binding = job.bindings[key]
             part = binding.spec.part or (0, binding.spec.shape.numel())
-            for state in optimizer._algorithm.states:
+            for state in core.algorithm.states:
                 values = (
                     entry.elements(state, *part) if state in entry.views else torch.zeros(part[1])
                 )
-                job.write_own(binding, state, values)
-            job.call("set_steps", binding.index, entry.steps)
+                job.state.write_own(binding, state, values)
+            job.state.set_steps(binding.index, entry.steps)
         number = max(entry.steps for entry in entries.values())
-        job.call("set_steps", capi.ALL, number)
+        job.state.set_steps(capi.ALL, number)
         for group in optimizer.param_groups:
             saved: Any = next(
                 (entries[id(p)].group for p in group["params"] if id(p) in entries), {}
             )
             group.update({key: saved[key] for key in _SETTINGS if key in saved})
-        self._load_scale(optimizer)
-        optimizer._last = LastStep(number, loss_scale=optimizer.loss_scale)
-        optimizer._note_state()
+        self._load_scale(core.record.scale)
+        core.start_from(number, core.record.scale)
 
-    def _load_scale(self, optimizer: "Managed") -> None:
+    def _load_scale(self, scale: LossScale) -> None:
         saved: dict[str, Any] = vars(self._scaler) if self._scaler else {}
-        scale = optimizer._scale
         if scale.dynamic and "cur_iter" in saved:
             clean = saved["cur_iter"] - saved["last_overflow_iter"] - 1
             scale.scale = float(saved["cur_scale"])

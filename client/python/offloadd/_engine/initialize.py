@@ -16,6 +16,8 @@ from . import launch, optimizers
 from .collectives import together
 from .engine import Engine
 from .placement import Placement
+from .state import EngineState
+from .stepper import Stepper
 
 
 class _Loader(DataLoader[Any]):
@@ -31,18 +33,18 @@ class _Loader(DataLoader[Any]):
         yield from super().__iter__()
 
 
-def _loader(data: Any, collate: Any, engine: Engine) -> DataLoader[Any]:
-    ranks = engine._placement.groups.data
+def _loader(data: Any, collate: Any, engine: EngineState) -> DataLoader[Any]:
+    ranks = engine.placement.groups.data
     sampler: DistributedSampler[Any] | None = None
     if not isinstance(data, IterableDataset):
         sampler = DistributedSampler(data, ranks.size(), ranks.rank())
     loader = _Loader(
         data,
-        engine.train_micro_batch_size_per_gpu(),
+        engine.accumulation.micro_batch,
         sampler=sampler,
         collate_fn=collate,
-        drop_last=engine._config["dataloader_drop_last"],
-        pin_memory=engine.device.type == "cuda",
+        drop_last=engine.config["dataloader_drop_last"],
+        pin_memory=engine.placement.device.type == "cuda",
     )
     loader.data_sampler = sampler
     return loader
@@ -79,7 +81,7 @@ def _scheduler(given: Any, config: Config, optimizer: torch.optim.Optimizer | No
     return given
 
 
-def _engine(
+def _state_of(
     model: torch.nn.Module,
     settings: Config,
     optimizer: Any,
@@ -87,7 +89,7 @@ def _engine(
     lr_scheduler: Any,
     mpu: Any,
     weights: str | os.PathLike[str] | None,
-) -> Engine:
+) -> EngineState:
     rank_groups = launch.RankGroups.of(mpu)
     passes = rules.batch_sizes(settings, rank_groups.data.size())[1]
 
@@ -96,25 +98,23 @@ def _engine(
     params = list(model.parameters() if model_parameters is None else model_parameters)
     if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
         optimizer = optimizer(params) if callable(optimizer) else optimizer
-    recipe = None if optimizer is None else optimizers.from_caller(optimizer)
-    if recipe is None and settings.optimizer:
-        recipe = optimizers.from_config(settings, optimizers.groups_of(params))
-    if recipe:
+    spec = None if optimizer is None else optimizers.from_caller(optimizer)
+    if spec is None and settings.optimizer:
+        spec = optimizers.from_config(settings, optimizers.groups_of(params))
+    if spec:
         rules.sigterm_folder(settings)
         settings.need_filled("gradient_clipping")
         if lr_scheduler is None:
             settings.section("scheduler.params.")
-        if not any(p.requires_grad for group in recipe.groups for p in group["params"]) and not mpu:
+        if not any(p.requires_grad for group in spec.groups for p in group["params"]) and not mpu:
             raise ConfigError("the optimizer has no trainable parameter")
 
     device = launch.own_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     placement = Placement(model, settings, rank_groups, device, weights)
-    ours = optimizers.build(recipe, settings, placement, passes > 1) if recipe else None
-    engine = Engine(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
-    engine._start()
-    return engine
+    ours = optimizers.build(spec, settings, placement, passes > 1) if spec else None
+    return EngineState(placement, settings, ours, _scheduler(lr_scheduler, settings, ours))
 
 
 def initialize(
@@ -150,9 +150,12 @@ def initialize(
         if mesh_param is not None or type(model).__name__ == "PipelineModule":
             raise ConfigError("DeepSpeed's sequence and pipeline parallelism are not supported")
         settings = Config(_config_of(args, config, config_params)).check(quiet=dist.get_rank() > 0)
-        engine = _engine(model, settings, optimizer, model_parameters, lr_scheduler, mpu, weights)
-        loader = None if training_data is None else _loader(training_data, collate_fn, engine)
-        engine._watch_for_sigterm()
+        state = _state_of(model, settings, optimizer, model_parameters, lr_scheduler, mpu, weights)
+        stepper = Stepper(state)
+        engine = Engine(state, stepper)
+        stepper.start()
+        loader = None if training_data is None else _loader(training_data, collate_fn, state)
+        stepper.watch_for_sigterm()
         return engine, engine.optimizer, loader, engine.lr_scheduler
 
     return together(make)

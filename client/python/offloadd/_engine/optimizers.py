@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,10 @@ from .. import _internals
 from .._config.config import Config
 from .._config.keys import STATE
 from .._errors import ConfigError
-from .._library import capi
 from .._optim.loss_scale import LossScale
-from .._optim.optimizer import Optimizer
+from .._optim.optimizer import Optimizer, core_of
 from .._optim.optimizers import SGD, Adagrad, Adam, AdamW, Lion
-from .collectives import enrol, meet, together
+from .collectives import meet, register, together
 from .placement import Placement, nvme_folder
 
 _BY_TYPE = {"adam": Adam, "adamw": AdamW, "sgd": SGD, "adagrad": Adagrad, "lion": Lion}
@@ -36,25 +35,15 @@ _MAKERS = ("torch", "deepspeed", "apex", "lion_pytorch", "offloadd")
 class Managed(Optimizer):
     """An engine's optimizer. It opens its job only once the engine is whole."""
 
-    _on_commit: Callable[[], None] | None = None  # Runs at a step's commit, whatever follows.
-
-    def _can_open(self) -> bool:
-        return False
-
-    def _take_result(self, extra: bytes | None, result: capi.StepResult) -> None:
-        try:
-            super()._take_result(extra, result)
-        finally:
-            if self._on_commit:
-                self._on_commit()
+    _opens_itself = False
 
     @property
     def overflow(self) -> bool:
-        return self._last.skipped
+        return self._core.record.last.skipped
 
     @property
     def loss_scale(self) -> float:
-        return self._scale.scale
+        return self._core.record.scale.scale
 
     cur_scale = loss_scale
 
@@ -79,7 +68,9 @@ def _managed(kind: type) -> Any:
 
 
 @dataclasses.dataclass
-class Recipe:
+class OptimizerSpec:
+    """What is known of the optimizer before the model is cast and sharded."""
+
     kind: type
     groups: list[dict[str, Any]]
     settings: dict[str, Any]  # For groups that lack them.
@@ -99,7 +90,7 @@ def groups_of(params: Iterable[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def from_config(config: Config, groups: list[dict[str, Any]]) -> Recipe:
+def from_config(config: Config, groups: list[dict[str, Any]]) -> OptimizerSpec:
     settings = config.section("optimizer.params.")
     kind = _BY_TYPE[str(config.optimizer)]
     settings.pop("torch_adam", None)
@@ -107,10 +98,10 @@ def from_config(config: Config, groups: list[dict[str, Any]]) -> Recipe:
         kind = AdamW
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
-    return Recipe(kind, groups, settings)
+    return OptimizerSpec(kind, groups, settings)
 
 
-def from_caller(theirs: Any) -> Recipe:
+def from_caller(theirs: Any) -> OptimizerSpec:
     if not isinstance(theirs, torch.optim.Optimizer):
         raise ConfigError(f"optimizer must be a torch optimizer, not {type(theirs).__name__}")
     classes = type(theirs).__mro__
@@ -131,11 +122,10 @@ def from_caller(theirs: Any) -> Recipe:
         kind = AdamW
     if any(group.get("amsgrad") for group in theirs.param_groups):
         raise ConfigError("amsgrad is not supported")
-    if isinstance(theirs, Optimizer) and (
-        theirs._link.settings.name or theirs._link.settings.resume
-    ):
+    settings = core_of(theirs).link.settings if isinstance(theirs, Optimizer) else None
+    if settings and (settings.name or settings.resume):
         raise ConfigError('name the job in the config\'s "offloadd" section, not in the optimizer')
-    return Recipe(kind, theirs.param_groups, dict(theirs.defaults), theirs)
+    return OptimizerSpec(kind, theirs.param_groups, dict(theirs.defaults), theirs)
 
 
 def _unwrapped(function: Any) -> Any:
@@ -161,7 +151,7 @@ def _loss_scale(config: Config) -> LossScale:
     )
 
 
-def _options(recipe: Recipe, config: Config, placement: Placement) -> dict[str, Any]:
+def _options(spec: OptimizerSpec, config: Config, placement: Placement) -> dict[str, Any]:
     config.need_filled("gradient_clipping")
     wide = config["communication_data_type"] == "float32" and not placement.sharded
     options = {
@@ -173,58 +163,56 @@ def _options(recipe: Recipe, config: Config, placement: Placement) -> dict[str, 
         "job": config["offloadd.job"],
         "address": config["offloadd.address"],
     }
-    if isinstance(own := recipe.theirs, Optimizer):
+    if isinstance(own := spec.theirs, Optimizer):
         if "gradient_clipping" not in config.values and own.max_grad_norm is not None:
             options["max_grad_norm"] = own.max_grad_norm
         if config[STATE + "device"] == "none":
-            options["storage"] = own._link.settings.storage
-        options["address"] = options["address"] or own._link.settings.address
+            options["storage"] = core_of(own).link.settings.storage
+        options["address"] = options["address"] or core_of(own).link.settings.address
     return options
 
 
 def _take_state(theirs: Any) -> dict[str, Any] | None:
     """torch's Adagrad has state before its first step."""
     if isinstance(theirs, Optimizer):
-        state = theirs.state_dict() if theirs._last.number else None
+        state = theirs.state_dict() if core_of(theirs).record.last.number else None
         theirs.close()
         return state
     stepped = theirs and any(float(e.get("step", 1)) for e in theirs.state.values() if e)
     return theirs.state_dict() if stepped else None
 
 
-def build(recipe: Recipe, config: Config, placement: Placement, accumulates: bool) -> Managed:
+def build(spec: OptimizerSpec, config: Config, placement: Placement, accumulates: bool) -> Managed:
     """The caller's groups become the new optimizer's, so a scheduler of theirs drives both."""
     meet()
-    state = _take_state(recipe.theirs)
+    state = _take_state(spec.theirs)
     names = {id(param): name for name, param in placement.model.named_parameters()}
-    for number, group in enumerate(recipe.groups):
+    for number, group in enumerate(spec.groups):
         group["params"] = [placement.rebound(param) for param in group["params"]]
         group["param_names"] = [
             names.get(id(param), f"group{number}.param{position}")
             for position, param in enumerate(group["params"])
         ]
-        for key, value in recipe.settings.items():
+        for key, value in spec.settings.items():
             group.setdefault(key, value)
-    ours: Managed = _managed(recipe.kind)(recipe.groups, **_options(recipe, config, placement))
-    enrol(ours)
-    ours.defaults.update(recipe.settings)
-    ours._scale = _loss_scale(config)
-    ours._last = dataclasses.replace(ours._last, loss_scale=ours._scale.scale)
+    ours: Managed = _managed(spec.kind)(spec.groups, **_options(spec, config, placement))
+    register(ours)
+    ours.defaults.update(spec.settings)
+    core_of(ours).start_from(0, _loss_scale(config))
     folder = together(lambda: nvme_folder(config, STATE))
-    ours._link.settings = dataclasses.replace(
-        ours._link.settings,
+    core_of(ours).link.configure(
         accumulate=accumulates,
         pageable=not config[STATE + "pin_memory"],
         nvme_dir=os.fsencode(folder) if folder else None,
     )
     if state:
         ours.load_state_dict(state)
-    if recipe.theirs is not None:
-        recipe.theirs.state.clear()
-        _internals.mark_as_stepped(recipe.theirs)  # Or its scheduler would warn.
+    if spec.theirs is not None:
+        spec.theirs.state.clear()
+        _internals.mark_as_stepped(spec.theirs)  # Or its scheduler would warn.
         if config.optimizer and placement.groups.data.rank() == 0:
             logging.getLogger("offloadd").warning(
                 "offloadd: the script's %s is used, and not the config's optimizer",
-                type(recipe.theirs).__name__,
+                type(spec.theirs).__name__,
             )
     return ours

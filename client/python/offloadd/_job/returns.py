@@ -2,7 +2,6 @@
 
 import collections
 import functools
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,29 +9,28 @@ from .. import _internals
 from .._ranks.weight_requests import WeightRequests
 from .._tensors import pending
 from .binding import Binding
+from .handle import Handle
+from .parameters import Parameters
 from .weight_helper import WeightHelper
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 class Returns:
-    def __init__(self, job: "Job") -> None:
-        self._job = job
-        self.returning = False  # Weights of the last step may not be in place.
+    def __init__(self, handle: Handle, parameters: Parameters) -> None:
+        self._handle, self._parameters = handle, parameters
+        self._returning = False  # Weights of the last step may not be in place.
         self._copies: dict[int, Binding] = {}  # By index: those that have yet to be copied out.
         self._marked: list[torch.Tensor] = []
         self._guarded: list[torch.nn.Module] = []
         self._helper: WeightHelper | None = None
 
     def start_helper(self, requests: WeightRequests) -> None:
-        wait = functools.partial(self._job.call_here, "wait")
-        self._helper = WeightHelper(requests, self._job.device, wait)
+        wait = functools.partial(self._handle.call_here, "wait")
+        self._helper = WeightHelper(requests, self._handle.device, wait)
 
     def begin(self, model: torch.nn.Module | None) -> None:
         """Call after a commit. With a model, the weights are deferred."""
-        self.returning = True
-        bindings = list(self._job.bindings.values())
+        self._returning = True
+        bindings = list(self._parameters.bindings.values())
         self._copies = {binding.index: binding for binding in bindings if binding.copied}
         if model is None:
             self.synchronize()
@@ -59,16 +57,16 @@ class Returns:
 
         The host waits, and not only the current stream: nothing would see a later use on another.
         """
-        self._job.try_call("private_try_await", "private_await", binding.index)
+        self._handle.try_call("private_try_await", "private_await", binding.index)
         if binding.index in self._copies:
             binding.copy_out()
-            self._job.await_stream()
+            self._handle.await_stream()
             del self._copies[binding.index]
         pending.unmark(binding.param)
 
     def synchronize(self) -> None:
-        if self.returning:
-            self._job.call("synchronize")
+        if self._returning:
+            self._handle.call("synchronize")
             self._release()
 
     def _release(self) -> None:
@@ -77,8 +75,8 @@ class Returns:
         for binding in self._copies.values():
             binding.copy_out()
         if self._copies:
-            self._job.await_stream()
-        self.returning, self._copies = False, {}
+            self._handle.await_stream()
+        self._returning, self._copies = False, {}
         while self._marked:
             pending.unmark(self._marked.pop())
         while self._guarded:
@@ -86,7 +84,7 @@ class Returns:
 
     def close(self) -> None:
         try:
-            if self._job.healthy:
+            if self._handle.healthy:
                 self.synchronize()
         finally:
             if self._helper:

@@ -15,7 +15,9 @@ import torch
 from .. import _internals
 from .._errors import ConfigError, Error
 from .._job.binding import Spec
-from .._job.job import Job, Settings, Wanted
+from .._job.job import Job
+from .._job.parameters import Wanted
+from .._job.settings import Settings
 from .._job.weight_helper import THREAD_NAME
 from .._library import capi
 from .._library.call_thread import CallThread
@@ -61,17 +63,31 @@ class Link:
             b.param for job in jobs if not job.sharded for b in list(job.bindings.values())
         ]
         self.closed = False
-        self.number = 0
+        self._number = 0
         self.start = StartingWeights()
         self.carried: state_dicts.Entries = {}  # State that waits for a job.
         self._reduce_dtype = reduce_dtype
-        self.means_to_resume = bool(settings.resume)
+        self._means_to_resume = self._resume_is_due = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
         self._finalizer = weakref.finalize(self, _leave_quietly, self.calls, jobs)
 
     @property
     def job(self) -> Job | None:
         return next(iter(self._jobs), None)
+
+    def configure(self, **changes: Any) -> None:
+        """Changes the settings with which the next job is opened."""
+        self.settings = dataclasses.replace(self.settings, **changes)
+
+    def resume_from(self, resume: bool | bytes) -> None:
+        """As the optimizer's `resume`, for one whose job is not open yet."""
+        self.configure(resume=resume)
+        self._means_to_resume = self._resume_is_due = bool(resume)
+
+    def take_resume(self) -> bool:
+        """True once, if the first job was to be resumed."""
+        is_due, self._resume_is_due = self._resume_is_due, False
+        return is_due
 
     def name_of(self, groups: Groups, group: int, position: int) -> str:
         names = groups[group].get("param_names", ())
@@ -103,14 +119,14 @@ class Link:
     def refit(self, groups: Groups, model: torch.nn.Module, **changes: Any) -> None:
         """Takes order and names from the model, and changes settings."""
         self._places = {id(p): (i, name) for i, (name, p) in enumerate(model.named_parameters())}
-        self.settings = dataclasses.replace(self.settings, **changes)
+        self.configure(**changes)
         if self.settings.name is not None:
             listed = {id(param) for group in groups for param in group["params"]}
             self.start.note("rest", (p for p in model.parameters() if id(p) not in listed))
         job = self.job
         if job is None:
             return
-        if job.resumed_from == capi.CHECKPOINT or not self._can_attach_again(job):
+        if job.state.resumed_from == capi.CHECKPOINT or not self._can_attach_again(job):
             have = [(key, binding.spec) for key, binding in job.bindings.items()]
             wanted = [(id(p), spec) for p, spec in self.wanted(groups)]
             fits = have == wanted and job.switch_to(self.settings)
@@ -121,7 +137,7 @@ class Link:
             )
         if fits:
             return
-        if job.resumed_from == capi.CHECKPOINT:
+        if job.state.resumed_from == capi.CHECKPOINT:
             # Loading again takes no memory, where carrying the state would take all of it.
             job.refresh()
             self._drop_job()
@@ -130,7 +146,7 @@ class Link:
 
     def _can_attach_again(self, job: Job) -> bool:
         same_ranks = job.settings.data_group is self.settings.data_group
-        return self.settings.name is not None and job.is_whole and same_ranks
+        return self.settings.name is not None and job.state.is_whole and same_ranks
 
     @property
     def awaits_resume(self) -> bool:
@@ -142,7 +158,7 @@ class Link:
             raise Error("the optimizer is closed")
         wanted: Wanted = _internals.plainly(self.wanted, groups)
         if job := self.job:
-            if wanted and wanted[0][1].part and not job.sharded and not job.is_whole:
+            if wanted and wanted[0][1].part and not job.sharded and not job.state.is_whole:
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
             elif any(self._is_stale(job, param, spec) for param, spec in wanted):
                 self._set_aside(job)
@@ -158,7 +174,7 @@ class Link:
 
     def load(self, groups: Groups, entries: state_dicts.Entries, number: int) -> None:
         if self.job is None and not self.closed:
-            self.carried, self.number = copy.deepcopy(entries), number
+            self.carried, self._number = copy.deepcopy(entries), number
             return
         self.carried = entries  # So that frozen parameters with state are admitted.
         try:
@@ -171,7 +187,7 @@ class Link:
             state_dicts.restore(job, entries, number)
 
     def _renamed(self, job: Job, new: Wanted) -> Wanted:
-        if self.means_to_resume:
+        if self._means_to_resume:
             logging.getLogger("offloadd").warning(
                 "offloadd: %r became trainable after the optimizer was made. To resume from a "
                 "later step, it must be trainable and in its group from the start",
@@ -187,13 +203,13 @@ class Link:
         binding = job.bindings.get(id(param))
         if binding is None or binding.spec == spec:
             return False
-        if binding.spec.shape != spec.shape and job.steps(binding.index):
+        if binding.spec.shape != spec.shape and job.state.steps(binding.index):
             raise ConfigError(
                 f"{spec.name!r} has changed its shape from {list(binding.spec.shape)} to "
                 f"{list(spec.shape)} since it was last updated: make a new optimizer"
             )
         forms = [(s.shape, s.dtype, s.grad_dtype, s.group) for s in (binding.spec, spec)]
-        if forms[0] != forms[1] and (self.means_to_resume or self._can_attach_again(job)):
+        if forms[0] != forms[1] and (self._means_to_resume or self._can_attach_again(job)):
             raise ConfigError(
                 f"{spec.name!r} has changed its shape, dtype or group, so the job could not be "
                 "resumed: make that change before making the optimizer"
@@ -209,25 +225,25 @@ class Link:
                 "a parameter's dtype, device or group changed between backward and step()"
             )
         attaches = self._can_attach_again(job)
-        if attaches or job.resumed_from != capi.FRESH:
+        if attaches or job.state.resumed_from != capi.FRESH:
             job.synchronize()
-            job.call("refresh", job.stream())
+            job.handle.call("refresh", job.handle.stream())
         if attaches:  # So the state never leaves the daemon.
-            self.settings = dataclasses.replace(self.settings, resume=True)
+            self.configure(resume=True)
             self._drop_job(keep=True)
             return
-        self.carried, self.number = state_dicts.collect(job), job.steps(capi.ALL)
-        self.settings = dataclasses.replace(self.settings, resume=False)
+        self.carried, self._number = state_dicts.collect(job), job.state.steps(capi.ALL)
+        self.configure(resume=False)
         self._drop_job()
 
     def _open(self, wanted: Wanted, device: torch.device) -> None:
         shard = next((param for param, spec in wanted if spec.part), None)
         if shard is not None and self.settings.data_group is None:
-            self.settings = dataclasses.replace(self.settings, data_group=shards.group_of(shard))
+            self.configure(data_group=shards.group_of(shard))
         self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
-        if self.carried or self.number:
-            state_dicts.restore(job, self.carried, self.number)
-            self.carried, self.number = {}, 0
+        if self.carried or self._number:
+            state_dicts.restore(job, self.carried, self._number)
+            self.carried, self._number = {}, 0
 
     def _drop_job(self, keep: bool = False) -> None:
         while self._jobs:

@@ -52,7 +52,7 @@ class StartingWeights:
     def take_up(self, job: Job, theirs: Mapping[str, int], step: int) -> None:
         self._theirs, group = theirs, job.settings.data_group
         counts = job.sharded or group is None or group.rank() == 0  # The others take its weights.
-        if counts and job.left_cleanly():
+        if counts and job.state.left_cleanly():
             self._finished = str(job.settings.name), step
             self._compare()
 

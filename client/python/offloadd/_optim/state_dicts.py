@@ -21,16 +21,16 @@ Entries = dict[int, Mapping[str, Any]]
 def collect(job: Job, refresh: bool = False) -> Entries:
     """As in torch, a parameter that was never updated has no entry."""
     states, found = job.settings.algorithm.states, []
-    with job.agreeing(capi.READ):  # One rank alone may lack the memory.
+    with job.handle.agreeing(capi.READ):  # One rank alone may lack the memory.
         if refresh:
             job.refresh()
         for binding in job.bindings.values():
-            if steps := job.steps(binding.index):
-                found.append((binding, steps, [job.room_for(binding) for _ in states]))
+            if steps := job.state.steps(binding.index):
+                found.append((binding, steps, [job.state.room_for(binding) for _ in states]))
     return {
         id(binding.param): {
             "step": torch.tensor(steps, dtype=_step_dtype(steps), device="cpu"),
-            **{s: job.read(binding, s, room) for s, room in zip(states, rooms, strict=True)},
+            **{s: job.state.read(binding, s, room) for s, room in zip(states, rooms, strict=True)},
         }
         for binding, steps, rooms in found
     }
@@ -100,21 +100,21 @@ def _check_count(count: Any, what: str) -> None:
 
 def restore(job: Job, entries: Entries, number: int) -> None:
     """Parameters without an entry start afresh. The job takes no step until its end_writes()."""
-    if not (entries or number or job.is_whole or job.half_written):
+    if not (entries or number or job.state.is_whole or job.state.half_written):
         return
-    states, was_half_written = job.settings.algorithm.states, job.half_written
-    job.begin_writes()
-    with job.agreeing(capi.LOAD):
+    states, was_half_written = job.settings.algorithm.states, job.state.half_written
+    job.state.begin_writes()
+    with job.handle.agreeing(capi.LOAD):
         for key, binding in job.bindings.items():
             entry = entries.get(key, {})
-            if was_half_written or job.steps(binding.index):
+            if was_half_written or job.state.steps(binding.index):
                 zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
                 entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
             elif job.settings.name is not None:  # The next trainer's weights come from the master.
                 entry = {"master": binding.param, **entry}
             for state in states:
                 if entry.get(state) is not None:
-                    job.write(binding, state, entry[state])
-            job.call("set_steps", binding.index, int(entry.get("step", 0)))
-        job.call("set_steps", capi.ALL, number)
-    job.half_written, job.awaits_settings = False, True
+                    job.state.write(binding, state, entry[state])
+            job.state.set_steps(binding.index, int(entry.get("step", 0)))
+        job.state.set_steps(capi.ALL, number)
+    job.state.finish_tensors()

@@ -6,28 +6,30 @@ from typing import Any
 
 import torch
 
+from .core import Core
+
 
 class StepProtocol(torch.optim.Optimizer):
     # GradScaler then calls step() on an overflow too, and leaves the unscaling to it.
     _step_supports_amp_scaling = True
-    _grad_scale: Any = None
+    _core: Core
     _step_is_answered = False  # The other ranks have heard from this one in this step().
 
     @property
     def grad_scale(self) -> Any:
         """GradScaler multiplies by what it finds here, and then sets `found_inf`. If that is set
         already, both are left from a step that raised, and must not count a second time."""
-        if self._grad_scale is None or hasattr(self, "found_inf"):
+        if self._core.grad_scale is None or hasattr(self, "found_inf"):
             raise AttributeError("grad_scale")
-        return self._grad_scale
+        return self._core.grad_scale
 
     @grad_scale.setter
     def grad_scale(self, scale: Any) -> None:
-        self._grad_scale = scale
+        self._core.grad_scale = scale
 
     @grad_scale.deleter
     def grad_scale(self) -> None:
-        self._grad_scale = None
+        self._core.grad_scale = None
 
     def _refuse_step(self, error: Exception) -> None:
         """Takes this rank's part in a step that cannot begin, so that the others get its error."""

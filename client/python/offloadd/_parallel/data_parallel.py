@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 
 from .._errors import ConfigError
-from .._optim.optimizer import Optimizer
+from .._optim.core import params_of
+from .._optim.optimizer import Optimizer, core_of
 from .._ranks import groups, launcher
 from .._tensors import shards
 from .buffer_broadcast import BufferBroadcast
@@ -58,7 +60,7 @@ class DataParallel(torch.nn.Module):
             raise ConfigError(
                 f"DataParallel needs an offloadd optimizer, not {type(optimizer).__name__}"
             )
-        if optimizer._streamer is not None:
+        if core_of(optimizer).is_streaming:
             raise ConfigError(
                 "this optimizer already has a DataParallel: wrap all its modules in one"
             )
@@ -75,18 +77,16 @@ class DataParallel(torch.nn.Module):
         if apart := launcher.training_apart():
             _log.warning("offloadd: %s", apart)
         self.module = module
-        self._optimizer = optimizer
+        self._optimizer, self._core = optimizer, core_of(optimizer)
         self._syncing = True
-        size = next((param.element_size() for param in optimizer._params()), 1)
+        size = next((param.element_size() for param in params_of(optimizer)), 1)
         self._bucket_bytes = int(bucket_size or _DEFAULT_BUCKET_ELEMENTS) * size
-        optimizer._link.calls.run(
-            lambda: self._start(int(bucket_size or 0), overlap, broadcast_buffers)
-        )
+        self._core.calls.run(lambda: self._start(int(bucket_size or 0), overlap, broadcast_buffers))
 
     def _start(self, bucket_size: int, overlap: bool, broadcast_buffers: bool) -> None:
-        module, optimizer, link = self.module, self._optimizer, self._optimizer._link
+        module, optimizer, link = self.module, self._optimizer, self._core.link
         self._group = link.settings.data_group
-        shard = next((p for p in optimizer._params() if shards.is_sharded(p)), None)
+        shard = next((p for p in params_of(optimizer) if shards.is_sharded(p)), None)
         if self._group is None and shard is not None:
             self._group = shards.group_of(shard)
         if self._group is None and link.settings.model_group is None:
@@ -98,15 +98,15 @@ class DataParallel(torch.nn.Module):
             bucket_size=bucket_size,
             overlapped=module if overlap and shard is None else None,
         )
-        optimizer._job()
-        self._streamer = optimizer._streamer = Streamer(optimizer._params)
-        optimizer._job()
+        self._core.job()
+        self._streamer = self._core.gradients = Streamer(functools.partial(params_of, optimizer))
+        self._core.job()
         self._align_ranks()
         if broadcast_buffers and groups.size_of(self._group) > 1:
             self._streamer.buffers = BufferBroadcast(module, self._group)
 
     def _align_ranks(self) -> None:
-        job = self._optimizer._link.job
+        job = self._core.link.job
         aligned = job.bindings if job else {}
         others = {
             name: param
@@ -131,16 +131,16 @@ class DataParallel(torch.nn.Module):
     @torch.compiler.disable  # type: ignore[misc]
     def _before_forward(self, compiling: bool) -> bool:
         """Returns whether compiled code will run, for a backward pass."""
-        if self._optimizer._link.closed:
+        if self._core.link.closed:
             return False
         compiled = compiling or any(is_compiled(part) for part in self.module.modules())
-        self._optimizer._link.calls.run(lambda: self._prepare(compiled))
+        self._core.calls.run(lambda: self._prepare(compiled))
         return compiled and torch.is_grad_enabled()
 
     def _prepare(self, compiled: bool) -> None:
         if torch.is_grad_enabled():
             self._streamer.drop_broken_pass()
-            self._optimizer._job()
+            self._core.job()
         if compiled:  # Such code reads its weights without running Python.
             self._optimizer.synchronize()
         if self._streamer.buffers:

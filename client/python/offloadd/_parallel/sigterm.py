@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +18,15 @@ from .._ranks import groups
 
 EXIT_STATUS = 128 + signal.SIGTERM  # What a shell reports for a process that the signal ended.
 
-_open: list["SigtermWatch"] = []
+
+@dataclass(eq=False)
+class _Arrival:
+    """What the signal handler tells one watch."""
+
+    received: bool = False
+
+
+_open: list[_Arrival] = []
 _previous: Any = signal.SIG_DFL
 
 
@@ -27,8 +36,8 @@ def _restore() -> None:
 
 
 def _handle(*_: object) -> None:
-    for watch in _open:
-        watch._received = True
+    for arrival in _open:
+        arrival.received = True
     if not _open:  # The last one was closed on another thread.
         _restore()
         signal.raise_signal(signal.SIGTERM)
@@ -71,8 +80,8 @@ class SigtermWatch:
         if threading.current_thread() is not threading.main_thread():
             raise ConfigError("only the main thread can watch for SIGTERM")
         self._group, self._calls = process_group, CallThread()
-        self._received = self._reported = False
-        _open.append(self)
+        self._arrival, self._reported = _Arrival(), False
+        _open.append(self._arrival)
         if (previous := signal.signal(signal.SIGTERM, _handle)) is not _handle:
             _previous = signal.SIG_DFL if previous is None else previous
 
@@ -80,7 +89,7 @@ class SigtermWatch:
         """Whether any rank has had the signal. Collective: call it right after each step()."""
         # No rank leaves this before all have entered it, so on all it precedes the return of the
         # step's weights, which need not be waited for.
-        found, group = self._received, self._group or groups.default_group()
+        found, group = self._arrival.received, self._group or groups.default_group()
         if group is not None and group.size() > 1:
             on_host = "cpu" in _internals.device_types(group)
             votes = torch.tensor([found], dtype=torch.int32, device="cpu" if on_host else "cuda")
@@ -95,13 +104,13 @@ class SigtermWatch:
 
     def close(self) -> None:
         """Gives SIGTERM its earlier effect, at once if one came that arrived() did not report."""
-        if self not in _open:
+        if self._arrival not in _open:
             return
-        _open.remove(self)
+        _open.remove(self._arrival)
         self._calls.finish(lambda: None, wait=not self._calls.unsettled)
         if not _open and threading.current_thread() is threading.main_thread():
             _restore()
-        if self._received and not self._reported:
+        if self._arrival.received and not self._reported:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def __enter__(self) -> "SigtermWatch":

@@ -14,6 +14,7 @@ from .._errors import CapacityError, ConfigError
 from .._internals import plainly
 from .._job.job import Job
 from .._library.call_thread import in_backward
+from .._optim.gradients import GradientSource, claim
 from .buffer_broadcast import BufferBroadcast
 
 _CUT_SHORT = "a backward pass was cut short, so the step's gradients are dropped"
@@ -90,9 +91,6 @@ def _warn_of_late_zero_grad() -> None:
     )
 
 
-_owners: "weakref.WeakValueDictionary[int, Streamer]" = weakref.WeakValueDictionary()
-
-
 class _PassEnd:
     """Autograd holds this until it has run it, or until its backward pass has raised."""
 
@@ -109,7 +107,7 @@ def _queued(end: _PassEnd) -> _PassEnd:
     return end
 
 
-class Streamer:
+class Streamer(GradientSource):
     """Brackets each backward pass, so that all ranks make the same collectives in it.
 
     The hooks run on the script's thread, where an interrupt may come at any line. A pass that has
@@ -135,6 +133,16 @@ class Streamer:
         self._scale: float | None = None
         self.scales: set[float | None] = set()  # Of this step's passes; None if not announced.
 
+    @property
+    def holds_sealed_passes(self) -> bool:
+        """Whether what seal() has secured for the coming step is still there."""
+        return self._sealed
+
+    @property
+    def in_pass(self) -> bool:
+        """Whether a backward pass has begun and not ended. It may have been cut short."""
+        return self._in_pass
+
     def watch(self, job: Job) -> None:
         if self._evicted:
             return
@@ -148,18 +156,14 @@ class Streamer:
                     binding.param.register_post_accumulate_grad_hook(self._send),  # type: ignore[no-untyped-call]
                 ]
                 self._stand_ins[key] = SentGradient.of(binding.param)
-                _owners[key] = self
+                claim(binding.param, self)
 
-    @staticmethod
-    def evict_from(params: list[torch.Tensor]) -> None:
-        """An earlier optimizer's hooks would take these gradients from a new one."""
-        for param in params:
-            owner = _owners.get(id(param))
-            if owner is not None and id(param) in owner._hooks:
-                if owner._job and owner._job.healthy:
-                    owner._job.calls.run(owner._job.synchronize)
-                owner._evicted = True
-                owner.detach()
+    def give_up(self, param: torch.Tensor) -> None:
+        if id(param) in self._hooks:
+            if self._job and self._job.handle.healthy:
+                self._job.handle.calls.run(self._job.synchronize)
+            self._evicted = True
+            self.detach()
 
     def detach(self) -> None:
         self._lift_stand_ins()
@@ -188,9 +192,9 @@ class Streamer:
             self._follow_script(job)
             self._sending, self._scale = sending, scale
             self._in_pass, self._pass_end = True, lambda: None
-            self._refused = job.has_shared_error = False
+            self._refused = job.handle.has_shared_error = False
 
-        job.calls.run(begin)
+        job.handle.calls.run(begin)
 
     def _end_pass(self) -> None:
         job = self._job
@@ -202,12 +206,12 @@ class Streamer:
             try:
                 if self._sending:
                     self.scales.add(self._scale)
-                    job.call("end_pass")
+                    job.handle.call("end_pass")
             finally:
                 if self._sending or job.sent:
                     self._place_stand_ins(job)
 
-        job.calls.run(end)
+        job.handle.calls.run(end)
 
     def drop_broken_pass(self) -> None:
         """After a backward that raised, nothing shows which gradients the script has cleared."""
@@ -216,9 +220,14 @@ class Streamer:
             return
         _log.warning("offloadd: %s", _CUT_SHORT)
         # Or the others' step would take this rank's next batch. Under FSDP2 they never get to it.
-        if self._sending and job.has_peers and not job.sharded and not job.has_shared_error:
+        if (
+            self._sending
+            and job.handle.has_peers
+            and not job.sharded
+            and not job.handle.has_shared_error
+        ):
             self._refused = True
-            job.refuse_step(ConfigError(_CUT_SHORT), yielding=True)
+            job.handle.refuse_step(ConfigError(_CUT_SHORT), yielding=True)
         self.discard()
         for param in self._listed():  # One that its hook did not get to send.
             param.grad = None
@@ -272,7 +281,7 @@ class Streamer:
             self._sealed = bool(self.scales)
 
         if self._job is not None:
-            self._job.calls.run(functools.partial(seal, self._job))
+            self._job.handle.calls.run(functools.partial(seal, self._job))
 
     def zero_grad(self) -> None:
         self.drop_broken_pass()
@@ -292,19 +301,22 @@ class Streamer:
             if self._sealed:
                 _warn_of_late_zero_grad()
             else:
-                job.call("discard", job.bindings[id(param)].index)
+                job.discard(job.bindings[id(param)])
 
     def discard(self) -> None:
         self._sealed, self.scales = False, set()
-        if self._job is not None and self._job.healthy:
+        if self._job is not None and self._job.handle.healthy:
             self._in_pass = False
             self._job.discard_all()
         self._lift_stand_ins()
 
-    def send_rest(self) -> None:
-        """Comes before each step, and one of the next two after it."""
-        job = self._job
-        if job is None:
+    def begin_step(self) -> Callable[[Job], None]:
+        if refusal := self.take_refusal():
+            raise refusal
+        return self._send_rest
+
+    def _send_rest(self, job: Job) -> None:
+        if self._job is None:
             raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
         self._follow_script(job)
         listed = {id(param) for param in self._listed()}
@@ -312,13 +324,17 @@ class Streamer:
             if key in listed:
                 self._send(binding.param)  # One that the script has set itself.
             else:
-                job.call("discard", binding.index)
+                job.discard(binding)
 
     def step_committed(self) -> None:
         if self.buffers:
             self.buffers.after_step()
         self._sealed, self.scales = False, set()
 
-    def step_failed(self) -> None:
+    def before_save(self) -> None:
+        if self.buffers:
+            self.buffers.before_save()
+
+    def step_failed(self, job: Job | None) -> None:
         if self._job and (self.scales or self._job.sent):
             self._place_stand_ins(self._job)

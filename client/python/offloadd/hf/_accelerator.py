@@ -9,7 +9,9 @@ import torch
 
 from .._engine.engine import Engine
 from .._errors import ConfigError
+from .._optim.core import params_of
 from ._clipping import Clipping
+from ._engine_setup import EngineSetup
 
 
 def _listed(parameters: Any) -> list[torch.Tensor]:
@@ -19,7 +21,8 @@ def _listed(parameters: Any) -> list[torch.Tensor]:
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Data loading and the gathering of metrics stay Accelerate's."""
 
-    trainer: Any  # A proxy.
+    trainer: Any  # This and the next are weak proxies.
+    setup: EngineSetup
     clipping: Clipping
 
     def prepare(self, *objects: Any, **options: Any) -> Any:
@@ -36,8 +39,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         if self.unwrap_model(model) is not self.trainer.model:
             return super().prepare_model(model, *arguments, **options)
-        self.trainer._place()
-        return self.trainer._engine or self.trainer.model
+        self.setup.place()
+        return self.setup.engine or self.trainer.model
 
     def unwrap_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         inner = model.module if isinstance(model, Engine) else model
@@ -63,12 +66,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "step's whole gradient can be clipped: call it when accelerator.sync_gradients is "
                 "true, or set max_grad_norm"
             )
-        engine = self.trainer._engine
+        engine: Any = self.setup.engine
         engine.scale(loss, scale_wrt_gas=False).backward(**options)
         engine.micro_steps += 1
 
     def _trained(self) -> set[int]:
-        return {id(param) for param in self.trainer.optimizer._params() if param.requires_grad}
+        return {id(param) for param in params_of(self.trainer.optimizer) if param.requires_grad}
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         """The step clips, and then fills the result in, before Trainer logs it."""
@@ -103,7 +106,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
         """At stage 3 all ranks must call it, and only the first gets one, as under DeepSpeed."""
-        placement = self.trainer._placement
+        placement = self.setup.placement
         if (
             placement is None
             or not placement.sharded
@@ -123,4 +126,4 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
-        return not self.trainer._engine.was_step_applied()
+        return self.setup.engine is not None and not self.setup.engine.was_step_applied()

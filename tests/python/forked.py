@@ -15,7 +15,7 @@ import torch.distributed as dist
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *("offloadd._engine.initialize", "offloadd._engine.sharding", "offloadd.hf", "peft"),
+        *("offloadd._engine.initialize", "torch.distributed.fsdp", "offloadd.hf", "peft"),
         *("torch._dynamo", "torch.utils.tensorboard", "pytest"),
     ]
 )

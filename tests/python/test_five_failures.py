@@ -360,7 +360,6 @@ def translate(_rank, folder, resume):
     trainer.train(resume and str(folder / "checkpoint-2"))
     trainer.save_model(str(folder / "final"))
     assert trainer.optimizer.last_step.number == 5
-    model.reshard()
     return ran_with(model), generated[-1], states_of(trainer.optimizer, model)
 
 

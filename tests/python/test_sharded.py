@@ -1,8 +1,6 @@
 """FSDP2's shards, and stage 3."""
 
 import copy
-import logging
-from unittest import mock
 
 import offloadd
 import pytest
@@ -13,6 +11,7 @@ import transformers
 from daemons import status_bytes, watch_peak
 from forked import succeed
 from offloadd._engine.launch import own_device
+from offloadd._sharding import is_sharded
 from reference import STATES, Gpt, Reference, largest_error, same_bits
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -40,8 +39,8 @@ def mean_gradients(twin, step):
     return torch.autograd.grad(sum(map(twin, batches)) / len(batches), list(twin.parameters()))
 
 
-def states_of(optimizer, model):
-    return [optimizer.read(param, state) for param in model.parameters() for state in STATES]
+def states_of(optimizer, model, states=STATES):
+    return [optimizer.read(param, state) for param in model.parameters() for state in states]
 
 
 def follow_the_reference(rank, streams, offloads, folder):
@@ -131,7 +130,7 @@ def train_at(rank, stage, folder):
     zero = {"stage": stage, "offload_param": {"device": "cpu"}}
     config = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "zero_optimization": zero}
     engine, optimizer, _, _ = offloadd.initialize(model=model, optimizer=theirs, config=config)
-    assert isinstance(model.gain, DTensor) == (stage == 3)
+    assert is_sharded(model.gain) == (stage == 3)
     assert theirs.param_groups[0]["params"][0] is model.gain
     torch.manual_seed(rank)
     for _ in range(6):
@@ -139,7 +138,7 @@ def train_at(rank, stage, folder):
         engine.backward(engine(x))
         with torch.no_grad():
             engine(x)
-        assert isinstance(model.gain, DTensor) == (stage == 3)
+        assert is_sharded(model.gain) == (stage == 3)
         engine.step()
     engine.save_16bit_model(folder, f"{stage}.bin")
     return [state.flatten() for state in states_of(optimizer, model)]
@@ -151,27 +150,24 @@ def test_stage_3_trains_as_stage_2_does_with_a_callers_optimizer(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "3.bin"), torch.load(tmp_path / "2.bin"))
 
 
-def do_what_stage_3_cannot(_rank):
+def clamp_and_penalize(rank, stage):
     model = Scaled()
-    settings = {"optimizer": {"type": "SGD"}, "zero_optimization": {"stage": 3}}
+    settings = {"optimizer": {"type": "SGD"}, "zero_optimization": {"stage": stage}}
     engine = offloadd.initialize(model=model, config={"train_batch_size": 2, **settings})[0]
-    x = torch.ones(1, 6, device=engine.device, requires_grad=True)
-    with mock.patch.object(logging.getLogger("offloadd"), "warning") as warning:
-        for gathered in (False, False, True, True):
-            if gathered:
-                engine(x)
-            with torch.no_grad():
-                model.gain.clamp_(0, 1)
-            engine.backward(engine(x))
-            engine.step()
-            assert warning.called == gathered
-    with pytest.raises(offloadd.ConfigError, match="create_graph=True"):
-        torch.autograd.grad(engine(x), x, create_graph=True)
-    return [call.args[1] for call in warning.call_args_list]
+    x = torch.full((1, 6), 1.0 + rank, device=engine.device, requires_grad=True)
+    for _ in range(2):
+        engine(x)
+        with torch.no_grad():
+            model.gain.mul_(0.5)
+        (slope,) = torch.autograd.grad(loss := engine(x), x, create_graph=True)
+        engine.backward(loss + slope.square().sum())
+        engine.step()
+    return states_of(engine.optimizer, model, ["master"])
 
 
-def test_stage_3_names_a_lost_change_and_refuses_a_gradient_penalty():
-    assert succeed(2, do_what_stage_3_cannot) == [["gain"], ["gain"]]
+def test_stage_3_keeps_a_change_after_a_forward_pass_and_takes_a_gradient_penalty():
+    two, three = (succeed(2, clamp_and_penalize, stage)[0] for stage in (2, 3))
+    torch.testing.assert_close(three, two)
 
 
 LLAMA = transformers.LlamaConfig(

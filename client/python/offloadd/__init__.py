@@ -41,10 +41,7 @@ _LAZY = {
 
 # For scripts that import this package as `deepspeed`.
 _INSTEAD = {
-    "zero": "for zero.Init, build the model on the meta device and give initialize() weights=FOLDER"
-    "; for GatheredParameters, call full_tensor() on a parameter",
     "ops": "give initialize() a torch optimizer, or none",
-    "utils": "for safe_get_full_*, call optimizer.read(param, state)",
     "comm": "use torch.distributed",
     "checkpointing": "use torch.utils.checkpoint",
 }
@@ -55,8 +52,8 @@ def __getattr__(name: str) -> object:
         return (
             importlib.import_module("._library.capi", __name__).library().offload_version().decode()
         )
-    if name == "hf":
-        return importlib.import_module(".hf", __name__)
+    if name in ("hf", "utils", "zero"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _LAZY:
         advice = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")

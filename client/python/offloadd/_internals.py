@@ -7,7 +7,7 @@ needs a line there. transformers is optional, so import it only inside a functio
 
 import datetime
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,31 @@ def plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def version(tensor: torch.Tensor) -> int:
     """A number that grows with each change in place."""
     return tensor._version
+
+
+def set_data(tensor: torch.Tensor, values: Any) -> None:
+    """torch's own `tensor.data = values`, whatever the tensor's class makes of that."""
+    plainly(vars(torch._C.TensorBase)["data"].__set__, tensor, values)
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Gives the object the other's values and device. It keeps its class, attributes and hooks."""
+    kind, tensor.__class__ = type(tensor), torch.Tensor
+    try:
+        hooks, later_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        torch._C._swap_tensor_impl(tensor, other)
+        if hooks is not None:
+            tensor._backward_hooks = hooks
+        if later_hooks is not None:
+            tensor._post_accumulate_grad_hooks = later_hooks
+    finally:
+        tensor.__class__ = kind
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for sparse tensors, and for those that torch.func has wrapped."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return torch._C._has_storage(tensor) and not is_wrapped
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -67,6 +92,19 @@ def backward_accumulates() -> bool:
     return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call, no-any-return]
 
 
+def saved_tensor_hooks_are_free() -> bool:
+    """Whether such hooks may be installed here, and would hide no others."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
+        return top(False) is None
+    try:  # Older torch tells only by refusing this.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
 # Modules and optimizers.
 
 
@@ -82,6 +120,15 @@ def set_own_parameters(module: torch.nn.Module, table: dict[str, Any]) -> None:
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     """The table of its children, without going through __getattr__. Empty before __init__()."""
     return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The names of those that its state dict leaves out."""
+    return module._non_persistent_buffers_set
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -164,6 +211,56 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
 
+def dtensor_parameter_over(memory: torch.Tensor, stub: torch.Tensor) -> torch.nn.Parameter:
+    """Like the DTensor `stub`. from_local() would copy `memory` to the mesh's device."""
+    param: Any = torch.nn.Parameter(
+        torch.empty_like(stub, device=memory.device), stub.requires_grad
+    )
+    param._local_tensor = memory
+    return param  # type: ignore[no-any-return]
+
+
+class FsdpGroup:
+    """Drives the one parameter group of a module that FSDP2 has sharded and nobody calls.
+
+    torch's own pipeline schedules use post_backward() in the same way.
+    """
+
+    def __init__(self, module: Any, context: object) -> None:
+        """`context` is that of an earlier group, whose streams this one shares, or None."""
+        state = module._get_fsdp_state()
+        state._lazy_init()
+        self._group = state._fsdp_param_group
+        self.context: Any = context or self._group.comm_ctx
+        state._comm_ctx = self._group.comm_ctx = self.context
+
+    def take_gathered(self) -> list[torch.Tensor]:
+        """After unshard(), takes the memory that reshard() would free under its views."""
+        flats = []
+        for each in self._group.fsdp_params:
+            (flat,), each.all_gather_outputs = each.all_gather_outputs, []
+            each._unsharded_param.data = flat.new_zeros(()).expand(flat.shape)
+            flats.append(flat)
+        return flats
+
+    def reduce(self, gradients: Iterable[torch.Tensor | None]) -> None:
+        """Averages them. The hooks of the sharded parameters then get this rank's parts."""
+        for each, gradient in zip(self._group.fsdp_params, gradients, strict=True):
+            if gradient is not None and hasattr(each._unsharded_param, "grad_dtype"):
+                each._unsharded_param.grad_dtype = None
+            each._unsharded_param.grad = gradient
+        del gradient
+        self._group.post_backward()
+
+    def await_reductions(self) -> None:
+        """Has the current stream wait for them, and frees their buffers."""
+        self._group._wait_for_post_backward()
+        self._group.finalize_backward()
+        self.context.device_handle.current_stream().wait_stream(self.context.reduce_scatter_stream)
+        self.context.reduce_scatter_state = None  # Later versions keep a list.
+        getattr(self.context, "reduce_scatter_states", []).clear()
+
+
 def fsdp_shard_names() -> Iterator[tuple[torch.Size, str]]:
     """The whole shape, and the name in its module, of each parameter that FSDP2 has sharded."""
     states = sys.modules.get("torch.distributed._composable_state")
@@ -203,6 +300,16 @@ def save_weights(trainer: Any, folder: str | None, state_dict: dict[str, torch.T
 
 
 UPLOAD_METHOD = "_push_from_checkpoint"  # Trainer's, which takes a checkpoint's folder.
+
+
+def init_weights(model: Any, module: torch.nn.Module) -> None:
+    """Gives one module of the model its first values."""
+    model._init_weights(module)
+
+
+def is_loaded(param: torch.Tensor) -> bool:
+    """from_pretrained marks a parameter that it has read, before it gives that to its module."""
+    return bool(getattr(param, "_is_hf_initialized", False))
 
 
 def set_gpu_count(training_arguments: Any, count: int) -> None:

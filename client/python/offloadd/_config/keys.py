@@ -4,10 +4,23 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .values import Parser, anything, choice, dtype, flag, flag_or_text, number, size, text, whole
+from .values import (
+    Parser,
+    anything,
+    choice,
+    dtype,
+    flag,
+    flag_or_text,
+    number,
+    size,
+    text,
+    texts,
+    whole,
+)
 
 ZERO = "zero_optimization."
 STATE, WEIGHTS = ZERO + "offload_optimizer.", ZERO + "offload_param."
+LEAVES = ZERO + "leaf_module."
 BATCH, MICRO, PASSES = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -67,6 +80,7 @@ _HONOURED = {
     "bf16.enabled": Key(flag, False),
     ZERO + "stage": Key(whole(0, 4), 0),
     ZERO + "reduce_bucket_size": Key(size, LARGEST_BUCKET),
+    **{LEAVES + name: Key(texts, ()) for name in ("classes", "names", "name_suffixes")},
     STATE + "device": _DEVICE,
     STATE + "nvme_path": Key(text),
     STATE + "pin_memory": Key(flag, True),
@@ -107,7 +121,6 @@ _IDLE = {
     **_idle("the update is one pass, in blocks of its own", ZERO, "sub_group_size", size),
     **_idle(_BLOCKS, ZERO + "stage3_", _STAGE3_SIZES, size),
     **_idle(_BLOCKS, ZERO + "stage3_", "use_all_reduce_for_fetch_params allgather_sequential"),
-    **_idle(_BLOCKS, ZERO, "leaf_module"),
     **_idle("whole weights are always saved", ZERO, "stage3_gather_16bit_weights_on_model_save"),
     **_idle("weights are sharded over all ranks", ZERO, "zero_hpz_partition_size mics_shard_size"),
     **_idle("checkpoints load at any size", ZERO, "elastic_checkpoint load_from_fp32_weights"),

@@ -99,5 +99,12 @@ def text(value: object) -> str:
     return str(value)
 
 
+def texts(value: object) -> list[str]:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    if not all(isinstance(item, str) and item for item in items):
+        raise ValueError("a name, or a list of names")
+    return list(items)
+
+
 def flag_or_text(value: object) -> bool | str:
     return flag(value) if word(value) in ("true", "false") else text(value)

@@ -35,6 +35,9 @@ def _whole(
 
     @functools.wraps(function)
     def method(self: "Engine", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        self._state.calls.settle()
+        loads = intent == capi.LOAD
+        self._state.placement.meet("load_checkpoint()" if loads else "a save", writes=loads)
         action = functools.partial(function, self._state, *args, **kwargs)
         return to_the_end(action, self._state.calls, self._state.optimizer, intent)
 

@@ -188,7 +188,6 @@ def build(spec: OptimizerSpec, config: Config, placement: Placement, accumulates
     state = _take_state(spec.theirs)
     names = {id(param): name for name, param in placement.model.named_parameters()}
     for number, group in enumerate(spec.groups):
-        group["params"] = [placement.rebound(param) for param in group["params"]]
         group["param_names"] = [
             names.get(id(param), f"group{number}.param{position}")
             for position, param in enumerate(group["params"])

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from .._errors import CapacityError
-from .._tensors import shards
 
 _ALIGNMENT = 256
 
@@ -23,15 +22,14 @@ def _unpin(runtime: Any, address: int, owner: int) -> None:
         runtime.cudaHostUnregister(address)
 
 
-def move(params: list[Any]) -> None:
-    """Gives shards that have no values yet their places in one pinned mapping.
+def memory_for(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A place for each flat tensor, in one pinned mapping.
 
     torch's own allocator would round each of them up to a power of two.
     """
-    params = [param for param in params if shards.local(param).numel()]
-    sizes = [-(-shards.local(param).nbytes // _ALIGNMENT) * _ALIGNMENT for param in params]
-    if not params:
-        return
+    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    if not tensors:
+        return []
     # It is shared, since a fork would copy private pages that are pinned.
     memory = mmap.mmap(-1, sum(sizes))
     address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
@@ -42,7 +40,7 @@ def move(params: list[Any]) -> None:
             "zero_optimization.offload_param.pin_memory to false"
         )
     weakref.finalize(memory, _unpin, runtime, address, os.getpid()).atexit = False  # type: ignore[misc]
-    for param, offset in zip(params, itertools.accumulate(sizes, initial=0), strict=False):
-        old = shards.local(param)
-        flat = torch.frombuffer(memory, dtype=old.dtype, count=old.numel(), offset=offset)
-        param._local_tensor = flat.view(old.shape)
+    return [
+        torch.frombuffer(memory, dtype=tensor.dtype, count=len(tensor), offset=offset)
+        for tensor, offset in zip(tensors, itertools.accumulate(sizes, initial=0), strict=False)
+    ]

@@ -1,6 +1,7 @@
 """Puts a model where it trains: casts it, shards it for stage 3, moves it, and fills it."""
 
 import collections
+import functools
 import gc
 import math
 import os
@@ -11,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .. import _internals, _sharding
 from .._config import rules
 from .._config.config import Config
-from .._config.keys import WEIGHTS, ZERO
+from .._config.keys import LEAVES, WEIGHTS, ZERO
 from .._errors import ConfigError
 from .._ranks import groups
 from .._tensors import shards
-from . import pinned_shards, pretrained, weights
+from . import building, pinned_shards, pretrained, weights
 from .collectives import gather, meet, settle, together
 from .launch import RankGroups
 from .weight_file import WeightFile
@@ -38,7 +40,7 @@ def nvme_folder(config: Config, part: str) -> str | None:
     return path
 
 
-def _dtype_of(config: Config) -> torch.dtype | None:
+def dtype_of(config: Config) -> torch.dtype | None:
     chosen = "float16" if config["fp16.enabled"] else "bfloat16" * config["bf16.enabled"]
     return getattr(torch, config["data_types.param_dtype"] or chosen, None)
 
@@ -60,23 +62,30 @@ class Placement:
         folder: Any = None,
     ) -> None:
         self.model, self.groups, self.device = model, rank_groups, device
-        self.dtype = _dtype_of(config)
-        self._units = shards.reshard(model)
+        self.dtype = dtype_of(config)
+        self._callers_units = shards.reshard(
+            model
+        )  # Of a model that the script has given to FSDP2.
         self._file: WeightFile | None = None
-        self._replaced: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Old and new, by id.
-        self._scalars: set[str] = set()  # FSDP2 shards none, so they become one row.
-        params = dict(model.named_parameters())
-        to_shard = config[ZERO + "stage"] == 3 and not any(map(shards.is_sharded, params.values()))
+        self._stage3: _sharding.ShardedModel | None = None
+        by_caller = any(shards.is_sharded(p) and not shards.rows_of(p) for p in model.parameters())
+        to_shard = config[ZERO + "stage"] == 3 and not by_caller
         nvme = together(lambda: nvme_folder(config, WEIGHTS))
+        building.hand_over(model)
+        self._rows = building.Target(rank_groups.data, self.dtype, True) if to_shard else None
         source, keys = together(lambda: self._find_source(folder or config["offloadd.weights"]))
         self._check_alike(to_shard)
-        self.sharded = to_shard or any(map(shards.is_sharded, params.values()))
+        if to_shard:
+            together(lambda: _sharding.check(model, device))
+        self.sharded = to_shard or by_caller
         self._place_buffers(getattr(torch, config["data_types.buffer_dtype"] or "", None), keys)
+        meet()
         if to_shard:
             self._shard(config, nvme)
-        meet()
-        for name, old in params.items():
-            self._place(name, old, to_shard)
+        for param in model.parameters():
+            if not to_shard:
+                _sharding.unshard_parameter(param)
+            self._place(param)
         if source:
             together(lambda: self._copy(source, keys))
         self.rest()
@@ -116,83 +125,59 @@ class Placement:
         meet()
         groups.broadcast(self.groups.data, shared)
 
-    def _cast_of(self, tensor: torch.Tensor) -> torch.dtype:
-        castable = tensor.is_floating_point() and tensor.element_size() > 1
-        return self.dtype if self.dtype and castable else tensor.dtype
-
-    def _replace(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        if not self._replaced:
-            self._owners = collections.defaultdict(list)
-            for module in self.model.modules():
-                for attribute, param in module._parameters.items():
-                    self._owners[id(param)].append((module._parameters, attribute))
-        for parameters, attribute in self._owners[id(old)]:
-            parameters[attribute] = new  # type: ignore[assignment]
-        vars(new).update({k: v for k, v in vars(old).items() if k not in vars(new)})
-        self._replaced[id(old)] = (old, new)
-
     def _shard(self, config: Config, nvme: str | None) -> None:
-        """Leaves each parameter as a shard without values."""
-        from torch.distributed import fsdp
-
-        from . import sharding
-
-        sharding.check_device(self.device)
-        olds = dict(self.model.named_parameters())
-        self._scalars = {name for name, old in olds.items() if old.dim() == 0}
-        for old in olds.values():
-            stub = torch.empty(old.shape or (1,), dtype=self._cast_of(old), device="meta")
-            self._replace(old, nn.Parameter(stub, old.requires_grad))
-        away = config[WEIGHTS + "device"] != "none"
-        # FSDP2 must not pin. It would copy each shard, and before torch 2.13 it would also run our
-        # hook on a gradient that is still on its way to the host.
-        offload = fsdp.CPUOffloadPolicy(pin_memory=False) if away else fsdp.OffloadPolicy()
-        wide = torch.float32 if config["communication_data_type"] == "float32" else None
-        self._units = sharding.shard(self.model, self.groups.data, self.device, wide, offload)
-        for name, stub in dict(self.model.named_parameters()).items():
-            held = torch.empty_like(stub, device="cpu" if away else self.device)
-            self._replace(olds[name], nn.Parameter(held, stub.requires_grad))
+        """The rows get their final memory before their values, so none is held twice for long."""
+        on_host, group = config[WEIGHTS + "device"] != "none", self.groups.data
+        team = _sharding.team_of(group)
+        made, laid_out = [], []
+        for param in filter(_sharding.can_shard, self.model.parameters()):
+            if (shard := _sharding.shard_of(param)) and shard.team is not team:
+                _sharding.unshard_parameter(param)
+            if shard := _sharding.shard_of(param):
+                shard.recast(_sharding.cast_of(param, self.dtype), self.device, on_host)
+            else:
+                shard = _sharding.lay_out(param, group, self.device, self.dtype, on_host)
+                made.append((param, shard))
+            laid_out.append(shard)
         if nvme:
-            together(lambda: self._move_to_file(nvme, config[WEIGHTS + "max_in_cpu"]))
-        elif away and config[WEIGHTS + "pin_memory"] and pinned_shards.helps(self.device):
-            full = [p for p in self.model.parameters() if not self._is_short(p)]
-            together(lambda: pinned_shards.move(full))
+            together(lambda: self._move_to_file(laid_out, nvme, config[WEIGHTS + "max_in_cpu"]))
+        elif on_host and config[WEIGHTS + "pin_memory"] and pinned_shards.helps(self.device):
+            places = together(lambda: pinned_shards.memory_for([s.padded for s in laid_out]))
+            for shard, memory in zip(laid_out, places, strict=True):
+                shard.move_to(memory)
+        for param, shard in made:
+            if not param.is_meta:
+                _sharding.fill(shard, param.detach(), broadcast=True)
+            _sharding.adopt(param, shard)
+        lists = (config[LEAVES + name] for name in ("classes", "names", "name_suffixes"))
+        _sharding.mark_leaves(self.model, *lists)
+        wide = torch.float32 if config["communication_data_type"] == "float32" else None
+        self._stage3 = _sharding.ShardedModel(self.model, team, wide)
 
-    def _is_short(self, param: torch.Tensor) -> bool:
-        """FSDP2 pads such a shard into memory of its own."""
-        return len(shards.local(param)) * self.groups.data.size() < len(param)
+    def _move_to_file(self, laid_out: list[_sharding.Shard], folder: str, room: int) -> None:
+        filed = []
+        for shard in sorted(laid_out, key=lambda shard: len(shard.padded)):
+            if (room := room - len(shard.padded)) < 0:
+                filed.append(shard)
+        if filed:
+            file = self._file = WeightFile(folder, [shard.padded for shard in filed])
+            for place, shard in enumerate(filed):
+                shard.move_to(file.memory_at(place), functools.partial(file.release, place))
 
-    def _move_to_file(self, folder: str, room: int) -> None:
-        filed: list[Any] = []
-        is_short = {p: self._is_short(p) for p in self.model.parameters()}
-        for param in sorted(is_short, key=lambda p: (not is_short[p], p.numel())):
-            room -= shards.local(param).numel()
-            if room < 0 and not is_short[param] and param.numel():
-                filed.append(param)
-        if not filed:
+    def _place(self, param: torch.Tensor) -> None:
+        if getattr(param, "model_parallel", False) is True:  # Megatron's older name.
+            param.tensor_model_parallel = True  # type: ignore[attr-defined]
+        if shards.is_sharded(param):
             return
-        file = self._file = WeightFile(folder, filed, [shards.local(p).nbytes for p in filed])
-        for param in filed:
-            param._local_tensor = file.memory_of(param).view(param._local_tensor.shape)
-            if param.requires_grad:
-                param.register_post_accumulate_grad_hook(lambda p: file.release([p]))
-        for unit in self._units[:-1]:
-            own = list(unit.parameters())
-            unit.register_forward_hook(lambda *_, own=own: file.release(own))
-
-    def _place(self, name: str, old: torch.Tensor, sharded: bool) -> None:
-        if getattr(old, "model_parallel", False) is True:  # Megatron's older name.
-            self.rebound(old).tensor_model_parallel = True  # type: ignore[attr-defined]
-        if sharded and not old.is_meta:
-            values = old.detach().to(self.device, self._cast_of(old)).contiguous()
-            groups.broadcast(self.groups.data, [values])
-            self._copy(weights.InMemory({name: values}), {name: name})
-            old.data = old.new_empty(0)  # The caller's optimizer still refers to it.
-        elif not sharded and old.is_meta:
-            held = torch.empty_like(old, dtype=self._cast_of(old), device=self.device)
-            self._replace(old, nn.Parameter(held, old.requires_grad))
-        elif not sharded and not shards.is_sharded(old):
-            old.grad, old.data = None, old.data.to(self.device, self._cast_of(old))
+        dtype = _sharding.cast_of(param, self.dtype)
+        if param.is_meta:
+            _sharding.replace_values(
+                param, torch.empty_like(param, dtype=dtype, device=self.device)
+            )
+        elif not _sharding.is_quantized(param):
+            param.grad, param.data = None, param.data.to(self.device, dtype)
+        elif param.device != self.device:
+            param.data = param.to(self.device).data  # Its own to() also moves its scales.
 
     def _place_buffers(self, dtype: torch.dtype | None, keys: dict[str, str]) -> None:
         for prefix, module in self.model.named_modules():
@@ -204,7 +189,9 @@ class Placement:
                     buffer = torch.empty_like(buffer, device=self.device).fill_(_blank(buffer))
                     blank.update({} if name in keys else {name: buffer})
                 kind = wanted if wanted and buffer.is_floating_point() else buffer.dtype
-                module._buffers[name.rpartition(".")[2]] = buffer.to(self.device, kind)
+                _internals.own_buffers(module)[name.rpartition(".")[2]] = buffer.to(
+                    self.device, kind
+                )
             if blank:
                 self._compute_buffers(module, list(blank))
 
@@ -212,7 +199,7 @@ class Placement:
         """Those that no file has, such as a rotary embedding's."""
         for model in reversed([m for m in self.model.modules() if hasattr(m, "_init_weights")]):
             if any(part is module for part in model.modules()):
-                model._init_weights(module)  # type: ignore[operator]
+                _internals.init_weights(model, module)
                 break
         for name in names:
             buffer = self.model.get_buffer(name)
@@ -225,7 +212,7 @@ class Placement:
 
     def _find_source(self, folder: Any) -> tuple[weights.Source | None, dict[str, str]]:
         """Checks all before the model is touched."""
-        empty = [name for name, tensor in self.tensors().items() if tensor.is_meta]
+        empty = [name for name, tensor in self.tensors().items() if is_blank(tensor)]
         if folder is None and empty and os.path.isdir(getattr(self.model, "name_or_path", "")):
             folder = self.model.name_or_path
         if folder is None:
@@ -235,24 +222,28 @@ class Placement:
                     "with weights=, or with offloadd.weights in the config"
                 )
             return None, {}
-        source = pretrained.source_for(self.model, folder, self.aliases())
+        source = self.source_for(folder, is_read_once=True)
         if empty:
             pretrained.take_generation_config(self.model, folder)
         pretrained.start_adapters(self.model, source)
-        empty = [name for name, tensor in self.tensors().items() if tensor.is_meta]
+        empty = [name for name, tensor in self.tensors().items() if is_blank(tensor)]
         return source, self.match(source, repr(os.fspath(folder)), empty)
+
+    def source_for(self, folder: Any, is_read_once: bool = False) -> weights.Source:
+        """The tensors in a folder, laid out as the model has them. Collective."""
+        return pretrained.source_for(self.model, folder, self.aliases(), self._rows, is_read_once)
 
     def saved_buffers(self) -> dict[str, torch.Tensor]:
         return {
             name: buffer
             for prefix, module in self.model.named_modules()
             for name, buffer in module.named_buffers(prefix, recurse=False)
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+            if name.rpartition(".")[2] not in _internals.unsaved_buffers(module)
         }
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """A parameter with several names is under its first."""
-        for unit in self._units:
+        for unit in self._callers_units:
             unit.reshard()
         return dict(self.model.named_parameters()) | self.saved_buffers()
 
@@ -287,8 +278,8 @@ class Placement:
                 first = shards.part_of(tensor, name)[0] // math.prod(tensor.shape[1:])
                 rows = source.rows(key, first, first + (len(held) if held.dim() else 1))
                 held.copy_(rows.reshape(held.shape))
-            if self._file:
-                self._file.release([tensor])
+            if shard := _sharding.shard_of(tensor):
+                shard.note_filled()
 
     def fill(self, source: weights.Source, keys: dict[str, str]) -> None:
         """Each rank reads its own rows. `keys` are from `match`."""
@@ -310,10 +301,7 @@ class Placement:
         settle()
         tensors = self.tensors()
         for name in names:
-            values = shards.whole(tensors[name])
-            yield name, values.reshape(()) if name in self._scalars else values
-            if self._file:
-                self._file.release([tensors[name]])
+            yield name, shards.whole(tensors[name])
 
     def state_dict(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """Whole tensors, tied as in the model, on the first rank of the group alone. Collective."""
@@ -338,16 +326,32 @@ class Placement:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 yield pretrained.unwrapped(f"{prefix}._extra_state".lstrip(".")), module
 
-    def rebound(self, param: torch.Tensor) -> torch.Tensor:
-        """What has taken a parameter's place."""
-        return self._replaced.get(id(param), (param, param))[1]
+    def begin_pass(self) -> None:
+        """Called at the start of a backward pass."""
+        if self._stage3:
+            self._stage3.begin_pass()
+
+    def meet(self, call: str, writes: bool) -> None:
+        """At stage 3, serves other ranks' gathers until all have come to this call."""
+        if self._stage3:
+            self._stage3.meet(f"calls {call}")
+            if writes:
+                self._stage3.check_not_gathered(self.model, call)
 
     def rest(self) -> None:
-        """Frees gathered weights, which FSDP2 keeps after a forward pass and would not refresh."""
-        for unit in self._units:
+        """Frees gathered weights, which would not follow a change of the shards."""
+        for unit in self._callers_units:
             unit.reshard()
+        if self._stage3:
+            self._stage3.rest()
         if self._file:
             self._file.release()
+
+
+def is_blank(tensor: torch.Tensor) -> bool:
+    """Whether it has no values yet."""
+    shard = _sharding.shard_of(tensor)
+    return shard.is_blank if shard else tensor.is_meta
 
 
 def _blank(buffer: torch.Tensor) -> float:

@@ -1,6 +1,7 @@
 """How the files of transformers and PEFT differ from their models."""
 
-import logging
+import contextlib
+import gc
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import weights
+from .. import _sharding
+from .._errors import ConfigError
+from . import building, weights
+from .collectives import meet
 
 
 def unwrapped(name: str) -> str:
@@ -76,25 +80,62 @@ def key_of(names: Iterable[str], model: nn.Module, source: weights.Source) -> st
     return next((spelling for spelling in spellings if spelling in source.shapes), None)
 
 
-def source_for(model: Any, folder: Any, aliases: Mapping[str, list[str]]) -> weights.Source:
-    """The folder's tensors, as transformers joins them if the model holds several as one."""
+class _Converted:
+    """What from_pretrained has made of a folder. Of a sharded weight it has this rank's rows."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], is_read_once: bool) -> None:
+        """With `is_read_once`, rows are freed as they are read."""
+        self.shapes: Mapping[str, tuple[int, ...]] = {n: tuple(t.shape) for n, t in tensors.items()}
+        self._is_read_once = is_read_once
+        self._held: dict[str, tuple[int, torch.Tensor]] = {}  # The first row, and the rows.
+        for name, tensor in tensors.items():
+            if shard := _sharding.shard_of(tensor):
+                self._held[name] = shard.first_row, shard.local
+            else:
+                self._held[name] = 0, (tensor if tensor.dim() else tensor[None]).detach()
+
+    def rows(self, name: str, begin: int, end: int) -> torch.Tensor:
+        first, rows = self._held.pop(name) if self._is_read_once else self._held[name]
+        if begin < first or end > first + len(rows):
+            raise ConfigError(f"{name!r} cannot be sharded: load the model with from_pretrained")
+        return rows[begin - first : end - first]
+
+
+def _converted_tensors(
+    model: Any, folder: Any, target: building.Target | None
+) -> dict[str, torch.Tensor]:
+    """Has transformers load a second model, of which each rank keeps the rows that it needs."""
+    kind: Any = next(
+        c for c in type(model).__mro__ if "FSDP" not in c.__qualname__ + c.__module__.upper()
+    )
+    loading = building.Loading(target) if target else contextlib.nullcontext()
+    meet()
+    with loading, torch.device("cpu"):
+        loaded, report = kind.from_pretrained(folder, config=model.config, output_loading_info=True)
+    state = loaded.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if name not in report["missing_keys"]}
+
+
+def source_for(
+    model: Any,
+    folder: Any,
+    aliases: Mapping[str, list[str]],
+    target: building.Target | None,
+    is_read_once: bool,
+) -> weights.Source:
+    """The folder's tensors, as transformers joins them if the model holds several as one.
+
+    `target` says how the model is sharded, if it is. Collective, inside `together`.
+    """
     source = weights.Folder(folder, _adapters(model))
     if not hasattr(model, "save_pretrained") or hasattr(model, "peft_config"):
         return source
     lacking = [name for name, names in aliases.items() if key_of(names, model, source) is None]
-    if not any(not list(_renamed(name, model)) for name in lacking):
+    if all(list(_renamed(name, model)) for name in lacking):
         return source
-    logging.getLogger("offloadd").warning(
-        "offloadd: the files lay out %r in another way, so each rank reads the whole model",
-        lacking[0],
-    )
-    kind: Any = next(
-        c for c in type(model).__mro__ if "FSDP" not in c.__qualname__ + c.__module__.upper()
-    )
-    with torch.device("cpu"):
-        loaded, report = kind.from_pretrained(folder, config=model.config, output_loading_info=True)
-    state = loaded.state_dict()
-    return weights.InMemory({k: v for k, v in state.items() if k not in report["missing_keys"]})
+    converted = _Converted(_converted_tensors(model, folder, target), is_read_once)
+    gc.collect()  # The second model would keep the rows alive.
+    return converted
 
 
 def take_generation_config(model: Any, folder: Any) -> None:

@@ -88,6 +88,7 @@ class Stepper:
         Streamer.announced = _internals.backward_id(), self._engine.need_optimizer().loss_scale
         if streamer := self._engine.streamer:
             streamer.begin_pass()  # The forward pass may have gone around the engine.
+        self._engine.placement.begin_pass()
 
     def backward(self, loss: torch.Tensor, retain_graph: bool, scale_wrt_gas: bool) -> torch.Tensor:
         accumulation = self._engine.accumulation
@@ -165,6 +166,7 @@ class Stepper:
         return (passes if bare else 1) / ranks
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._engine.placement.meet("step()", writes=True)
         self._engine.catch_up()
         self._engine.check_loaded()
         optimizer.grad_scale = self._divisor(optimizer)

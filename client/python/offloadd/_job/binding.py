@@ -74,7 +74,8 @@ class Spec:
         flags |= capi.DUPLICATE if getattr(param, "shared", False) is True else 0
         part = shards.part_of(param, name) if shards.is_sharded(param) else None
         device = shards.local(param).device if part else param.device
-        return cls(name, alias, group, param.shape, param.dtype, grad_dtype, device, flags, part)
+        shape = shards.shape_of(param)
+        return cls(name, alias, group, shape, param.dtype, grad_dtype, device, flags, part)
 
 
 def _is_usable(weights: torch.Tensor) -> bool:

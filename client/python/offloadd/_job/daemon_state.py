@@ -63,7 +63,7 @@ class DaemonState:
     def room_for(self, binding: Binding) -> torch.Tensor:
         """For one state of a parameter. For a DTensor, a DTensor."""
         if binding.spec.part:
-            return torch.empty_like(binding.param, dtype=torch.float32, device="cpu")
+            return shards.empty_on_host(binding.param, torch.float32)
         return torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
 
     def read(self, binding: Binding, state: str, values: torch.Tensor) -> torch.Tensor:

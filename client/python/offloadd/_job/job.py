@@ -85,11 +85,17 @@ class Job:
         """For any thread."""
         if grad.layout != torch.strided:
             raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
-        if grad.shape != binding.spec.shape:
+        if grad.shape != binding.spec.shape and (grad.dim() or binding.param.dim()):
             raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
-        if self.sharded and shards.part_of(grad, binding.spec.name) != binding.spec.part:
+        if rows := shards.rows_of(binding.param):  # Its `.grad` is whole, and equal on all ranks.
+            grad = grad.reshape(-1).narrow(0, *rows.part).to(self.handle.device)
+        elif self.sharded and shards.part_of(grad, binding.spec.name) != binding.spec.part:
             raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
-        grad = shards.local(grad).resolve_neg().contiguous()
+        self.send_own(binding, shards.local(grad))
+
+    def send_own(self, binding: Binding, grad: torch.Tensor) -> None:
+        """`grad` has as many elements as this rank has of the weights. For any thread."""
+        grad = grad.resolve_neg().contiguous()
         if self.sharded and self.handle.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.
             torch.cuda.current_stream().synchronize()

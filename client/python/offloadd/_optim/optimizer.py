@@ -233,7 +233,8 @@ class Optimizer(StepProtocol):
             if state == "master":
                 job.refresh()
             values = job.state.room_for(job.bindings[id(param)])
-        return shards.whole(job.state.read(job.bindings[id(param)], state, values)).cpu()
+        values = shards.whole(job.state.read(job.bindings[id(param)], state, values))
+        return values.cpu().reshape(param.shape)
 
     @_whole
     def state_dict(self) -> dict[str, Any]:

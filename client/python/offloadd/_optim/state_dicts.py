@@ -82,7 +82,7 @@ def _check_entry(entry: object, param: torch.Tensor, name: str, algorithm: Algor
             continue
         if not isinstance(values, torch.Tensor) or not values.is_floating_point() or values.is_meta:
             raise ConfigError(f"the state of {name!r} has no {state}")
-        if values.shape != param.shape or values.layout != torch.strided:
+        if (values.shape or (1,)) != (param.shape or (1,)) or values.layout != torch.strided:
             raise ConfigError(
                 f"the {state} of {name!r} has shape {list(values.shape)}, not {list(param.shape)}"
             )

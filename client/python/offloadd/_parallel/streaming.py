@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from .. import _internals
 from .._errors import CapacityError, ConfigError
@@ -15,6 +14,7 @@ from .._internals import plainly
 from .._job.job import Job
 from .._library.call_thread import in_backward
 from .._optim.gradients import GradientSource, claim
+from .._tensors import shards
 from .buffer_broadcast import BufferBroadcast
 
 _CUT_SHORT = "a backward pass was cut short, so the step's gradients are dropped"
@@ -120,7 +120,7 @@ class Streamer(GradientSource):
     def __init__(self, listed: Callable[[], list[torch.Tensor]]) -> None:
         self._listed = listed
         self._job: Job | None = None
-        self._hooks: dict[int, list[RemovableHandle]] = {}
+        self._hooks: dict[int, list[shards.Removable]] = {}
         self._stand_ins: dict[int, SentGradient] = {}
         self._placed: list[torch.Tensor] = []  # Parameters that were given their stand-in.
         self._in_pass = False
@@ -153,7 +153,7 @@ class Streamer(GradientSource):
             if key not in self._hooks and binding.param.requires_grad:
                 self._hooks[key] = [
                     binding.param.register_hook(self.begin_pass),  # type: ignore[no-untyped-call]
-                    binding.param.register_post_accumulate_grad_hook(self._send),  # type: ignore[no-untyped-call]
+                    self._subscribe(binding.param),
                 ]
                 self._stand_ins[key] = SentGradient.of(binding.param)
                 claim(binding.param, self)
@@ -164,6 +164,11 @@ class Streamer(GradientSource):
                 self._job.handle.calls.run(self._job.synchronize)
             self._evicted = True
             self.detach()
+
+    def _subscribe(self, param: torch.Tensor) -> shards.Removable:
+        if rows := shards.rows_of(param):
+            return rows.subscribe(functools.partial(self._send_rows, param))
+        return param.register_post_accumulate_grad_hook(self._send)  # type: ignore[no-untyped-call,no-any-return]
 
     def detach(self) -> None:
         self._lift_stand_ins()
@@ -239,17 +244,27 @@ class Streamer(GradientSource):
         return ConfigError(_CUT_SHORT) if refused else None
 
     def _send(self, param: torch.Tensor) -> None:
-        if self._job is None or param.grad is None:
-            return
+        if self._job is not None and param.grad is not None:
+            self._hand_over(self._job, self._job.send, param, param.grad)
+            param.grad = None
+
+    def _send_rows(self, param: torch.Tensor, rows: torch.Tensor) -> None:
+        """At stage 3 they may come although only other ranks have used this model."""
+        self.begin_pass()
+        if self._job is not None:
+            self._hand_over(self._job, self._job.send_own, param, rows)
+
+    def _hand_over(
+        self, job: Job, send: Callable[..., None], param: torch.Tensor, grad: torch.Tensor
+    ) -> None:
         self._sending = True
         try:
-            self._job.send(self._job.bindings[id(param)], param.grad)
+            send(job.bindings[id(param)], grad)
         except CapacityError:
             if self._in_pass:  # There is no room to add this pass to the earlier ones, which stay.
                 self._in_pass, param.grad = False, None
-                self._place_stand_ins(self._job)
+                self._place_stand_ins(job)
             raise
-        param.grad = None
 
     def _place_stand_ins(self, job: Job) -> None:
         for key, stand_in in self._stand_ins.items():

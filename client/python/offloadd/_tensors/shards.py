@@ -1,10 +1,14 @@
-"""DTensors, of which each rank holds some rows, as FSDP2 makes them. Other tensors are whole."""
+"""Tensors of which each rank holds some rows: FSDP2's DTensors, and stage 3's parameters.
+
+Other tensors are whole.
+"""
 
 import collections
 import gc
 import math
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,32 +17,78 @@ from .. import _internals
 from .._errors import ConfigError
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+class Rows(Protocol):
+    """What stage 3 keeps for a parameter."""
+
+    local: torch.Tensor
+    part: tuple[int, int]
+
+    @property
+    def group(self) -> dist.ProcessGroup: ...
+
+    def as_dtensor(self) -> torch.Tensor:
+        """A DTensor on the meta device that is dealt out in the same way."""
+
+    def subscribe(self, receiver: Callable[[torch.Tensor], None]) -> Removable:
+        """Has `receiver` take this rank's elements of each averaged gradient."""
+
+
+def rows_of(tensor: torch.Tensor) -> Rows | None:
+    return getattr(tensor, "offloadd_rows", None)
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
     # Importing it takes a second, and there is no DTensor until someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return rows_of(tensor) is not None or _is_dtensor(tensor)
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size:
+    """A sharded scalar counts as one row."""
+    return tensor.shape if tensor.dim() or not is_sharded(tensor) else torch.Size([1])
+
+
 def local(tensor: Any) -> torch.Tensor:
     """What this rank holds: the memory itself."""
-    return (_internals.local_tensor(tensor) if is_sharded(tensor) else tensor).detach()
+    if rows := rows_of(tensor):
+        return rows.local.detach()
+    return (_internals.local_tensor(tensor) if _is_dtensor(tensor) else tensor).detach()
 
 
 def whole(tensor: Any) -> torch.Tensor:
-    """Collective for a DTensor, whose result is on its mesh's device."""
+    """Collective for a sharded tensor, whose result is on the device where it is used."""
+    if rows_of(tensor):
+        return tensor.full_tensor().detach()  # type: ignore[no-any-return]
     tensor = tensor.detach()
-    if is_sharded(tensor):
+    if _is_dtensor(tensor):
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return tensor  # type: ignore[no-any-return]
 
 
+def empty_on_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A DTensor that is dealt out as the sharded tensor is."""
+    rows = rows_of(tensor)
+    return torch.empty_like(rows.as_dtensor() if rows else tensor, dtype=dtype, device="cpu")
+
+
 def group_of(tensor: Any) -> dist.ProcessGroup:
-    return tensor.device_mesh.get_group()  # type: ignore[no-any-return]
+    rows = rows_of(tensor)
+    return rows.group if rows else tensor.device_mesh.get_group()
 
 
 def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
     """The first of this rank's elements in the flattened tensor, and how many they are."""
-    if not is_sharded(tensor):
+    if rows := rows_of(tensor):
+        return rows.part
+    if not _is_dtensor(tensor):
         return 0, tensor.numel()
     mesh, placement = tensor.device_mesh, tensor.placements[0]
     if mesh.ndim != 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
@@ -47,9 +97,7 @@ def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
             "mesh of one dimension, which is fully_shard's default"
         )
     each = -(-tensor.shape[0] // mesh.size()) * math.prod(tensor.shape[1:])
-    return min(each * mesh.get_local_rank(), tensor.numel()), _internals.local_tensor(
-        tensor
-    ).numel()
+    return min(each * mesh.get_local_rank(), tensor.numel()), local(tensor).numel()
 
 
 def _looks_replaced(params: list[torch.Tensor]) -> bool:

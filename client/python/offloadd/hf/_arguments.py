@@ -13,7 +13,7 @@ from .. import _internals
 from .._config.config import Config
 from .._errors import ConfigError
 from .._ranks import launcher
-from . import _settings
+from . import _loading, _settings
 
 # Hidden from transformers, which would start DeepSpeed, autocast and a GradScaler for them.
 _OURS = ("deepspeed", "fp16", "bf16")
@@ -61,6 +61,7 @@ def _post_init(args: Any, base: Any) -> None:
         vars(args).update(hidden)
     adopt(args)
     _settings.reconcile(config, args)
+    _loading.begin(config, args)
 
 
 def adopt(args: Any) -> None:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from .._engine import checkpoint, checkpoint_folder, pickles, pretrained
+from .._engine import checkpoint, checkpoint_folder, pickles
 from .._engine.collectives import gather, together
 from .._errors import ConfigError
 from . import _checkpoints
@@ -30,7 +30,7 @@ def load_weights(setup: EngineSetup, folder: str) -> None:
     if checkpoint_folder.find(folder) and setup.engine:
         setup.engine.load_checkpoint(folder, load_module_only=True)
         return
-    source = together(lambda: pretrained.source_for(placement.model, folder, placement.aliases()))
+    source = together(lambda: placement.source_for(folder))
     needed = [name for name, tensor in placement.tensors().items() if tensor.requires_grad]
     placement.fill(source, placement.match(source, repr(folder), needed))
 

@@ -20,7 +20,7 @@ from .._engine.collectives import settle, together
 from .._engine.stepper import exit_after_saving
 from .._errors import ConfigError
 from .._parallel.sigterm import SigtermWatch
-from . import _arguments, _generators, _live_state, _resuming, _saving
+from . import _arguments, _generators, _live_state, _loading, _resuming, _saving
 from ._accelerator import Accelerator
 from ._attributes import replacing
 from ._clipping import Clipping
@@ -58,6 +58,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         args = args or self._arguments_class("tmp_trainer")
+        _loading.end(model)
         _arguments.adopt(args)
         self._engine_setup = EngineSetup(self, args)
         self._saved_step: int | None = None  # In this run.
@@ -66,6 +67,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._saves_on_sigterm = bool(getattr(args, "enable_jit_checkpoint", False))
         with replacing(args, enable_jit_checkpoint=False):
             super().__init__(model, args, *others, **named)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        _loading.begin(self._engine_setup.config, self.args)
+        try:
+            model = super().call_model_init(trial)
+        finally:
+            _loading.stop()
+        _loading.end(model)
+        return model
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()

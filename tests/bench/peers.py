@@ -106,10 +106,19 @@ def update(writes):
     return f"{table(titles, rows)}\n\n{table(bare, kernels)}"
 
 
+def fast_dtype():
+    """Emulated bf16 products would take seconds, and hide all else."""
+    return "bf16" if preferred(product_rates(torch.device("cpu"))) == "bf16" else "fp32"
+
+
+def let_deepspeed_compile():
+    """It compiles its kernel for this CPU at first use, with ninja."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    os.environ.update(DS_ACCELERATOR="cpu", PATH=path, OFFLOADD_ADDRESS="")
+
+
 def engine(_writes):
-    # Emulated bf16 products would take seconds, and hide all else.
-    dtype = "bf16" if preferred(product_rates(torch.device("cpu"))) == "bf16" else "fp32"
-    rows = []
+    dtype, rows = fast_dtype(), []
     for name, passes, kind, ranks in (
         ("1 pass", 1, "full", 1),
         ("4 passes", 4, "full", 1),
@@ -119,7 +128,7 @@ def engine(_writes):
         choices = {"offloadd": 5e7, "deepspeed 1": 5e7, "deepspeed 2": 5e8, "deepspeed 3": 0}
         workers = {
             key: script(
-                "engine", key.split()[0], passes, kind, dtype, bucket, free_port(), ranks=ranks
+                "engine", key.split()[0], 2, passes, kind, dtype, bucket, free_port(), ranks=ranks
             )
             for key, bucket in list(choices.items())[: 4 if ranks == 1 else 3]
         }
@@ -212,9 +221,7 @@ def main(named):
     parts = {part.__name__: part for part in (machine, update, engine, stall, small)}
     if unknown := set(named) - parts.keys():
         sys.exit(f"there is no part {unknown.pop()!r}, only {', '.join(parts)}")
-    # DeepSpeed compiles its kernel for this CPU at first use, with ninja.
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    os.environ.update(DS_ACCELERATOR="cpu", PATH=path, OFFLOADD_ADDRESS="")
+    let_deepspeed_compile()
     texts = {}
     for name in named or parts:
         texts[name] = parts[name](not named)

@@ -12,7 +12,7 @@ STAGE_3 = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3
 
 
 def prepare_rank():
-    """Puts the stand-in first on the path. Saving a model imports DeepSpeed, which takes seconds."""
+    """Puts the stand-in first on the path. A save imports DeepSpeed, which takes seconds."""
     assert "deepspeed" not in sys.modules
     sys.path.insert(0, str(FOLDER))
     transformers.logging.set_verbosity_error()

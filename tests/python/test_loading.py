@@ -19,7 +19,6 @@ import transformers
 from architectures import (
     CONFIG,
     Reference,
-    expect_close,
     expect_same_step,
     expect_same_weights,
     weights_of,
@@ -262,9 +261,6 @@ def run_cases(rank, folder):
         architecture.save(folder / architecture.model_type)
     failures = {}
     for name, function in CASES.items():
-        if os.environ.get("ONLY") and not any(x in name for x in os.environ["ONLY"].split()):
-            failures[name] = ""
-            continue
         dist.barrier()
         try:
             function(folder)

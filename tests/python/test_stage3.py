@@ -176,7 +176,8 @@ def a_reference_model_is_sharded_and_cast_like_the_policy():
     policy = offloadd.initialize(model=layers(), config=config | optimizer)[0]
     reference = offloadd.initialize(model=copy.deepcopy(policy.module), config=config)[0]
     x = torch.ones(8, dtype=torch.bfloat16)
-    assert torch.equal(before := policy(x), reference(x))
+    before = policy(x)
+    assert torch.equal(before, reference(x))
     policy.backward(before.sum())
     policy.step()
     assert torch.equal(reference(x), before)

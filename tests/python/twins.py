@@ -95,7 +95,8 @@ class Offloaded(Plain):
         try:
             return self.optimizer.read(param, name)
         except offloadd.ConfigError as error:
-            assert "frozen" in str(error)
+            if "frozen" not in str(error):
+                raise
             return torch.zeros(param.shape)
 
     def close(self):

@@ -1,8 +1,8 @@
 """Every private name of torch and transformers that this package uses.
 
 A new release of either may change these without notice, so they are kept in one place.
-tests/python/test_internals.py checks each against the installed versions: a name that is added here
-needs a line there. transformers is optional, so import it only inside a function.
+tests/python/test_internals.py checks those whose loss would raise no error. transformers is
+optional, so this module does not import it.
 """
 
 import datetime
@@ -106,6 +106,8 @@ def saved_tensor_hooks_are_free() -> bool:
 
 
 # Modules and optimizers.
+
+NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch norm and instance norm.
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -63,9 +63,8 @@ class Placement:
     ) -> None:
         self.model, self.groups, self.device = model, rank_groups, device
         self.dtype = dtype_of(config)
-        self._callers_units = shards.reshard(
-            model
-        )  # Of a model that the script has given to FSDP2.
+        # Of a model that the script has given to FSDP2.
+        self._callers_units = shards.reshard(model)
         self._file: WeightFile | None = None
         self._stage3: _sharding.ShardedModel | None = None
         by_caller = any(shards.is_sharded(p) and not shards.rows_of(p) for p in model.parameters())
@@ -182,7 +181,7 @@ class Placement:
     def _place_buffers(self, dtype: torch.dtype | None, keys: dict[str, str]) -> None:
         for prefix, module in self.model.named_modules():
             # Batch norm takes its statistics only in the dtype of its weights.
-            wanted = self.dtype if isinstance(module, nn.modules.batchnorm._NormBase) else dtype
+            wanted = self.dtype if isinstance(module, _internals.NormWithStatistics) else dtype
             blank = {}
             for name, buffer in module.named_buffers(prefix, recurse=False):
                 if buffer.is_meta:

@@ -152,7 +152,7 @@ def take_generation_config(model: Any, folder: Any) -> None:
 def start_adapters(model: Any, source: weights.Source) -> None:
     """Gives LoRA's matrices their first values, if they are meta tensors and in no file."""
     for prefix, module in model.named_modules():
-        for adapter in getattr(module, "lora_A", ()) if "lora_A" in module._modules else ():
+        for adapter in dict(module.named_children()).get("lora_A", ()):
             how = model.peft_config[adapter].init_lora_weights
             matrices = [module.lora_A[adapter].weight, module.lora_B[adapter].weight]
             saved = key_of([f"{prefix}.lora_A.{adapter}.weight"], model, source)

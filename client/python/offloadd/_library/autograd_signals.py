@@ -21,7 +21,7 @@ _watching = threading.Lock()
 
 def _main_thread_waits_for_this_hook() -> bool:
     main = threading.main_thread()
-    frame = sys._current_frames().get(main.ident or 0)
+    frame = sys._current_frames().get(main.ident or 0)  # noqa: SLF001 - It is documented.
     in_backward = frame is not None and frame.f_code.co_name == _internals.BACKWARD_FUNCTION
     return in_backward and threading.current_thread() is not main
 

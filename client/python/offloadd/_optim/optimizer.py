@@ -284,4 +284,4 @@ class Optimizer(StepProtocol):
 
 def core_of(optimizer: Optimizer) -> Core:
     """The way in for DataParallel and the engine. An attribute would be part of the public API."""
-    return optimizer._core
+    return optimizer._core  # noqa: SLF001

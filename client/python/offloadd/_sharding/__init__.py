@@ -5,6 +5,7 @@ what one process group's weights share, `shard` and `unit` hold and gather them,
 to autograd, and `tensors`, `calls` and `gathered` are what a script meets.
 """
 
+from .attributes import ZeroParamStatus
 from .blocks import is_leaf, mark_leaf, mark_leaves
 from .gathered import GatheredParameters
 from .model import ShardedModel, check
@@ -21,7 +22,7 @@ from .parameters import (
 )
 from .shard import Shard
 from .team import team_of
-from .tensors import ZeroParamStatus, adopt, replace_values
+from .tensors import adopt, replace_values
 
 __all__ = [
     "GatheredParameters",

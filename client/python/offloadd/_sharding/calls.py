@@ -12,6 +12,7 @@ from torch import nn
 from .. import _internals
 from . import graph, tensors
 from .agreement import Kind
+from .attributes import shard_behind
 from .team import Team
 from .tensors import ShardedParameter
 
@@ -25,12 +26,12 @@ class Reach(enum.Enum):
 
 def _first_team(module: nn.Module) -> Team | None:
     first = next((p for p in module.parameters() if isinstance(p, ShardedParameter)), None)
-    return None if first is None else tensors.shard_behind(first).team
+    return None if first is None else shard_behind(first).team
 
 
 def _is_whole(module: nn.Module) -> bool:
     sharded = (p for p in module.parameters() if isinstance(p, ShardedParameter))
-    return all(tensors.shard_behind(param).open_blocks for param in sharded)
+    return all(shard_behind(param).open_blocks for param in sharded)
 
 
 @contextlib.contextmanager
@@ -79,7 +80,7 @@ def _enter(module: nn.Module, reach: Reach) -> contextlib.ExitStack:
         for name, param in table.items()
         if isinstance(param, ShardedParameter)
     ]
-    shards = [tensors.shard_behind(param) for _, _, param in slots]
+    shards = [shard_behind(param) for _, _, param in slots]
     with contextlib.ExitStack() as stack:
         if team := shards[0].team if shards else _first_team(module):
             stack.enter_context(_counted(team, module))

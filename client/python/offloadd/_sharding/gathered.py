@@ -11,6 +11,7 @@ import torch.distributed as dist
 from .. import _internals
 from .._errors import ConfigError
 from . import graph, tensors
+from .attributes import shard_behind
 from .shard import Shard, placeholder
 from .team import Team
 
@@ -35,7 +36,7 @@ class GatheredParameters:
         del fwd_module
         listed = [params] if isinstance(params, torch.Tensor) or params is None else params
         kinds = (tensors.ShardedParameter, tensors.Gathered)
-        found = {tensors.shard_behind(p): p for p in listed if enabled and isinstance(p, kinds)}
+        found = {shard_behind(p): p for p in listed if enabled and isinstance(p, kinds)}
         self._params = dict(sorted(found.items(), key=lambda item: item[0].number))
         self._modifier = modifier_rank
         self._open: list[contextlib.ExitStack] = []

@@ -6,6 +6,7 @@ from torch import nn
 
 from .._errors import ConfigError
 from . import tensors
+from .attributes import SHARD, shard_behind
 from .shard import Shard, bytes_of
 from .team import team_of
 from .tensors import ShardedParameter
@@ -16,7 +17,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def shard_of(tensor: object) -> Shard | None:
-    return tensors.shard_behind(tensor) if isinstance(tensor, ShardedParameter) else None
+    return shard_behind(tensor) if isinstance(tensor, ShardedParameter) else None
 
 
 def is_quantized(param: torch.Tensor) -> bool:
@@ -97,7 +98,7 @@ def unshard_parameter(param: torch.Tensor) -> None:
     """Makes the object an ordinary parameter with all its values. Collective."""
     if not isinstance(param, ShardedParameter):
         return
-    shard = tensors.shard_behind(param)
+    shard = shard_behind(param)
     if shard.receiver:
         raise ConfigError(f"an engine at stage 3 still trains {shard.name}: call its destroy()")
     blank = shard.is_blank
@@ -105,5 +106,5 @@ def unshard_parameter(param: torch.Tensor) -> None:
     if shard.unit:
         shard.unit.remove(shard)
     param.__class__ = param.plain_class
-    del vars(param)[tensors.SHARD]
+    del vars(param)[SHARD]
     tensors.replace_values(param, whole)

@@ -5,7 +5,6 @@ that needs the values gathers them, and whatever it changes is written back.
 """
 
 import copy
-import enum
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,11 +16,11 @@ from torch import nn
 
 from .. import _internals
 from .._errors import ConfigError
-from . import graph
+from . import graph, own_rows
+from .attributes import SHARD, OfShard, is_all_of_shard, layout_of, place_of, shard_behind
 from .shard import Shard
 from .unit import Unit
 
-SHARD = "_offloadd_shard"  # The key in a tensor's attributes.
 _plainly = _internals.plainly
 
 _VALUE_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
@@ -39,63 +38,13 @@ _PLAIN_FUNCTIONS = {
     *(f"new_{maker}" for maker in _MAKERS),
 }
 _CONVERSIONS = {"to", "cuda", "float", "half", "bfloat16", "double"}
-_ARITHMETIC = ("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "copy", "zero")
-# These change each element by itself, so each rank can change its own rows.
-_ELEMENTWISE = {
-    *(f"{name}_" for name in (*_ARITHMETIC, "fill", "clamp", "clamp_min", "clamp_max", "neg")),
-    *("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"),
-}
-_FOREACH = {f"_foreach_{name}_" for name in _ARITHMETIC}
 
 
-class ZeroParamStatus(enum.Enum):
-    """DeepSpeed's values for `param.ds_status`."""
-
-    AVAILABLE = 1
-    NOT_AVAILABLE = 2
-    INFLIGHT = 3
-
-
-class _OfShard(torch.Tensor):
-    """A tensor that stands for a shard's weight. It has the attributes that DeepSpeed adds."""
-
-    @property
-    def ds_id(self) -> int:
-        return shard_behind(self).number
-
-    @property
-    def ds_shape(self) -> torch.Size:
-        return shard_behind(self).shape
-
-    @property
-    def ds_numel(self) -> int:
-        return shard_behind(self).shape.numel()
-
-    @property
-    def ds_status(self) -> ZeroParamStatus:
-        is_whole = shard_behind(self).open_blocks or isinstance(self, Gathered)
-        return ZeroParamStatus.AVAILABLE if is_whole else ZeroParamStatus.NOT_AVAILABLE
-
-    @property
-    def ds_tensor(self) -> torch.Tensor:
-        return shard_behind(self).padded.detach()
-
-    @property
-    def ds_active_sub_modules(self) -> set[int]:
-        return set()
-
-    def partition_numel(self) -> int:
-        return len(shard_behind(self).padded)
-
-
-def shard_behind(tensor: torch.Tensor) -> Shard:
-    return vars(tensor)[SHARD]  # type: ignore[no-any-return]
-
-
-class Gathered(nn.Parameter, _OfShard):
+class Gathered(nn.Parameter, OfShard):
     """What a module has in a sharded parameter's place while its forward pass runs."""
 
     __torch_function__ = nn.Parameter.__torch_function__
+    has_values = True
 
     @staticmethod
     def of(param: torch.Tensor) -> torch.Tensor:
@@ -173,7 +122,7 @@ class View(Absent):
         return view
 
     def set_(self, *source: Any) -> Any:  # type: ignore[override]
-        return self._become_real().set_(*source)
+        return self.become_real().set_(*source)
 
     def requires_grad_(self, mode: bool = True) -> Any:
         """Gives a weight of its own. nn.Parameter(x) calls this, and wants the class of x back."""
@@ -181,11 +130,11 @@ class View(Absent):
             return adopt(
                 nn.Parameter(shard_behind(self).placeholder(), mode), shard_behind(self).copy()
             )
-        self._become_real().requires_grad_(mode)
+        self.become_real().requires_grad_(mode)
         self.__class__ = View  # Until its next use.
         return self
 
-    def _become_real(self) -> Any:
+    def become_real(self) -> Any:
         if SHARD in vars(self):
             whole = self.full_tensor().detach()
             shard_behind(self).views.pop(id(self), None)
@@ -201,7 +150,7 @@ class View(Absent):
         return self.clone().__reduce_ex__(protocol)
 
 
-class ShardedParameter(nn.Parameter, Absent, _OfShard):
+class ShardedParameter(nn.Parameter, Absent, OfShard):
     """Its shape, dtype and device are those of the whole weight."""
 
     __torch_function__ = vars(Absent)["__torch_function__"]
@@ -273,28 +222,12 @@ def replace_values(param: torch.Tensor, values: torch.Tensor) -> None:
         _internals.set_data(param, values)
 
 
-def _place_of(tensor: torch.Tensor) -> graph.Geometry:
-    return graph.geometry_of(_layout_of(tensor))
-
-
-def _layout_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A meta tensor with the strides that it would have."""
-    if isinstance(tensor, View):
-        return _plainly(torch.Tensor.detach, tensor)  # type: ignore[no-any-return]
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _is_all_of_shard(tensor: torch.Tensor) -> bool:
-    layout = _layout_of(tensor)
-    return layout.shape == shard_behind(tensor).shape and layout.is_contiguous()
-
-
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """The real tensor, while its shard is held."""
     shard = shard_behind(tensor)
     assert shard.whole is not None
     if isinstance(tensor, View):
-        return shard.whole.as_strided(*_place_of(tensor)).detach()
+        return shard.whole.as_strided(*place_of(tensor)).detach()
     return graph.linked(tensor, shard)
 
 
@@ -309,7 +242,7 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     shard = shard_behind(tensor)
     if shard.whole is not None and (shard.open_blocks or shard.team.open_calls):
         return _stand_in(tensor).detach()
-    return View.of(shard, _place_of(tensor))
+    return View.of(shard, place_of(tensor))
 
 
 def _absent_in(value: Any) -> Iterator[torch.Tensor]:
@@ -329,7 +262,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     absent = list(_absent_in((args, kwargs)))
     if real := [tensor for tensor in absent if SHARD not in vars(tensor)]:
         for tensor in real:
-            View._become_real(tensor)  # type: ignore[arg-type]
+            View.become_real(tensor)  # type: ignore[arg-type]
         return func(*args, **kwargs)
     name = getattr(func, "__name__", "")
     if not absent:
@@ -340,7 +273,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         answer = _without_values(name, func, args, kwargs)
         if answer is not NotImplemented:
             return answer
-    if name in _ELEMENTWISE | _FOREACH and _change_own_rows(name, func, args, kwargs):
+    if own_rows.change(name, func, args, kwargs):
         return args[0]
     return _run_gathered(name, func, args, kwargs, absent)
 
@@ -353,12 +286,12 @@ def _without_values(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[st
         if attribute in _PLACE_ATTRIBUTES and isinstance(tensor, View):
             return func(shard.placeholder())
         if attribute == "requires_grad" and isinstance(tensor, View) and any(args[1:]):
-            return func(View._become_real(tensor), True)
+            return func(View.become_real(tensor), True)
         return NotImplemented if attribute in _VALUE_ATTRIBUTES else _plainly(func, *args)
     if name in _LAYOUT_METHODS and torch.compiler.is_compiling():  # Its guards see the real ones.
         return _plainly(func, *args, **kwargs)
     if name in _LAYOUT_METHODS:
-        return func(_layout_of(tensor), *args[1:], **kwargs)
+        return func(layout_of(tensor), *args[1:], **kwargs)
     if name == "detach":
         view = _detached(tensor)
         if isinstance(view, View) and isinstance(tensor, ShardedParameter):
@@ -373,7 +306,7 @@ def _without_values(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[st
     if name in _PLAIN_FUNCTIONS or name in _CONVERSIONS:
         sample = torch.empty((), dtype=tensor.dtype, device=shard.device)
         if name in _PLAIN_FUNCTIONS:
-            return _plainly(func, sample.expand(_layout_of(tensor).shape), *args[1:], **kwargs)
+            return _plainly(func, sample.expand(layout_of(tensor).shape), *args[1:], **kwargs)
         if "memory_format" not in kwargs and _plainly(func, sample, *args[1:], **kwargs) is sample:
             return tensor
     return NotImplemented
@@ -398,7 +331,7 @@ def _lend(tensor: torch.Tensor) -> int:
         vars(tensor)["lent"] = whole
     elif not any(each is whole for each in shard.team.lent):
         shard.team.lent.append(whole)
-    return whole.data_ptr() + _place_of(tensor)[2] * whole.element_size()
+    return whole.data_ptr() + place_of(tensor)[2] * whole.element_size()
 
 
 def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -416,55 +349,6 @@ def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         pairs = zip(args[1], found, strict=True)
         return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in pairs)
     return found
-
-
-def _change_own_rows(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Returns False, with nothing changed, if some rank's rows would not be enough."""
-    if not args or any(isinstance(value, torch.Tensor) for value in kwargs.values()):
-        return False
-    calls = [args]
-    if name in _FOREACH:
-        count = len(args[0])
-        columns = [arg if isinstance(arg, (list, tuple)) else [arg] * count for arg in args]
-        calls = list(zip(*columns, strict=True))
-        func = getattr(torch.Tensor, name.removeprefix("_foreach_"))
-    if name in ("_foreach_addcmul_", "_foreach_addcdiv_") and len(args) > 3:
-        calls_named = [(call[:3], {"value": call[3]}) for call in calls]
-    else:
-        calls_named = [(call, kwargs) for call in calls]
-    if not all(_suffices_by_rows(call) for call in calls):
-        return False
-    for call, named in calls_named:
-        shard = shard_behind(call[0])
-        with torch.no_grad():
-            func(*(_own_rows(shard, value) for value in call), **named)
-        shard.note_write()
-        torch.autograd.graph.increment_version(call[0])
-    return True
-
-
-def _suffices_by_rows(call: tuple[Any, ...]) -> bool:
-    if not isinstance(call[0], Absent) or (target := shard_behind(call[0])).team.writing_blocks:
-        return False
-    if call[0].requires_grad and torch.is_grad_enabled():
-        return False
-    for value in call:
-        if isinstance(value, Absent):
-            shard = shard_behind(value)
-            is_alike = (shard.team, shard.shape) == (target.team, target.shape)
-            if not is_alike or shard.whole is not None or not _is_all_of_shard(value):
-                return False
-        elif isinstance(value, torch.Tensor) and value.dim() and value.shape != target.shape:
-            return False
-    return True
-
-
-def _own_rows(target: Shard, value: Any) -> Any:
-    if isinstance(value, Absent):
-        return shard_behind(value).local.to(target.local.device)
-    if isinstance(value, torch.Tensor):
-        return (target.rows_of(value) if value.dim() else value).to(target.local.device)
-    return value
 
 
 def _run_gathered(
@@ -528,7 +412,7 @@ def _assign(param: torch.Tensor, values: torch.Tensor) -> None:
     """`param.data = values`. Views that were made before keep the old values, as in torch."""
     shard = shard_behind(param)
     source = shard_behind(values) if isinstance(values, Absent) and SHARD in vars(values) else None
-    if source is shard and _is_all_of_shard(values):
+    if source is shard and is_all_of_shard(values):
         return
     shard.check_fits(values)
     values = _real(values).detach()

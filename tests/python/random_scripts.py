@@ -1,0 +1,206 @@
+"""Seeded things that a script does to its model: before training, in its loss, and between steps.
+
+Each is given a generator that draws alike on all ranks, and for both twins.
+"""
+
+import copy
+import random
+
+import offloadd
+import torch
+import torch.distributed as dist
+import twins
+from random_models import RandomModel
+
+STEPS = 3
+PREPARATIONS, LOSSES, ACTIONS = [], [], []
+
+
+def one_of(kinds):
+    return lambda function: kinds.append(function) or function
+
+
+def any_parameter(model, draw):
+    return draw.choice(list(model.parameters()))
+
+
+def any_but_embedding(model, draw):
+    """The embedding always trains, so that each loss has a gradient."""
+    return draw.choice(list(model.parts.parameters()))
+
+
+@one_of(PREPARATIONS)
+def mask_a_gradient(model, draw):
+    param = any_parameter(model, draw)
+    mask = twins.random(*param.shape, key=draw.randrange(99)) > 0
+    if param.requires_grad:
+        param.register_hook(lambda gradient: gradient * mask)
+
+
+@one_of(PREPARATIONS)
+def hook_a_forward_pass_with_a_weight(model, draw):
+    param = any_parameter(model, draw)
+    draw.choice(model.parts).register_forward_hook(lambda _, __, out: out + param.mean())
+
+
+@one_of(PREPARATIONS)
+def start_frozen(model, draw):
+    any_but_embedding(model, draw).requires_grad_(False)
+
+
+@one_of(PREPARATIONS)
+def mark_a_leaf(model, draw):
+    offloadd.utils.set_z3_leaf_modules(model, [type(draw.choice(model.parts))])
+
+
+@one_of(LOSSES)
+def one_call(model, batch, rank, param):
+    return model(batch, rank)
+
+
+@one_of(LOSSES)
+def as_many_calls_as_the_rank(model, batch, rank, param):
+    return sum(model(batch + 100 * call, rank) for call in range(rank + 1))
+
+
+@one_of(LOSSES)
+def with_a_penalty(model, batch, rank, param):
+    return model(batch, rank) + 0.1 * param.square().sum()
+
+
+@one_of(LOSSES)
+def with_a_penalty_on_one_rank(model, batch, rank, param):
+    return model(batch, rank) + (0.1 * param.square().sum() if rank == 0 else 0)
+
+
+@one_of(LOSSES)
+def with_a_target_from_the_model(model, batch, rank, param):
+    with torch.no_grad():
+        target = model(batch + 100, rank)
+    return (model(batch, rank) - 0.5 * target).square()
+
+
+@one_of(ACTIONS)
+def freeze(run, draw):
+    any_but_embedding(run.model, draw).requires_grad_(False)
+
+
+@one_of(ACTIONS)
+def unfreeze_all(run, draw):
+    run.model.requires_grad_(True)
+
+
+@one_of(ACTIONS)
+def zero_the_modules_gradients(run, draw):
+    run.model.zero_grad()
+
+
+@one_of(ACTIONS)
+def read_a_weight(run, draw):
+    param = any_parameter(run.model, draw)
+    readers = [torch.norm, torch.clone, lambda p: p.data.view(-1)[-1].item(), torch.Tensor.tolist]
+    return torch.as_tensor(draw.choice(readers)(param)).detach()
+
+
+@one_of(ACTIONS)
+def read_gathered(run, draw):
+    with run.gathered(params := list(run.model.parameters())):
+        return [param.data.clone() for param in params]
+
+
+@one_of(ACTIONS)
+def write_gathered(run, draw):
+    param, writer = any_parameter(run.model, draw), draw.randrange(dist.get_world_size())
+    values = twins.random(*param.shape, key=draw.randrange(99))
+    with run.gathered(param, modifier_rank=writer):
+        if run.is_writer(writer):
+            param.data.copy_(values)
+
+
+@one_of(ACTIONS)
+def write_directly(run, draw):
+    param = any_parameter(run.model, draw)
+    writers = [
+        lambda: param.mul_(0.5),
+        lambda: param.data.clamp_(-0.2, 0.2),
+        lambda: param.view(-1)[-1:].add_(1),
+        lambda: param.div_(param.norm() + 1),
+    ]
+    with torch.no_grad():
+        draw.choice(writers)()
+
+
+@one_of(ACTIONS)
+def evaluate_for_different_lengths(run, draw):
+    """Ranks that make different numbers of calls have no barrier between them and the next step."""
+    rank = dist.get_rank()
+    with draw.choice([torch.no_grad, torch.inference_mode])():
+        return [run.model(200 + call, rank).clone() for call in range(1 + rank)]
+
+
+@one_of(ACTIONS)
+def average_with_a_copy(run, draw):
+    average = copy.deepcopy(run.model)
+    with torch.no_grad():
+        for mean, param in zip(average.parameters(), run.model.parameters(), strict=True):
+            mean.mul_(0.25).add_(param, alpha=0.5)
+        return average(300, dist.get_rank())
+
+
+@one_of(ACTIONS)
+def load_an_edited_state_dict(run, draw):
+    state = run.model.state_dict()
+    run.model.load_state_dict({name: tensor * 0.9 for name, tensor in state.items()})
+
+
+@one_of(ACTIONS)
+def ask_for_a_gradient(run, draw):
+    loss = run.model(400, dist.get_rank())
+    return torch.autograd.grad(loss, run.model.embedding.weight)
+
+
+@one_of(ACTIONS)
+def drop_a_graph(run, draw):
+    return run.model(500, dist.get_rank()).item()
+
+
+class Script:
+    """All that one seed stands for."""
+
+    def __init__(self, seed):
+        draw = random.Random(f"script {seed}")
+        self.seed, self.ranks = seed, draw.randint(1, 3)
+        self.settings = {"passes": draw.randint(1, 2), "clip": draw.choice([0.0, 0.1])}
+        self.settings["zero"] = draw.choice([{}, {"reduce_bucket_size": 64}])
+        self.offloads_weights = draw.random() < 0.3
+        self._preparations = draw.sample(PREPARATIONS, draw.randint(0, 2))
+        self._loss = draw.choice(LOSSES)
+        self._actions = [draw.choices(ACTIONS, k=draw.randint(0, 2)) for _ in range(STEPS)]
+
+    def __str__(self):
+        parts = [type(each).__name__ for each in RandomModel(self.seed).parts]
+        steps = [[action.__name__ for action in each] for each in self._actions]
+        prepared = [each.__name__ for each in self._preparations]
+        return (
+            f"{self.ranks} ranks {self.settings} {parts} {prepared} {self._loss.__name__} {steps}"
+        )
+
+    def make(self):
+        model, draw = RandomModel(self.seed), random.Random(self.seed)
+        for prepare in self._preparations:
+            prepare(model, draw)
+        return model
+
+    def play(self, run):
+        draw, seen = random.Random(self.seed), []
+        param = any_parameter(run.model, draw)
+        for step, actions in enumerate(self._actions):
+            seen += [action(run, draw) for action in actions]
+            seen.append(run.train(lambda *place: self._loss(*place, param), step))
+        return seen
+
+    def compare(self, stage):
+        settings = copy.deepcopy(self.settings)
+        if stage == 3 and self.offloads_weights:
+            settings["zero"]["offload_param"] = {"device": "cpu"}
+        twins.compare(self.make, self.play, stage=stage, **settings)

@@ -35,7 +35,7 @@ def join(rank, size, device, timeout, store=None):
 def _main(function, rank, size, folder, timeout, environment, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{size}")
-    os.environ.update(LOCAL_WORLD_SIZE=f"{size}")
+    os.environ.update(LOCAL_WORLD_SIZE=f"{size}", TEST_FOLDER=folder)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     device = os.environ.get("TEST_DEVICE", "cpu")

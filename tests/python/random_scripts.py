@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import twins
 from random_models import RandomModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 STEPS = 3
 PREPARATIONS, LOSSES, ACTIONS = [], [], []
@@ -80,6 +81,20 @@ def with_a_target_from_the_model(model, batch, rank, param):
     return (model(batch, rank) - 0.5 * target).square()
 
 
+def allows_autograd_grad(model):
+    return not any(getattr(each, "is_reentrant", False) for each in model.parts)
+
+
+@one_of(LOSSES)
+def with_a_gradient_penalty(model, batch, rank, param):
+    with sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+        loss = model(batch, rank)
+    if not allows_autograd_grad(model):
+        return loss
+    (slope,) = torch.autograd.grad(loss, model.embedding.weight, create_graph=True)
+    return loss + slope.square().sum()
+
+
 @one_of(ACTIONS)
 def freeze(run, draw):
     any_but_embedding(run.model, draw).requires_grad_(False)
@@ -100,6 +115,11 @@ def read_a_weight(run, draw):
     param = any_parameter(run.model, draw)
     readers = [torch.norm, torch.clone, lambda p: p.data.view(-1)[-1].item(), torch.Tensor.tolist]
     return torch.as_tensor(draw.choice(readers)(param)).detach()
+
+
+@one_of(ACTIONS)
+def read_a_moment(run, draw):
+    return run.moment(any_parameter(run.model, draw), "exp_avg").clone()
 
 
 @one_of(ACTIONS)
@@ -155,8 +175,23 @@ def load_an_edited_state_dict(run, draw):
 
 @one_of(ACTIONS)
 def ask_for_a_gradient(run, draw):
-    loss = run.model(400, dist.get_rank())
-    return torch.autograd.grad(loss, run.model.embedding.weight)
+    if allows_autograd_grad(run.model):
+        return torch.autograd.grad(run.model(400, dist.get_rank()), run.model.embedding.weight)
+    return None
+
+
+@one_of(ACTIONS)
+def save_spoil_and_load(run, draw):
+    param = any_parameter(run.model, draw)
+    with run.restoring(), torch.no_grad():
+        param.add_(1)
+
+
+@one_of(ACTIONS)
+def read_on_one_rank(run, draw):
+    """The others serve it from their next call."""
+    param = any_parameter(run.model, draw)
+    return param.detach().sum() if dist.get_rank() == 0 else None
 
 
 @one_of(ACTIONS)
@@ -172,7 +207,8 @@ class Script:
         self.seed, self.ranks = seed, draw.randint(1, 3)
         self.settings = {"passes": draw.randint(1, 2), "clip": draw.choice([0.0, 0.1])}
         self.settings["zero"] = draw.choice([{}, {"reduce_bucket_size": 64}])
-        self.offloads_weights = draw.random() < 0.3
+        self._builds_sharded = draw.random() < 0.25
+        self._offloads_weights = draw.random() < 0.3
         self._preparations = draw.sample(PREPARATIONS, draw.randint(0, 2))
         self._loss = draw.choice(LOSSES)
         self._actions = [draw.choices(ACTIONS, k=draw.randint(0, 2)) for _ in range(STEPS)]
@@ -185,8 +221,9 @@ class Script:
             f"{self.ranks} ranks {self.settings} {parts} {prepared} {self._loss.__name__} {steps}"
         )
 
-    def make(self):
-        model, draw = RandomModel(self.seed), random.Random(self.seed)
+    def make(self, is_sharded):
+        with offloadd.zero.Init(enabled=is_sharded):
+            model, draw = RandomModel(self.seed), random.Random(self.seed)
         for prepare in self._preparations:
             prepare(model, draw)
         return model
@@ -201,6 +238,7 @@ class Script:
 
     def compare(self, stage):
         settings = copy.deepcopy(self.settings)
-        if stage == 3 and self.offloads_weights:
+        if stage == 3 and self._offloads_weights:
             settings["zero"]["offload_param"] = {"device": "cpu"}
-        twins.compare(self.make, self.play, stage=stage, **settings)
+        sharded = iter([stage == 3 and self._builds_sharded, False])  # The engine's comes first.
+        twins.compare(lambda: self.make(next(sharded)), self.play, stage=stage, **settings)

@@ -244,6 +244,31 @@ def what_one_rank_does_alone_is_an_error_and_training_goes_on():
     assert run.engine.global_steps == 2
 
 
+@scenario(3)
+def a_late_weight_can_join_while_one_rank_reads_and_others_have_none_of_it():
+    def make():
+        model = nn.Sequential(layers(), nn.Linear(2, 1))
+        model[1].bias.requires_grad_(False)
+        return model
+
+    def script(run):
+        seen = [run.model[1].weight.sum().detach()] if dist.get_rank() == 0 else []
+        run.model.requires_grad_(True)
+        return seen, training(squares, 2)(run)
+
+    compare(make, script)
+
+
+@scenario()
+def asking_autograd_for_a_gradient_is_no_pass():
+    def script(run):
+        loss = squares(run.model, 9, dist.get_rank())
+        return torch.autograd.grad(loss, run.model[0].weight), training(squares, 1)(run)
+
+    for stage in (2, 3):
+        compare(layers, script, stage=stage, passes=2)
+
+
 @scenario()
 def a_backward_pass_that_fails_on_one_rank_is_dropped_on_all():
     def fail(_):

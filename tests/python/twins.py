@@ -1,6 +1,8 @@
 """Runs one script on an engine and on plain PyTorch, which takes the batches of all ranks."""
 
 import contextlib
+import copy
+import os
 
 import cpu_fsdp  # noqa: F401 - here, because forked ranks do not read conftest.py
 import offloadd
@@ -45,6 +47,13 @@ class Plain:
     def gathered(self, params, modifier_rank=None):
         return contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def restoring(self):
+        """Undoes what the block does to the weights."""
+        saved = copy.deepcopy(self.model.state_dict())
+        yield
+        self.model.load_state_dict(saved)
+
     def is_writer(self, rank):
         return True
 
@@ -86,6 +95,13 @@ class Offloaded(Plain):
 
     def gathered(self, params, modifier_rank=None):
         return GatheredParameters(params, modifier_rank)
+
+    @contextlib.contextmanager
+    def restoring(self):
+        folder = f"{os.environ['TEST_FOLDER']}/checkpoint"
+        self.engine.save_checkpoint(folder)
+        yield
+        self.engine.load_checkpoint(folder)
 
     def is_writer(self, rank):
         """Below stage 3 the block broadcasts nothing, as under DeepSpeed."""

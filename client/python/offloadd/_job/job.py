@@ -69,7 +69,14 @@ class Job:
         self.settings = settings
         return True
 
+    def meet(self, doing: str) -> None:
+        """Comes before the library's collectives, in which a rank could not lend its rows."""
+        first = next(iter(self.bindings.values()), None)
+        if first and (rows := shards.rows_of(first.param)):
+            rows.meet(doing)
+
     def add(self, wanted: Wanted) -> None:
+        self.meet(f"begins to train {wanted[0][1].name!r}")
         self.synchronize()
         with self.handle.agreeing(capi.ADD):
             new, tensors = self._parameters.describe(wanted)

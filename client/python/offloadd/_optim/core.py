@@ -106,6 +106,8 @@ class Core:
         """For all that reads or writes the state."""
         self.check_resumed()
         self.gradients.drop_broken_pass()
+        if job := self.link.job:
+            job.meet("reads or sets the optimizer's state")
         return self.job()
 
     def check_resumed(self, stepping: bool = False) -> None:
@@ -146,6 +148,7 @@ class Core:
         if (job := self.link.job) is None:
             return contextlib.nullcontext()
         self.gradients.drop_broken_pass()
+        job.meet("calls the optimizer")
         return job.handle.agreeing(intent, spans_model)
 
     def take_over(self, params: list[torch.Tensor]) -> None:

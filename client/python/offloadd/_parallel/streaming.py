@@ -152,7 +152,7 @@ class Streamer(GradientSource):
         for key, binding in job.bindings.items():
             if key not in self._hooks and binding.param.requires_grad:
                 self._hooks[key] = [
-                    binding.param.register_hook(self.begin_pass),  # type: ignore[no-untyped-call]
+                    binding.param.register_hook(self._reach_parameter),  # type: ignore[no-untyped-call]
                     self._subscribe(binding.param),
                 ]
                 self._stand_ins[key] = SentGradient.of(binding.param)
@@ -180,14 +180,17 @@ class Streamer(GradientSource):
     def begin_pass(self, _: object = None) -> None:
         """A hook, first of all on the model's outputs: one on a parameter may fire inside a
         re-entrant checkpoint's own backward, whose end is not the end of the pass."""
+        self._notice_pass(sending=_internals.backward_accumulates())
+
+    def _reach_parameter(self, _: object) -> None:
+        """In this hook torch cannot tell backward() from grad(), so the first gradient decides."""
+        self._notice_pass(sending=False)
+
+    def _notice_pass(self, sending: bool) -> None:
         if self._job is None or (self._in_pass and self._pass_end() is not None):
             return
         task, scale = Streamer.announced
-        self._begin(
-            self._job,
-            sending=_internals.backward_accumulates(),
-            scale=scale if task == _internals.backward_id() else None,
-        )
+        self._begin(self._job, sending, scale if task == _internals.backward_id() else None)
         self._pass_end = weakref.ref(_queued(_PassEnd(self._end_pass)))
 
     def _begin(self, job: Job, sending: bool, scale: float | None) -> None:

@@ -109,6 +109,10 @@ class Shard:
         self.receiver = receiver
         return _Subscription(self, receiver)
 
+    def meet(self, doing: str) -> None:
+        self.team.follow_autograd()
+        self.team.agreement.meet(doing)
+
     def note_filled(self) -> None:
         """For whoever has written to `local`, as all ranks have."""
         self.is_blank, self.lent = False, None

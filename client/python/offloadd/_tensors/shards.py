@@ -36,6 +36,9 @@ class Rows(Protocol):
     def subscribe(self, receiver: Callable[[torch.Tensor], None]) -> Removable:
         """Has `receiver` take this rank's elements of each averaged gradient."""
 
+    def meet(self, doing: str) -> None:
+        """Serves the other ranks' gathers until all are here with the same text."""
+
 
 def rows_of(tensor: torch.Tensor) -> Rows | None:
     return getattr(tensor, "offloadd_rows", None)

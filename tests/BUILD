@@ -90,3 +90,16 @@ cc_test(
         "@sys//:gtest_main",
     ],
 )
+
+cc_test(
+    name = "schema_test",
+    srcs = ["schema_test.cc"],
+    deps = [
+        "//base:fixed_threads",
+        "//client/include",
+        "//proto:merge",
+        "//storage/checkpoint",
+        "//storage/state",
+        "@sys//:gtest_main",
+    ],
+)

@@ -35,9 +35,9 @@ LOOKED_FOR = {
 }
 
 
-@pytest.mark.parametrize(("name", "user"), (ASSIGNED | LOOKED_FOR).items(), ids=str)
-def test_the_library_still_uses_the_name(name, user):
-    assert name in inspect.getsource(user)
+@pytest.mark.parametrize("name", ASSIGNED | LOOKED_FOR)
+def test_the_library_still_uses_the_name(name):
+    assert name in inspect.getsource((ASSIGNED | LOOKED_FOR)[name])
 
 
 def test_each_assigned_name_is_checked():

@@ -1,9 +1,11 @@
 """Runs the manual's code. See also test_install, test_recipes and test_tutorial."""
 
 import io
+import json
 import os
 import types
 
+import cpu_fsdp  # noqa: F401
 import offloadd
 import safetensors.torch
 import torch
@@ -39,6 +41,17 @@ def train_with_data_parallel(rank):
 
 def test_data_parallel():
     assert same_bits(*succeed(2, train_with_data_parallel))
+
+
+def write_on_one_rank(_rank, folder):
+    os.chdir(folder)
+    return run_block(blocks("stage3")[0])["model"].weight.full_tensor()
+
+
+def test_gathered_parameters(tmp_path):
+    config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
+    (tmp_path / "ds_config.json").write_text(json.dumps(config))
+    assert not any(weight.any() for weight in succeed(2, write_on_one_rank, tmp_path))
 
 
 def test_loss_scaling():

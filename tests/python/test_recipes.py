@@ -37,6 +37,8 @@ def run_recipe(_rank, heading, folder):
         "A training loop",
         "Hugging Face Trainer",
         "A model too large for one rank",
+        "A large model with Trainer",
+        "Filling a model on the meta device",
         "Accelerate",
         "Lightning",
     ],

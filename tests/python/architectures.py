@@ -32,9 +32,11 @@ CONFIG = {
 }
 
 
-def expect_close(what, found, wanted, atol=1e-5):
+def expect_close(what, found, wanted, atol=1e-5, **options):
     found, wanted = (torch.as_tensor(each).detach().cpu() for each in (found, wanted))
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=atol, msg=lambda m: f"{what}: {m}")
+    torch.testing.assert_close(
+        found, wanted, rtol=1e-4, atol=atol, **options, msg=lambda m: f"{what}: {m}"
+    )
 
 
 def batch_for(architecture, step, rank, device):
@@ -52,7 +54,9 @@ def expect_same_weights(what, found, wanted, atol):
     assert found.keys() == wanted.keys(), what
     for name in wanted:
         if atol:
-            expect_close(f"{what}, {name}", found[name], wanted[name], atol)
+            # 4-bit weights may be packed into a floating dtype, where some bytes read as NaN.
+            is_packed = f"{name}.absmax" in wanted
+            expect_close(f"{what}, {name}", found[name], wanted[name], atol, equal_nan=is_packed)
         else:
             assert torch.equal(found[name].cpu(), wanted[name].cpu()), f"{what}, {name}"
 

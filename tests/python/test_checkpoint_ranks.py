@@ -43,6 +43,7 @@ def load_and_train(rank, addresses, folder, bucket_size):
     return loaded, snapshot(optimizer, model.parameters()), extra
 
 
+@pytest.mark.long
 def test_saved_on_4_ranks_it_loads_on_1_3_4_and_8(tmp_path):
     with (
         Daemon("--nvme-dir", tmp_path / "a") as first,

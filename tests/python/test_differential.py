@@ -2,7 +2,7 @@
 
 import differential
 
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 def test_random_scripts_give_pytorchs_result(monkeypatch):

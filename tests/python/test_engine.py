@@ -162,8 +162,8 @@ def test_what_cannot_be_honoured_is_refused_before_the_model_changes():
     nvme = {"offload_optimizer": {"device": "nvme", "nvme_path": "/dev/null/disk"}}
     with pytest.raises(offloadd.ConfigError, match="mount the drive"):
         start(model, zero_optimization=nvme)
-    with pytest.raises(AttributeError, match="meta device"):
-        _ = offloadd.zero
+    with pytest.raises(AttributeError, match=r"torch\.distributed"):
+        _ = offloadd.comm
 
 
 def test_factories_flags_the_loader_and_the_setters(tmp_path):

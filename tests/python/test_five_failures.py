@@ -169,7 +169,7 @@ def converge(rank, folder):
 
 
 @pytest.mark.timeout(3600 if FULL_SIZE else 300)
-@pytest.mark.parametrize(("ranks", "parts"), [(1, 1), (2, 10)])
+@pytest.mark.parametrize(("ranks", "parts"), [(1, 1), pytest.param(2, 10, marks=pytest.mark.long)])
 def test_convergence(tmp_path, ranks, parts, record_property):
     results = succeed(ranks, converge, tmp_path)
     assert results[0][0] == ({torch.bfloat16 if FULL_SIZE else torch.float16}, ranks)
@@ -364,7 +364,7 @@ def translate(_rank, folder, resume):
 
 
 @pytest.mark.timeout(3600 if FULL_SIZE else 300)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_checkpoint(tmp_path, ranks):
     ran, generated, states = succeed(ranks, translate, tmp_path, False)[0]
     assert ran == ({torch.float16}, ranks)

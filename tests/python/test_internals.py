@@ -20,7 +20,7 @@ ASSIGNED = {
     "_backward_hooks": torch.Tensor.register_hook,
     "_comm_ctx": _fsdp_state,
     "_created_lr_scheduler": transformers.Trainer,
-    "_local_tensor": DTensor,
+    "_local_tensor": DTensor.to_local,
     "_n_gpu": transformers.TrainingArguments,
     "_opt_called": torch.optim.lr_scheduler.LRScheduler,
     "_post_accumulate_grad_hooks": torch.Tensor.register_post_accumulate_grad_hook,

@@ -43,7 +43,7 @@ def sweep_all(rank, victims, folder):
     )
 
 
-@pytest.mark.parametrize("victims", [[0, 1], [1]], ids=str)
+@pytest.mark.parametrize("victims", [[0, 1], pytest.param([1], marks=pytest.mark.long)], ids=str)
 def test_an_interrupt_at_any_line_leaves_two_ranks_at_a_whole_step(victims, tmp_path):
     assert succeed(2, sweep_all, victims, tmp_path)[1] >= 15
 

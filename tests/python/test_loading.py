@@ -108,7 +108,9 @@ SCRIPTS = {
     "a_new_head": (SCORER, lambda model: model, {"num_labels": 1}),
     "more_words": (LLAMA, resized(70, pad_to_multiple_of=8), {}),
     "more_tied_words": (TIED, resized(71, mean_resizing=False), {}),
-    "more_words_with_a_bias": (BERT, resized(70), {}),
+    # With mean_resizing, transformers itself fills a tied head's new biases in another way when it
+    # takes DeepSpeed to be in use.
+    "more_words_with_a_bias": (BERT, resized(70, mean_resizing=False), {}),
     "fewer_words": (TIED, resized(64), {}),
     "lora": (LLAMA, with_lora(target_modules="all-linear", modules_to_save=["lm_head"]), {}),
     "dora": (LLAMA, with_lora(use_dora=True), {}),

@@ -79,6 +79,7 @@ def test_nvme_matches_torch():
     reference.assert_matches(optimizer)
 
 
+@pytest.mark.long
 def test_state_of_four_times_the_memory_limit_trains_saves_and_loads_within_it(tmp_path):
     count = 96 << 20
     limit = 12 * count // 4

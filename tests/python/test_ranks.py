@@ -29,7 +29,12 @@ def run_pytest(_rank, cases):
 @pytest.mark.usefixtures("_two_nodes")
 @pytest.mark.parametrize(
     ("cases", "ranks"),
-    [("data_parallel", 1), ("data_parallel", 2), ("data_parallel", 3), ("model_parallel", 4)],
+    [
+        ("data_parallel", 1),
+        ("data_parallel", 2),
+        pytest.param("data_parallel", 3, marks=pytest.mark.long),
+        ("model_parallel", 4),
+    ],
 )
 def test_cases(cases, ranks):
     assert succeed(ranks, run_pytest, cases) == [pytest.ExitCode.OK] * ranks

@@ -320,7 +320,8 @@ def vote_and_die(rank, address, stages, die):
     optimizer = offloadd.AdamW(
         named, job=f"j{die is None}", resume=True, max_grad_norm=0.1, address=address, **group
     )
-    ranks, gathers = optimizer._core.link.job.handle.data_ranks, []
+    handle, gathers = optimizer._core.link.job.handle, []
+    ranks = handle.model_ranks if stages else handle.data_ranks
     gather = ranks._gather
 
     def counting(*arguments):
@@ -393,6 +394,7 @@ def test_a_job_whose_ranks_are_not_known_cannot_start_before_it_has_resumed(daem
     succeed(2, undecided, daemon.address)
 
 
+@pytest.mark.long
 def test_the_example_survives_a_kill_under_torchrun(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "resume.py"
     launcher = [

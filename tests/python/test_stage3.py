@@ -229,6 +229,9 @@ def what_one_rank_does_alone_is_an_error_and_training_goes_on():
         weight.data.mul_(2)
     with refused(r"rank 1 last changed '0.weight'.*modifier_rank"):
         run.train(squares, 1)
+    weight.data.mul_(rank)
+    with refused("changed or copied weights differently"):
+        run.train(squares, 1)
     with GatheredParameters(weight):
         weight.data.fill_(rank)
     with refused("changed or copied weights differently"):

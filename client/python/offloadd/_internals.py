@@ -94,7 +94,7 @@ def backward_accumulates() -> bool:
 
 def saved_tensor_hooks_are_free() -> bool:
     """Whether such hooks may be installed here, and would hide no others."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
     if top := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
         return top(False) is None

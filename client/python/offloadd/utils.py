@@ -1,6 +1,7 @@
 """Choosing what stage 3 gathers as one unit, as in `deepspeed.utils`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -35,7 +36,7 @@ def get_z3_leaf_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def _mark(model: nn.Module, classes: _Classes, is_leaf: bool, must_find: bool) -> list[nn.Module]:
-    wanted = [classes] if isinstance(classes, (str, type)) else list(classes)
+    wanted: list[Any] = [classes] if isinstance(classes, (str, type)) else list(classes)
     if not all(isinstance(each, (str, type)) for each in wanted):
         raise ConfigError(f"leaf_module_classes must be classes or their names, not {wanted!r}")
     found = [module for module in model.modules() if any(_is_a(module, each) for each in wanted)]

@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from . import rules
-from .config import HONOURED, IDLE, REFUSED, WARNING, Config, shown
+from .config import Config
 from .keys import STATE, ZERO
+from .reading import HONOURED, IDLE, REFUSED, WARNING, shown
 from .values import AUTO
 
 

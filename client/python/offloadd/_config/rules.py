@@ -2,19 +2,16 @@
 
 import difflib
 import os
-from typing import TYPE_CHECKING
 
 from .._errors import ConfigError
 from . import keys, params
 from .keys import BATCH, MICRO, PASSES, STATE, WEIGHTS, ZERO, Key
+from .reading import Reading
 from .schedules import SCHEDULES
 from .values import AUTO, number, word
 
-if TYPE_CHECKING:
-    from .config import Config
 
-
-def batch_sizes(config: "Config", ranks: int) -> tuple[int, int]:
+def batch_sizes(config: Reading, ranks: int) -> tuple[int, int]:
     """The micro-batch, and the passes in a step."""
     total, micro, passes = config[BATCH], config[MICRO], config[PASSES]
     if total is None and micro is None:
@@ -32,12 +29,12 @@ def batch_sizes(config: "Config", ranks: int) -> tuple[int, int]:
     return micro, passes
 
 
-def bucket_size(config: "Config") -> int:
+def bucket_size(config: Reading) -> int:
     asked = int(config[ZERO + "reduce_bucket_size"])
     return min(max(asked, keys.SMALLEST_BUCKET), keys.LARGEST_BUCKET)
 
 
-def sigterm_folder(config: "Config") -> str | None:
+def sigterm_folder(config: Reading) -> str | None:
     """Where an engine saves on SIGTERM. Trainer has a folder of its own."""
     setting = config["offloadd.save_on_sigterm"]
     folder = config["offloadd.resume"] if setting is True else setting
@@ -51,7 +48,7 @@ def names_device(path: str) -> bool:
     return path.startswith("/dev/") and not (path + "/").startswith("/dev/shm/")
 
 
-def _check_types(config: "Config") -> None:
+def _check_types(config: Reading) -> None:
     offered = "offloadd has Adam, AdamW, SGD, Adagrad and Lion"
     for part, chosen in (("optimizer", config.optimizer), ("scheduler", config.scheduler)):
         name = config.values.get(f"{part}.type")
@@ -76,7 +73,7 @@ def _check_types(config: "Config") -> None:
         config.keys[adam + "weight_decay"] = Key(number(), 0.01 if decoupled else 0)
 
 
-def _check_precision(config: "Config") -> None:
+def _check_precision(config: Reading) -> None:
     chosen = [s for s in ("fp16", "bf16", "torch_autocast") if config[f"{s}.enabled"]]
     if chosen[:2] == ["fp16", "bf16"]:
         config.say("refused", "bf16.enabled", "cannot be true beside fp16.enabled")
@@ -87,7 +84,7 @@ def _check_precision(config: "Config") -> None:
         config.say("no effect", "communication_data_type", "ranks reduce in the model's dtype")
 
 
-def _check_places(config: "Config") -> None:
+def _check_places(config: Reading) -> None:
     stage = config.values.get(ZERO + "stage", 0)
     if config[STATE + "device"] == "none":
         config.say("no effect", STATE + "device", "none, but the state is always in the daemon")
@@ -108,7 +105,7 @@ def _check_places(config: "Config") -> None:
         config.say("honoured", ZERO + "reduce_bucket_size", why)
 
 
-def apply(config: "Config") -> None:
+def apply(config: Reading) -> None:
     _check_types(config)
     _check_precision(config)
     _check_places(config)

@@ -180,8 +180,8 @@ class Building(Loading):
         super().__init__(target)
         self._waiting: list[_Waiting] = []
         self._numbers = itertools.count()
-        self._order: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._with_buffers: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._order: Any = WeakIdKeyDictionary()
+        self._with_buffers: Any = WeakIdKeyDictionary()
 
     def start(self) -> None:
         super().start()

@@ -134,6 +134,7 @@ class Placement:
                 _sharding.unshard_parameter(param)
             if shard := _sharding.shard_of(param):
                 shard.recast(_sharding.cast_of(param, self.dtype), self.device, on_host)
+                _sharding.replace_values(param, shard.placeholder())
             else:
                 shard = _sharding.lay_out(param, group, self.device, self.dtype, on_host)
                 made.append((param, shard))

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ def _await_others(team: Team, module: nn.Module, kind: Kind) -> None:
 
 
 @contextlib.contextmanager
-def _swapped(slots: list[tuple[dict[str, Any], str, torch.Tensor]]) -> Iterator[None]:
+def _swapped(slots: Sequence[tuple[dict[str, Any], str, torch.Tensor]]) -> Iterator[None]:
     """Modules get real tensors, which also suit fused kernels and compiled code."""
     params = {id(param): param for _, _, param in slots}
     stand_ins = {key: tensors.Gathered.of(param) for key, param in params.items()}

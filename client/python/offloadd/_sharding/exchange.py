@@ -37,7 +37,7 @@ class _Beacon:
     A rank that waits for this one, and has not begun that collective, would wait for ever.
     """
 
-    def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+    def __init__(self, group: dist.ProcessGroup, store: Any) -> None:
         self.rounds = 0  # That this rank has joined.
         self._group, self._store = group, store
         self._stopped = threading.Event()
@@ -57,7 +57,7 @@ class _Beacon:
     def sees_peer_ahead(self) -> bool:
         key = f"before/{self.rounds - 1}"
         begun = _collectives_begun(self._group)
-        return self._store.check([key]) and int(self._store.get(key)) > begun
+        return bool(self._store.check([key])) and int(self._store.get(key)) > begun
 
     def stop(self) -> None:
         self._stopped.set()
@@ -74,7 +74,7 @@ class Exchange:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._size = group.size()
-        store = dist.PrefixStore("offloadd/stage3", _internals.store_of(group))
+        store = _internals.c10d.PrefixStore("offloadd/stage3", _internals.store_of(group))
         backend = _internals.backend_of(group, torch.device(_internals.device_types(group)[0]))
         timeout = _internals.timeout_of(backend) or dist.default_pg_timeout
         self._gloo: Any = dist.ProcessGroupGloo(store, group.rank(), self._size, timeout)

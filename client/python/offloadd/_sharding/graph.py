@@ -74,7 +74,7 @@ def holding(shards: Iterable[Shard], by_unit: bool, keeps: bool = False) -> Iter
 
 def _gather(shard: Shard, by_unit: bool, keeps: bool, held: list[Shard]) -> None:
     team = shard.team
-    target = shard.unit if by_unit and shard.unit else shard
+    target: Any = shard.unit if by_unit and shard.unit else shard
     members: list[Shard] = [shard] if target is shard else list(target.shards)
     for member, whole in zip(members, team.agreement.gather(target), strict=True):
         member.hold(whole)
@@ -104,7 +104,7 @@ def linked(param: torch.Tensor, shard: Shard) -> torch.Tensor:
     if not shard.trains or torch.is_inference_mode_enabled():
         return shard.whole.detach()
     with torch.enable_grad():  # The caller may turn it on later.
-        return _Link.apply(param, [shard.whole])  # type: ignore[no-any-return,no-untyped-call]
+        return _Link.apply(param, [shard.whole])  # type: ignore[no-any-return]
 
 
 class _Saved(NamedTuple):

@@ -1,5 +1,6 @@
 """Changes in place that need no gather, since each rank can make them to its own rows."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ _FOREACH = {f"_foreach_{name}_" for name in _ARITHMETIC}
 
 def _has_shard(value: object) -> bool:
     return isinstance(value, torch.Tensor) and SHARD in vars(value)
+
+
+def _is_number(value: object) -> bool:
+    is_scalar = isinstance(value, torch.Tensor) and not _has_shard(value) and not value.dim()
+    return is_scalar or isinstance(value, (int, float))
 
 
 def change(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -42,7 +48,8 @@ def change(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         shard = shard_behind(call[0])
         with torch.no_grad():
             func(*(_own_rows(shard, value) for value in call), **named)
-        shard.note_write()
+        numbers = [float(value) for value in (*call, *named.values()) if _is_number(value)]
+        shard.note_write(zlib.crc32(repr((name, numbers)).encode()))
         torch.autograd.graph.increment_version(call[0])
     return True
 
@@ -58,7 +65,7 @@ def _suffices_by_rows(call: tuple[Any, ...]) -> bool:
             is_alike = (shard.team, shard.shape) == (target.team, target.shape)
             if not is_alike or shard.whole is not None or not is_all_of_shard(value):
                 return False
-        elif isinstance(value, torch.Tensor) and value.dim() and value.shape != target.shape:
+        elif not _is_number(value):  # Each rank may have drawn its own random values.
             return False
     return True
 
@@ -67,5 +74,5 @@ def _own_rows(target: Shard, value: Any) -> Any:
     if _has_shard(value):
         return shard_behind(value).local.to(target.local.device)
     if isinstance(value, torch.Tensor):
-        return (target.rows_of(value) if value.dim() else value).to(target.local.device)
+        return value.to(target.local.device)
     return value

@@ -44,7 +44,7 @@ class Shard:
 
     def _lay_out(self, like: torch.Tensor) -> None:
         self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
-        rows, *self._row_shape = self.shape or (1,)
+        rows, self._row_shape = (self.shape or (1,))[0], self.shape[1:]
         each = -(-rows // self.team.size)
         self.first_row = min(each * self.team.rank, rows)
         self._own_rows = min(each, rows - self.first_row)
@@ -235,7 +235,9 @@ def gather_into(whole: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGrou
         dist.all_gather(list(parts), parts[group.rank()], group)
     elif group.size() > 1:
         ranks = dist.get_process_group_ranks(group)
-        for work in [dist.broadcast(p, r, group, True) for p, r in zip(parts, ranks, strict=True)]:
+        pairs = zip(parts, ranks, strict=True)
+        works: list[Any] = [dist.broadcast(part, rank, group, True) for part, rank in pairs]
+        for work in works:
             work.wait()
 
 

@@ -68,7 +68,7 @@ class Gathered(nn.Parameter, OfShard):
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 class Absent(torch.Tensor):
@@ -82,11 +82,11 @@ class Absent(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return _detached(self)
+        return _detached(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        self.set_(values)
+        self.set_(values)  # type: ignore[call-overload]
 
     def full_tensor(self) -> torch.Tensor:
         """A whole copy. All ranks must call it."""
@@ -121,7 +121,7 @@ class View(Absent):
         vars(view)[SHARD], shard.views[id(view)] = shard, view
         return view
 
-    def set_(self, *source: Any) -> Any:  # type: ignore[override]
+    def set_(self, *source: Any) -> Any:
         return self.become_real().set_(*source)
 
     def requires_grad_(self, mode: bool = True) -> Any:
@@ -140,14 +140,15 @@ class View(Absent):
             shard_behind(self).views.pop(id(self), None)
             vars(self).clear()
             _internals.swap_contents(self, whole)
-        self.__class__ = nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor
+        kind: Any = nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor
+        self.__class__ = kind
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 class ShardedParameter(nn.Parameter, Absent, OfShard):
@@ -193,7 +194,7 @@ class ShardedParameter(nn.Parameter, Absent, OfShard):
         return copy.deepcopy(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain_copy().__reduce_ex__(protocol)
+        return self._plain_copy().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 @functools.cache

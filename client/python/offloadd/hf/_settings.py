@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from .._config import rules
-from .._config.config import Config, shown
+from .._config.config import Config
 from .._config.keys import BATCH, MICRO, PASSES
+from .._config.reading import shown
 from .._config.values import AUTO
 from .._errors import ConfigError
 

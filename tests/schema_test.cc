@@ -81,7 +81,8 @@ Status SaveOtherPlanes(const std::string& folder) {
   tensor.set_name("w");
   tensor.set_dtype(1);
   tensor.add_shape(100);
-  const std::vector<Slice> slices[] = {{{"w", 0, 11}, {"w", 40, 77}}, {{"w", 11, 40}, {"w", 77, 100}}};
+  const std::vector<Slice> slices[] = {{{"w", 0, 11}, {"w", 40, 77}},
+                                       {{"w", 11, 40}, {"w", 77, 100}}};
   CheckpointWriter writers[] = {{folder, {0, 0, {2}}, Seconds(60), kOtherRules},
                                 {folder, {0, 1, {2}}, Seconds(60), kOtherRules}};
   ASSIGN_OR_RETURN(const std::string name, writers[0].Begin());

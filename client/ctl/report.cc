@@ -131,7 +131,8 @@ std::string TensorsText(const v1::InspectJobResponse& answer) {
   return Aligned(table) + (spreads.size() > 1 ? "\n" + Aligned(spreads) : "");
 }
 
-StatusOr<Output> ReportSlice(const DaemonGroup& daemons, const v1::Job& job, const Command& command) {
+StatusOr<Output> ReportSlice(const DaemonGroup& daemons, const v1::Job& job,
+                             const Command& command) {
   std::vector<std::string> parts = absl::StrSplit(command.Text("slice"), ':');
   const bool too_many = parts.size() > 3;
   parts.resize(3);
@@ -219,7 +220,8 @@ Output ReportJobs(const DaemonGroup& daemons) {
 }
 
 StatusOr<Output> ReportInspection(const DaemonGroup& daemons, const Command& command) {
-  ASSIGN_OR_RETURN(const v1::Job job, daemons.FindJob(command.words.empty() ? "" : command.words[0]));
+  ASSIGN_OR_RETURN(const v1::Job job,
+                   daemons.FindJob(command.words.empty() ? "" : command.words[0]));
   v1::InspectJobRequest request;
   for (size_t i = 1; i < command.words.size(); ++i) {
     if (!IsUtf8(command.words[i])) return Invalid("a tensor's name is UTF-8");

@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "offload_cpp.h"
 #include "kernels/update_rules.h"
+#include "offload_cpp.h"
 #include "storage/checkpoint/reader.h"
 #include "storage/checkpoint/writer.h"
 #include "tests/sim/faulty_files.h"

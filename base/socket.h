@@ -11,10 +11,7 @@
 #include "base/adaptive_wait.h"
 #include "base/clock.h"
 #include "base/handles.h"
-
-namespace google::protobuf {
-class MessageLite;
-}
+#include "google/protobuf/message_lite.h"
 
 namespace offloadd {
 

@@ -28,4 +28,4 @@ struct AdagradRule : RuleBase {
 }  // namespace offloadd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByAdagrad, AdagradRule)
+OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByAdagrad, AdagradRule)  // NOLINT(misc-definitions-in-headers)

@@ -37,4 +37,4 @@ struct AdamRule : RuleBase {
 }  // namespace offloadd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByAdam, AdamRule)
+OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByAdam, AdamRule)  // NOLINT(misc-definitions-in-headers)

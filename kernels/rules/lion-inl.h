@@ -29,4 +29,4 @@ struct LionRule : RuleBase {
 }  // namespace offloadd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByLion, LionRule)
+OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateByLion, LionRule)  // NOLINT(misc-definitions-in-headers)

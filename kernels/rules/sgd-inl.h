@@ -30,4 +30,4 @@ struct SgdRule : RuleBase {
 }  // namespace offloadd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateBySgd, SgdRule)
+OFFLOADD_DEFINE_UPDATE_KERNEL(UpdateBySgd, SgdRule)  // NOLINT(misc-definitions-in-headers)

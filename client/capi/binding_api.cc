@@ -34,7 +34,8 @@ using offloadd::RefusalOf;
 offload_status offload_private_try_send(offload_job* job, int64_t tensor, const void* grad,
                                         offload_dtype dtype, void* stream) {
   if (!offloadd::IsDType(dtype)) return OFFLOAD_PRIVATE_WOULD_BLOCK;
-  return offloadd::TryJob(job, [&](Job& j) {
+  return offloadd::TryJob(job, [&](Job& j) -> offloadd::Status {
+    RETURN_IF_ERROR(j.memory().CheckHeld());
     return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }

@@ -3,6 +3,7 @@
 #include "client/capi/job_handle.h"
 #include "proto/limits.h"
 
+using offloadd::CallHeldJob;
 using offloadd::CallJob;
 using offloadd::Invalid;
 using offloadd::Job;
@@ -33,21 +34,21 @@ offload_status offload_open(const offload_options* options, const offload_tensor
 
 offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
                            void* stream) {
-  return CallJob(job, [&](Job& j) {
+  return CallHeldJob(job, [&](Job& j) {
     return j.tensors().Add(offloadd::ParseTensors(tensors, count, j.distribution()), stream);
   });
 }
 
 offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
                             void* stream) {
-  return CallJob(job, [&](Job& j) {
+  return CallHeldJob(job, [&](Job& j) {
     if (!offloadd::IsDType(dtype)) return Invalid("unknown dtype ", dtype);
     return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }
 
 offload_status offload_end_pass(offload_job* job) {
-  return CallJob(job, [](Job& j) { return j.stepper().EndPass(); });
+  return CallHeldJob(job, [](Job& j) { return j.stepper().EndPass(); });
 }
 
 offload_status offload_discard(offload_job* job, int64_t tensor) {
@@ -56,7 +57,7 @@ offload_status offload_discard(offload_job* job, int64_t tensor) {
 
 offload_status offload_step(offload_job* job, const offload_step_options* options,
                             offload_step_result* result) {
-  return CallJob(job, [&](Job& j) -> Status {
+  return CallHeldJob(job, [&](Job& j) -> Status {
     RETURN_IF_ERROR(offloadd::CheckResult(result));
     RETURN_IF_ERROR(j.stepper().Step(offloadd::ParseStep(options)));
     offloadd::WriteResult(j.stepper().last_step(), result);
@@ -81,15 +82,23 @@ offload_status offload_last_step(offload_job* job, offload_step_result* result) 
 }
 
 offload_status offload_refresh(offload_job* job, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.edits().Refresh(stream); });
+  return CallHeldJob(job, [&](Job& j) { return j.edits().Refresh(stream); });
 }
 
 offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights) {
   return CallJob(job, [&](Job& j) { return j.tensors().Rebind(tensor, weights); });
 }
 
+offload_status offload_release(offload_job* job, int32_t weights_too, void* stream) {
+  return CallJob(job, [&](Job& j) { return j.memory().Release(weights_too != 0, stream); });
+}
+
+offload_status offload_reacquire(offload_job* job, void* stream) {
+  return CallJob(job, [&](Job& j) { return j.memory().Reacquire(stream); });
+}
+
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values) {
-  return CallJob(job, [&](Job& j) -> Status {
+  return CallHeldJob(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
     return j.state().Read(tensor, which, values);
   });
@@ -97,7 +106,7 @@ offload_status offload_read(offload_job* job, int64_t tensor, offload_state stat
 
 offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
                              const float* values) {
-  return CallJob(job, [&](Job& j) -> Status {
+  return CallHeldJob(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
     return j.state().Write(tensor, which, values);
   });
@@ -144,7 +153,7 @@ offload_status offload_save_wait(offload_saving* saving) {
 }
 
 offload_status offload_load(offload_job* job, const char* folder, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.loader().Load(folder, stream); });
+  return CallHeldJob(job, [&](Job& j) { return j.loader().Load(folder, stream); });
 }
 
 offload_status offload_restored(offload_job* job, offload_source* source,

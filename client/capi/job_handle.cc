@@ -63,6 +63,13 @@ offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call
   return CallLockedJob(*handle, call);
 }
 
+offload_status CallHeldJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
+  return CallJob(handle, [&](Job& job) -> Status {
+    RETURN_IF_ERROR(job.memory().CheckHeld());
+    return call(job);
+  });
+}
+
 offload_status OpenJob(const offload_options* options, absl::FunctionRef<GivenTensors(Job&)> parse,
                        offload_job** job) {
   offload_status opened = OFFLOAD_OK;

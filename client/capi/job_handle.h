@@ -37,7 +37,10 @@ Status Catching(absl::FunctionRef<Status()> call);
 // kept, and is the result of every later call.
 offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call);
 
-// The same for a caller that holds the lock.
+// The same, but it also refuses a job whose device memory is released.
+offload_status CallHeldJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call);
+
+// CallJob for a caller that holds the lock.
 offload_status CallLockedJob(offload_job& handle, absl::FunctionRef<Status(Job&)> call)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(handle.mutex);
 

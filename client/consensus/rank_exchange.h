@@ -79,7 +79,7 @@ class RankExchange {
   StatusOr<uint64_t> DrawId();
 
   // The Python package uses these numbers too.
-  enum class Intent : char { kPass, kStep, kRead, kAdd, kSave, kLoad };
+  enum class Intent : char { kPass, kStep, kRead, kAdd, kSave, kLoad, kRelease };
 
   // Comes before each series of data-parallel collectives. Ranks that mean to do different things
   // get an error here, instead of collectives that do not match. Returns whether any rank begins a

@@ -28,7 +28,8 @@ std::vector<std::string> RuleNames() {
 
 std::vector<Flag> PlanFlags() {
   const std::vector<std::string> rules = RuleNames();
-  return {{"dtype", "DTYPE", "of the weights (default: bfloat16)"},
+  return {{"config", "FILE", "a DeepSpeed config, which gives the other flags their defaults"},
+          {"dtype", "DTYPE", "of the weights (default: bfloat16)"},
           {"trainable", "SIZE", "if only so many parameters train, as with LoRA"},
           {"optimizer", "NAME",
            absl::StrCat(absl::StrJoin(rules.begin(), rules.end() - 1, ", "), " or ", rules.back(),
@@ -38,6 +39,7 @@ std::vector<Flag> PlanFlags() {
           {"ranks", "N", "data-parallel ranks on each node (default: 1)"},
           {"nodes", "N", "(default: 1)"},
           {"sharded", "", "the weights are sharded too, as at stage 3"},
+          {"weights-on", "DEVICE", "gpu, or with offload_param cpu or nvme (default: gpu)"},
           {"memory", "SIZE", "the RAM there is (default: the daemon's, or else this machine's)"},
           {"nvme-dir", "DIR", "where NVMe state would go (default: the daemon's folder)"},
           {"gpu-memory", "SIZE", "of each GPU"}};
@@ -76,8 +78,8 @@ std::vector<Form> Forms() {
         {"force", "", "replace a file that has other tensors, and do not keep it as FILE.old"}}},
       {"drop", " JOB", "free a job's state", 1, 1, {{"force", "", "even if it has a trainer"}}},
       {"plan", " MODEL",
-       "what a size such as 7B, or a safetensors folder, needs in RAM, NVMe\n"
-       "and GPU memory on each node; exits with 1 if it does not fit",
+       "what a size such as 7B, a model's folder or its config.json needs in\n"
+       "RAM, NVMe and GPU memory on each node; exits with 1 if it does not fit",
        1, 1, PlanFlags()},
       {"doctor", "",
        "check this machine and the daemon, run a few steps against a reference,\n"

@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
+#include "client/ctl/model_config.h"
 #include "client/ctl/output.h"
 #include "proto/limits.h"
 #include "storage/checkpoint/safetensors.h"
@@ -78,7 +79,11 @@ StatusOr<ModelSize> ModelSize::Of(const std::string& text) try {
     auto size = OfCount(text);
     return size.ok() ? size : Invalid(size.status().message(), ", nor a file or a folder here");
   }
+  if (text.ends_with(".json")) return SizeOfModelConfig(text);
   ASSIGN_OR_RETURN(const auto files, FilesOf(text));
+  const fs::path config = fs::path(text) / "config.json";
+  const auto is_there = [](const std::string& file) { return fs::exists(file); };
+  if (std::ranges::none_of(files, is_there) && exists(config)) return SizeOfModelConfig(config);
   ModelSize size;
   for (const std::string& file : files) RETURN_IF_ERROR(CountFile(file, size));
   if (size.parameters > 0) return size;

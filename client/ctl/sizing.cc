@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "base/text.h"
 #include "client/ctl/daemon.h"
+#include "client/ctl/deepspeed_config.h"
 #include "client/ctl/model_size.h"
 #include "kernels/update_rules.h"
 #include "proto/limits.h"
@@ -18,6 +19,7 @@ namespace {
 constexpr int64_t kIdleDaemonBytes = 22 << 20, kBytesForATensor = 2048;
 
 enum class Storage { kRam, kNvme, kAuto };
+enum class WeightPlace { kGpu, kHost, kNvme };
 
 struct Setup {
   ModelSize model;
@@ -26,6 +28,7 @@ struct Setup {
   int64_t ranks = 1, nodes = 1;
   bool accumulate = false, sharded = false;
   Storage storage = Storage::kRam;
+  WeightPlace weights_on = WeightPlace::kGpu;
 };
 
 // Of one node, but the GPU's, which is of each. What is there is negative if it is not known.
@@ -48,6 +51,9 @@ StatusOr<Setup> SetupOf(const Command& command) {
   setup.schema = rule.schema;
   ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
   setup.storage = static_cast<Storage>(storage);
+  ASSIGN_OR_RETURN(const int place, command.Choice("weights-on", {"gpu", "cpu", "nvme"}));
+  setup.weights_on = static_cast<WeightPlace>(place);
+  if (place != 0 && !setup.sharded) return Invalid("--weights-on needs --sharded");
   ASSIGN_OR_RETURN(setup.ranks, command.Number("ranks", 1, 1));
   ASSIGN_OR_RETURN(setup.nodes, command.Number("nodes", 1, 1));
   return setup;
@@ -108,6 +114,10 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
   const int64_t weights = s.model.parameters / (s.sharded ? world : 1);
   const int64_t buckets =
       4 * std::min<int64_t>(s.sharded ? each : s.trainable, kDefaultBucketElements);
+  if (s.weights_on != WeightPlace::kGpu) {  // The job is then on the host, with its buffers.
+    (s.weights_on == WeightPlace::kHost ? ram : nvme) += weights * s.element;
+    return {ram * s.ranks, nvme * s.ranks, std::min(s.model.largest, s.trainable) * s.element};
+  }
   return {ram * s.ranks, nvme * s.ranks,
           (weights + buckets + std::min(s.model.largest, s.trainable)) * s.element};
 }
@@ -140,7 +150,8 @@ std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& t
 }  // namespace
 
 StatusOr<Output> ReportPlan(const Command& command) {
-  ASSIGN_OR_RETURN(const Setup setup, SetupOf(command));
+  ASSIGN_OR_RETURN(const Command configured, WithDeepSpeedConfig(command));
+  ASSIGN_OR_RETURN(const Setup setup, SetupOf(configured));
   std::string bound;
   Amounts there = {INT64_MAX, INT64_MAX, INT64_MAX};
   for (const std::string& address : command.addresses) {  // The least of any node.

@@ -234,6 +234,17 @@ offload_status offload_refresh(offload_job* job, void* stream);
 /* Tells the library that a tensor's weights now live at another address. Synchronizes first. */
 offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights);
 
+/* Frees the library's buffers on the device, between backward passes. Until offload_reacquire, it
+ * refuses to add, send, step, refresh, read, write and load.
+ *
+ * With `weights_too`, the caller may then free the weights as well. The call first takes any edits
+ * into the master, is collective, and is refused while gradients wait for a step. */
+offload_status offload_release(offload_job* job, int32_t weights_too, void* stream);
+
+/* Undoes offload_release. After one with `weights_too`, it is collective, and returns when all
+ * weights have their earlier bits again. Call offload_rebind first for any that have moved. */
+offload_status offload_reacquire(offload_job* job, void* stream);
+
 /* Copy one state of a whole tensor to or from fp32 host memory. Collective. Writing the master does
  * not set the weights; where the two differ at the next step, the weights win. */
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values);

@@ -12,6 +12,7 @@ cc_unit(
     srcs = [
         "background_save.cc",
         "checkpoint_source.cc",
+        "device_memory.cc",
         "edit_tracker.cc",
         "job.cc",
         "live_state.cc",
@@ -28,6 +29,7 @@ cc_unit(
     hdrs = [
         "background_save.h",
         "checkpoint_source.h",
+        "device_memory.h",
         "edit_tracker.h",
         "job.h",
         "live_state.h",
@@ -51,6 +53,7 @@ cc_unit(
 cc_unit(
     name = "job_test",
     srcs = [
+        "device_memory_test.cc",
         "edit_tracker_test.cc",
         "live_state_test.cc",
         "loader_test.cc",

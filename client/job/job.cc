@@ -24,6 +24,7 @@ Job::Job(std::unique_ptr<JobContext> context, JobOptions options)
       connector_(*context_, exchange_, options_, tensors_),
       saver_(*context_, exchange_, *pipeline_, connector_, stepper_),
       loader_(*context_, exchange_, options_, plan_, *pipeline_, edits_, stepper_, saver_),
+      memory_(*context_, exchange_, plan_, *pipeline_, edits_, loader_),
       resumer_(*context_, exchange_, options_, connector_, tensors_, edits_, stepper_, loader_) {}
 
 Status Job::Open(GivenTensors tensors) {

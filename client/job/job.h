@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "client/job/device_memory.h"
 #include "client/job/resumer.h"
 #include "client/job/state_access.h"
 
@@ -37,6 +38,7 @@ class Job {
   Stepper& stepper() { return stepper_; }
   Saver& saver() { return saver_; }
   Loader& loader() { return loader_; }
+  DeviceMemory& memory() { return memory_; }
   const Resumer& resumer() const { return resumer_; }
 
  private:
@@ -54,6 +56,7 @@ class Job {
   ShardConnector connector_;
   Saver saver_;
   Loader loader_;
+  DeviceMemory memory_;
   Resumer resumer_;
 };
 

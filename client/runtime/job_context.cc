@@ -62,6 +62,17 @@ Status JobContext::GrowBuffers(int64_t bytes_each) {
   return {};
 }
 
+StatusOr<int64_t> JobContext::FreeBuffers() {
+  RETURN_IF_ERROR(AwaitWorker());
+  for (Stream stream : {work_stream(), copy_stream()}) {
+    RETURN_IF_ERROR(device_->Record(event_.get(), stream));
+    RETURN_IF_ERROR(AwaitEvent(event_, "the last use of the buffers"));
+  }
+  memory_ = {};
+  for (Buffer& buffer : buffers_) buffer.data = nullptr;
+  return std::exchange(buffer_bytes_, 0);
+}
+
 Status JobContext::Order(Stream first, const Owned& event, Stream next, const char* what) {
   RETURN_IF_ERROR(device_->Record(event.get(), first));
   return device_->WaitOnStream(next, event.get(), what);

@@ -79,6 +79,9 @@ class JobContext {
   // No buffer may be in use. A failure keeps the old ones.
   Status GrowBuffers(int64_t bytes_each);
 
+  // Waits until no work uses the buffers, and frees them. Returns the bytes that each had.
+  StatusOr<int64_t> FreeBuffers();
+
   // Makes later work on `next` wait for the work now on `first`.
   Status Order(Stream first, const Owned& event, Stream next, const char* what);
 

@@ -135,6 +135,8 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "last_step": (POINTER(StepResult),),
     "refresh": (c_void_p,),
     "rebind": (c_int64, c_void_p),
+    "release": (c_int32, c_void_p),
+    "reacquire": (c_void_p,),
     "read": (c_int64, c_int32, c_void_p),
     "write": (c_int64, c_int32, c_void_p),
     "get_steps": (c_int64, POINTER(c_int64)),

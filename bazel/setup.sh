@@ -198,3 +198,18 @@ need_python() {
   stage "Installing Python packages: $TORCH $*" install_python "$@"
   planning || touch "$stamp"
 }
+
+install_beside() {
+  local site='import site; print(site.getsitepackages()[0])'
+  unset PYTHONPATH
+  need_venv "$1"
+  "$VENV/bin/python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' |
+    grep site-packages >"$("$1/bin/python" -c "$site")/borrowed.pth"
+  "$1/bin/pip" install --no-compile "${@:2}" && touch "$1/installed"
+}
+
+# need_python_beside NAME PACKAGE...: for packages that need other versions than $VENV has. They go
+# into $CACHE/NAME, which borrows all else from $VENV.
+need_python_beside() {
+  [[ -f $CACHE/$1/installed ]] || stage "Installing ${*:2}" install_beside "$CACHE/$1" "${@:2}"
+}

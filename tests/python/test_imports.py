@@ -17,7 +17,7 @@ LAYERS = [
     {"_optim"},
     {"_parallel"},
     {"_engine"},
-    {"hf", "utils", "zero"},
+    {"checkpointing", "hf", "utils", "zero"},
     {"_stand_in"},
     {"__init__", "__main__"},
 ]

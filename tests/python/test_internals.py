@@ -31,6 +31,7 @@ LOOKED_FOR = {
     "_torchdynamo_orig_callable": torch._dynamo.eval_frame,
     "all_gather_outputs": _fsdp_param,
     _internals.BACKWARD_FUNCTION: torch.autograd.graph,
+    _internals.TRAINING_LOOP_METHOD: transformers.Trainer,
     _internals.UPLOAD_METHOD: transformers.Trainer,
 }
 

@@ -1,11 +1,16 @@
 """The `deepspeed` package that `python -m offloadd run` provides, and `offloadd.utils`."""
 
+import functools
 import importlib.metadata
+import json
+import math
+import os
 import subprocess
 import sys
 
 import offloadd
 import pytest
+import torch
 from forked import succeed
 from offloadd import _stand_in
 from torch import nn
@@ -33,7 +38,8 @@ def test_run_gives_child_interpreters_the_stand_in_and_ends_with_the_commands_st
     [
         ((), 2, "COMMAND"),
         (("no-such-program",), 127, "cannot run"),
-        (("deepspeed",), 2, "torchrun"),
+        (("deepspeed", "--module", "--no_python", "x"), 2, "either"),
+        (("--resume", "true"), 2, "--job"),
     ],
 )
 def test_run_says_what_it_cannot_start(command, status, text):
@@ -61,12 +67,77 @@ def use_the_stand_in(_rank):
     assert not hasattr(deepspeed, "no_such_name")
     with pytest.raises(offloadd.ConfigError, match=r"deepspeed\.moe\.layer\.MoE: .* no expert"):
         MoE(4, layer)
-    with pytest.raises(offloadd.ConfigError, match=r"Trainer .* from offloadd\.hf"):
-        assert "WarmupLR" in deepspeed.runtime.lr_schedules.VALID_LR_SCHEDULES
+    with pytest.raises(offloadd.ConfigError, match="inner classes"):
+        deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3.step = None
 
 
 def test_what_the_stand_in_lacks_can_be_imported_and_is_refused_when_used():
     succeed(1, use_the_stand_in)
+
+
+def rebuild_optimizers(_rank):
+    sys.path.insert(0, str(_stand_in.FOLDER))
+    from accelerate.utils.deepspeed import map_pytorch_optim_to_deepspeed as rebuilt
+
+    params = list(nn.Linear(2, 2).parameters())
+    for kind in (torch.optim.AdamW, torch.optim.Adagrad, offloadd.AdamW, offloadd.SGD):
+        assert type(rebuilt(kind(params))) is kind
+    for kind in (torch.optim.SGD, torch.optim.Adamax):
+        with pytest.raises(offloadd.ConfigError, match=f"{kind.__name__}, .*zero_force_ds_cpu"):
+            rebuilt(kind(params))
+    small = type("AdamW8bit", (torch.optim.Optimizer,), {})(params, {"lr": 1, "weight_decay": 1})
+    assert rebuilt(small).adam_w_mode
+
+
+def test_accelerate_cannot_turn_the_scripts_optimizer_into_another_kind():
+    succeed(1, rebuild_optimizers)
+
+
+def accumulate_as_accelerate_does(_rank, folder):
+    sys.path.insert(0, str(_stand_in.FOLDER))
+    os.environ[_stand_in.SETTINGS] = json.dumps({"job": "flags", "nvme": str(folder)})
+    import deepspeed
+
+    config = {"train_batch_size": 2, "gradient_accumulation_steps": 2, "steps_per_print": math.inf}
+    config |= {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0}
+    engines = [deepspeed.initialize(model=nn.Linear(1, 1), config=config)[0] for _ in range(2)]
+    assert [each.config["offloadd"]["job"] for each in engines] == ["flags", "flags-2"]
+    engine = engines[0]
+    assert engine.config["zero_optimization"]["offload_optimizer"]["nvme_path"] == str(folder)
+    before = engine.bias.item()
+    for is_boundary in (False, True):
+        engine.zero_grad()  # DeepSpeed ignores it, so scripts have it in every pass.
+        engine.set_gradient_accumulation_boundary(is_boundary)
+        engine.backward(engine(torch.ones(1)))
+    engine.step()
+    assert engine.bias.item() == pytest.approx(before - 1)
+    assert deepspeed.utils.safe_get_full_fp32_param(engine.bias) == engine.bias
+    for each in engines:
+        each.destroy()
+
+
+def test_flags_reach_the_config_and_passes_count_without_a_step_between(tmp_path):
+    succeed(1, accumulate_as_accelerate_does, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "non_reentrant_checkpoint"])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_checkpointing_recomputes_with_the_same_random_numbers(name, needs_gradient):
+    layer, calls = nn.Sequential(nn.Linear(8, 8), nn.Dropout()), []
+
+    def function(x, *, scale):
+        calls.append(None)
+        return (layer(x).square() * scale,)
+
+    def gradient(call):
+        torch.manual_seed(0)
+        layer.zero_grad()
+        call(torch.ones(8, requires_grad=needs_gradient), scale=2).sum().backward()
+        return layer[0].weight.grad
+
+    found = gradient(functools.partial(getattr(offloadd.checkpointing, name), function))
+    assert len(calls) == 2
+    assert torch.equal(found, gradient(lambda x, scale: function(x, scale=scale)[0]))
 
 
 def test_leaf_modules_are_chosen_by_class_or_by_name():

@@ -301,6 +301,7 @@ def save_weights(trainer: Any, folder: str | None, state_dict: dict[str, torch.T
     trainer._save(folder, state_dict)
 
 
+TRAINING_LOOP_METHOD, EPOCH_METHOD = "_inner_training_loop", "_run_epoch"  # Trainer's.
 UPLOAD_METHOD = "_push_from_checkpoint"  # Trainer's, which takes a checkpoint's folder.
 
 

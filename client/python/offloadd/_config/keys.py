@@ -11,6 +11,7 @@ from .values import (
     dtype,
     flag,
     flag_or_text,
+    interval,
     number,
     size,
     text,
@@ -61,7 +62,7 @@ _HONOURED = {
     "gradient_allreduce_op": Key(choice("mean", "sum"), "mean"),
     "communication_data_type": Key(dtype),
     "dataloader_drop_last": Key(flag, False),
-    "steps_per_print": Key(whole()),
+    "steps_per_print": Key(interval),
     "wall_clock_breakdown": Key(flag, False),
     "data_types.param_dtype": Key(dtype),
     "data_types.buffer_dtype": Key(dtype),
@@ -126,7 +127,10 @@ _IDLE = {
     **_idle("checkpoints load at any size", ZERO, "elastic_checkpoint load_from_fp32_weights"),
     **_idle("the norm is always taken", ZERO, "compute_grad_norm"),
     **_idle("unused parameters are always allowed", ZERO, "ignore_unused_parameters"),
-    **_idle("the update always runs beside the GPU's work", ZERO, "reflow"),
+    **_loud(
+        "offloadd always updates in its own way, after the backward pass and with exact clipping",
+        ZERO + "reflow",
+    ),
     **_idle(
         "it tunes DeepSpeed's own code",
         ZERO,
@@ -164,7 +168,7 @@ _IDLE = {
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.legacy_fusion",
     ),
     **_idle(
-        "it configures deepspeed.checkpointing; torch.utils.checkpoint needs no setting",
+        "checkpointed inputs always stay whole, and on their device",
         "",
         "activation_checkpointing",
     ),
@@ -219,6 +223,16 @@ _REFUSED = {
 }
 
 KEYS = {**_HONOURED, **_IDLE, **_REFUSED}
+
+# It puts these at the top of a reference model's config.
+WRITTEN_BY_TRL = {
+    ZERO + name
+    for name in (
+        "reduce_bucket_size",
+        "stage3_param_persistence_threshold",
+        "stage3_prefetch_bucket_size",
+    )
+}
 
 # Old spellings, and today's.
 RENAMED = {

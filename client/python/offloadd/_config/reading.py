@@ -74,7 +74,7 @@ class Reading:
     def need_filled(self, *paths: str) -> None:
         if unfilled := [path for path in paths if self.values.get(path) == AUTO]:
             raise ConfigError(
-                f'the config has "auto" for {", ".join(unfilled)}. Only offloadd.hf.Trainer can '
+                f'the config has "auto" for {", ".join(unfilled)}. Only Trainer and Accelerate '
                 "fill that in: give a value"
             )
 
@@ -105,7 +105,9 @@ class Reading:
             if path + "." == ZERO and word(value) in ("true", "false"):
                 path, value = ZERO + "stage", int(flag(value))
             known = path in self.keys or path in self._sections
-            if not known or "." in str(name):
+            if not prefix and name in keys.WRITTEN_BY_TRL:
+                self.say(IDLE, spelt, "DeepSpeed does not read a name with dots either")
+            elif not known or "." in str(name):
                 self._unknown(path, spelt)
             elif value is None or (word(value) == "none" and not path.endswith("device")):
                 self.say(HONOURED, spelt, "null, so the default")

@@ -57,6 +57,11 @@ def whole(low: int = 0, below: float = math.inf) -> Parser:
     return parse
 
 
+def interval(value: object) -> int:
+    """Accelerate writes infinity for never, which is zero here."""
+    return 0 if word(value) in ("inf", "infinity") else int(whole()(value))
+
+
 def size(value: object) -> int:
     """0.9 times a hidden size squared is seldom whole."""
     return int(number()(value))

@@ -241,6 +241,15 @@ def _scheduled(scheduler: Any, state: Any) -> Iterator[None]:
         raise
 
 
+def gather_weights(
+    engine: EngineState, exclude_frozen_parameters: bool = False
+) -> dict[str, Any] | None:
+    """The model's whole state dict, on the first data-parallel rank alone. Collective."""
+    engine.check_loaded()
+    state = engine.placement.state_dict(_names(engine, exclude_frozen_parameters))
+    return state if engine.placement.groups.data.rank() == 0 else None
+
+
 def save_weights(
     engine: EngineState,
     save_dir: Any,
@@ -248,10 +257,9 @@ def save_weights(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Writes the model's whole state dict with torch.save, from the first rank. Collective."""
-    engine.check_loaded()
     if engine.placement.groups.model:
         raise ConfigError("each model-parallel rank has other weights: use save_checkpoint")
-    state = engine.placement.state_dict(_names(engine, exclude_frozen_parameters))
+    state = gather_weights(engine, exclude_frozen_parameters)
 
     def write() -> None:
         if dist.get_rank() == 0:

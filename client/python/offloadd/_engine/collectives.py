@@ -31,6 +31,10 @@ def register(optimizer: Optimizer) -> None:
     _optimizers[next(_numbers)] = optimizer
 
 
+def open_optimizers() -> list[Optimizer]:
+    return [each for each in _optimizers.values() if not core_of(each).link.closed]
+
+
 def settle() -> None:
     """Takes in every engine's weights. All ranks call it before one may use them alone."""
     if getattr(_thread, "is_settled", False):

@@ -108,7 +108,7 @@ class Engine(torch.nn.Module):
             exit_after_saving(self.global_steps, folder)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        (self.optimizer or self.module).zero_grad(set_to_none)
+        (self._state.optimizer or self.module).zero_grad(set_to_none)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -172,21 +172,32 @@ class Engine(torch.nn.Module):
     save_checkpoint = _whole(checkpoint.save, capi.SAVE)
     load_checkpoint = _whole(checkpoint.load, capi.LOAD)
     save_16bit_model = save_fp16_model = _whole(checkpoint.save_weights, capi.SAVE)
+    # Accelerate, Trainer and others call DeepSpeed's private names.
+    _consolidated_16bit_state_dict = _whole(checkpoint.gather_weights, capi.SAVE)
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return True
 
     def empty_partition_cache(self) -> None:
         self._state.placement.rest()
 
-    def offload_states(self, *_: object, **__: object) -> None:
-        """The optimizer's state is off the device already. The weights stay where they are."""
-        self._state.placement.rest()
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Frees the device memory of the weights, of offloadd's buffers, or by default of both."""
+        self._state.offload_states(*args, **kwargs)
 
-    def reload_states(self, *_: object, **__: object) -> None:
-        """There is nothing to undo."""
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._state.reload_states(*args, **kwargs)
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Any = None, **options: Any
+    ) -> None:
+        self.module.compile(backend=backend, **(compile_kwargs or {}), **options)
 
     def destroy(self) -> None:
         """Frees the daemon's state. The model keeps its weights."""
         self.monitor.close()
-        if self.optimizer:
-            self.optimizer.close()
+        if self._state.optimizer:
+            self._state.optimizer.close()
         if self._stepper.sigterm:
             self._stepper.sigterm.close()

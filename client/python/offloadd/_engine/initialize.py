@@ -1,5 +1,7 @@
 """DeepSpeed's entry point."""
 
+import contextlib
+import contextvars
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +20,38 @@ from .engine import Engine
 from .placement import Placement
 from .state import EngineState
 from .stepper import Stepper
+
+
+class Owner:
+    """What drives an engine's training loop. This one is a script that keeps its own position."""
+
+    def adjust(self, config: Any, has_optimizer: bool) -> Any:
+        """Returns the config to use in the place of the one given."""
+        return config
+
+    def checkpoint(self, config: Config) -> Any:
+        """The folder to resume from, in the place of the config's."""
+        return None
+
+    def capture(self) -> object:
+        """What a named job keeps for the owner with each step."""
+        return None
+
+    def take_up(self, engine: Engine, kept: Any) -> None:
+        """Gets that back, or None if no live job was resumed."""
+
+
+_owner = contextvars.ContextVar[Owner | None]("owner", default=None)
+
+
+@contextlib.contextmanager
+def owned_by(owner: Owner) -> Iterator[None]:
+    """For the calls of initialize() in the block."""
+    token = _owner.set(owner)
+    try:
+        yield
+    finally:
+        _owner.reset(token)
 
 
 class _Loader(DataLoader[Any]):
@@ -149,11 +183,14 @@ def initialize(
             raise ConfigError("initialize() needs model=, a torch.nn.Module")
         if mesh_param is not None or type(model).__name__ == "PipelineModule":
             raise ConfigError("DeepSpeed's sequence and pipeline parallelism are not supported")
-        settings = Config(_config_of(args, config, config_params)).check(quiet=dist.get_rank() > 0)
+        owner = _owner.get() or Owner()
+        given = owner.adjust(_config_of(args, config, config_params), optimizer is not None)
+        settings = Config(given).check(quiet=dist.get_rank() > 0)
+        folder = owner.checkpoint(settings)
         state = _state_of(model, settings, optimizer, model_parameters, lr_scheduler, mpu, weights)
-        stepper = Stepper(state)
+        stepper = Stepper(state, owner.capture)
         engine = Engine(state, stepper)
-        stepper.start()
+        owner.take_up(engine, stepper.start(folder))
         loader = None if training_data is None else _loader(training_data, collate_fn, state)
         stepper.watch_for_sigterm()
         return engine, engine.optimizer, loader, engine.lr_scheduler

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .._optim.optimizer import Optimizer, core_of
 from .._optim.optimizers import SGD, Adagrad, Adam, AdamW, Lion
 from .collectives import meet, register, together
 from .placement import Placement, nvme_folder
+from .trl_hooks import NoHooks
 
 _BY_TYPE = {"adam": Adam, "adamw": AdamW, "sgd": SGD, "adagrad": Adagrad, "lion": Lion}
 # By the name of the class that has the step().
@@ -36,6 +37,7 @@ class Managed(Optimizer):
     """An engine's optimizer. It opens its job only once the engine is whole."""
 
     _opens_itself = False
+    engine_state: Callable[[], Any]  # A weak reference.
 
     @property
     def overflow(self) -> bool:
@@ -46,6 +48,17 @@ class Managed(Optimizer):
         return self._core.record.scale.scale
 
     cur_scale = loss_scale
+
+    @property
+    def parameter_offload(self) -> NoHooks:
+        return NoHooks()
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """As the engine's."""
+        self.engine_state().offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        self.engine_state().reload_states(*args, **kwargs)
 
     @property
     def optimizer(self) -> Any:

@@ -95,6 +95,8 @@ class Stepper:
         scaled = self.scale(loss, scale_wrt_gas)
         try:
             scaled.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+            if self.forced_boundary is False:  # Accelerate calls no step() after such a pass.
+                self._seal()
             return loss / accumulation.passes if scale_wrt_gas else loss
         except CapacityError:  # This pass was refused, and the earlier ones stay.
             raise
@@ -125,13 +127,16 @@ class Stepper:
         if updates:
             self._update(optimizer, lr_kwargs)
             return bool(self.sigterm and self.sigterm.arrived())
-        if streamer := engine.streamer:
-            streamer.seal()
-            engine.accumulation.are_held = streamer.holds_sealed_passes
+        self._seal()
         self.was_applied = False
         engine.accumulation.taken += 1
         engine.progress.micro_steps += 1
         return False
+
+    def _seal(self) -> None:
+        if streamer := self._engine.streamer:
+            streamer.seal()
+            self._engine.accumulation.are_held = streamer.holds_sealed_passes
 
     def _update(self, optimizer: Managed, lr_kwargs: dict[str, Any]) -> None:
         engine = self._engine

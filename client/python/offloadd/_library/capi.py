@@ -12,7 +12,7 @@ from .._errors import CapacityError, ConfigError, DataLossError, Error, StorageE
 
 ALL = -1
 WOULD_BLOCK = -1
-READ, ADD, SAVE, LOAD = 2, 3, 4, 5  # What ranks announce to each other.
+READ, ADD, SAVE, LOAD, RELEASE = 2, 3, 4, 5, 6  # What ranks announce to each other.
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 STORAGES = {"ram": 0, "nvme": 1, "auto": 2}

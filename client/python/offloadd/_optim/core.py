@@ -15,6 +15,8 @@ from .._job.job import Job
 from .._library import capi
 from .._ranks.groups import default_group, size_of
 from .._tensors import shards
+from . import accelerate_checks
+from .device_memory import DeviceMemory
 from .gradients import GradientSource, HeldGradients, end_claims
 from .kept import Kept, notes_of
 from .last_step import LastStep
@@ -62,6 +64,7 @@ class Core:
         self.link, self.calls = link, link.calls
         self.algorithm = link.settings.algorithm
         self.record = StepRecord(scale)
+        self.memory = DeviceMemory()
         self.grad_scale: Any = None  # A further divisor of the gradients, such as GradScaler's.
         self.on_commit: Callable[[], None] | None = None  # Runs whatever follows the commit.
         self._optimizer = cast(Any, weakref.proxy(optimizer))
@@ -89,6 +92,7 @@ class Core:
 
     def job(self) -> Job | None:
         """The job, opened or brought up to date; None while nothing trains."""
+        self.memory.need()
         self.gradients.notice_zero_grad()
         job = self.link.current(self._groups)
         if job is None:
@@ -145,11 +149,17 @@ class Core:
         self, intent: int, spans_model: bool = False
     ) -> contextlib.AbstractContextManager[None]:
         """An error in the block, on any rank, is raised on all."""
+        self.memory.need()
         if (job := self.link.job) is None:
             return contextlib.nullcontext()
         self.gradients.drop_broken_pass()
         job.meet("calls the optimizer")
         return job.handle.agreeing(intent, spans_model)
+
+    def release_weights(self) -> None:
+        job, model = self.job_between_passes(), self.link.model()
+        others = () if model is None else (*model.parameters(), *model.buffers())
+        self.memory.release_weights(job, [*params_of(self._optimizer), *others])
 
     def take_over(self, params: list[torch.Tensor]) -> None:
         """Call for the parameters of each new group."""
@@ -162,6 +172,8 @@ class Core:
         try:
             try:
                 extra = _bytes_of(extra)
+                if self._opens_itself:  # An engine counts its passes itself.
+                    accelerate_checks.check_not_accumulating()
                 self.check_resumed(stepping=True)
                 options = self.step_options(extra, stepping=True)
                 if (job := self.job()) is None:
@@ -217,6 +229,7 @@ class Core:
         try:
             if job := self.link.job:
                 if job.handle.healthy:
+                    self.memory.reacquire_weights()  # Only the job has their values.
                     job.synchronize()
                 self.last_step()
         finally:

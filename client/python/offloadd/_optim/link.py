@@ -69,6 +69,7 @@ class Link:
         self._reduce_dtype = reduce_dtype
         self._means_to_resume = self._resume_is_due = bool(settings.resume)
         self._places: dict[int, tuple[int, str]] = {}  # In the model, by the parameter's id.
+        self.model: Callable[[], torch.nn.Module | None] = lambda: None  # A weak reference.
         self._finalizer = weakref.finalize(self, _leave_quietly, self.calls, jobs)
 
     @property
@@ -119,6 +120,7 @@ class Link:
     def refit(self, groups: Groups, model: torch.nn.Module, **changes: Any) -> None:
         """Takes order and names from the model, and changes settings."""
         self._places = {id(p): (i, name) for i, (name, p) in enumerate(model.named_parameters())}
+        self.model = weakref.ref(model)
         self.configure(**changes)
         if self.settings.name is not None:
             listed = {id(param) for group in groups for param in group["params"]}

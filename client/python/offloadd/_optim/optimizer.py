@@ -1,8 +1,9 @@
 """The public methods that the torch optimizers share. core.py has what lies behind them."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
@@ -16,7 +17,7 @@ from .._job.settings import Settings
 from .._library import capi
 from .._ranks.groups import check_group, size_of
 from .._tensors import shards
-from . import checkpoints, state_dicts
+from . import accelerate_checks, checkpoints, state_dicts
 from .core import Core, clip_norm, params_of
 from .kept import path_of
 from .last_step import LastStep
@@ -99,6 +100,8 @@ class Optimizer(StepProtocol):
         fused: bool | None = None,
     ) -> None:
         del foreach, fused
+        if self._opens_itself:
+            accelerate_checks.check_not_replaced()
         check_group("process_group", process_group)
         check_group("model_parallel_group", model_parallel_group)
         if process_group is model_parallel_group and size_of(process_group) > 1:
@@ -195,6 +198,24 @@ class Optimizer(StepProtocol):
         """Waits until the weights of the last step are in place."""
         if job := self._core.link.job:
             job.synchronize()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Inside the block, the weights and offloadd's buffers take no device memory. Collective.
+
+        That includes all of a model that DataParallel has wrapped. The weights cannot be used until
+        the block ends, when they come back bit for bit.
+        """
+        core = self._core
+        try:
+            core.calls.run(core.release_weights)
+        except (KeyboardInterrupt, SystemExit):  # The call goes on to its end.
+            core.calls.run(core.memory.reacquire_weights)
+            raise
+        try:
+            yield
+        finally:
+            core.calls.run(core.memory.reacquire_weights)
 
     def close(self) -> None:
         """Waits for the weights and for a save, then frees the daemon's state."""

@@ -13,7 +13,7 @@ from .._errors import ConfigError
 from .._optim.core import params_of
 from .._optim.optimizer import Optimizer, core_of
 from .._ranks import groups, launcher
-from .._tensors import shards
+from .._tensors import released, shards
 from .buffer_broadcast import BufferBroadcast
 from .compiled import in_parts, is_compiled
 from .streaming import Streamer
@@ -138,6 +138,8 @@ class DataParallel(torch.nn.Module):
         return compiled and torch.is_grad_enabled()
 
     def _prepare(self, compiled: bool) -> None:
+        if self._core.memory.weights_are_released:
+            released.refuse_use()
         if torch.is_grad_enabled():
             self._streamer.drop_broken_pass()
             self._core.job()

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from .._errors import ConfigError
+from .._errors import ConfigError, Error
 from .exchange import Exchange, PeerElsewhereError
 
 _TEXT_BYTES = 256
@@ -116,8 +116,10 @@ class Agreement:
     def end(self, kind: Kind, name: str) -> None:
         try:
             self._await(kind, None, f"has ended its call of {name}")
-        except ConfigError as error:  # A rank that has left the call by an error needs no help.
-            if not isinstance(error.__cause__, PeerElsewhereError):
+        except (
+            Error
+        ) as error:  # A rank that has gone on to something else, or ended, needs no help.
+            if not isinstance(error.__cause__, (PeerElsewhereError, RuntimeError)):
                 raise
 
     def meet(self, doing: str) -> None:

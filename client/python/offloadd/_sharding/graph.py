@@ -60,6 +60,7 @@ def holding(shards: Iterable[Shard], by_unit: bool, keeps: bool = False) -> Iter
     wanted = list(shards)
     try:
         for shard in wanted:
+            shard.check_not_released()
             shard.team.follow_autograd()
             if shard.whole is not None:  # Before another gather can push it out.
                 shard.hold()

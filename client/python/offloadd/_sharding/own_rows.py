@@ -62,6 +62,7 @@ def _suffices_by_rows(call: tuple[Any, ...]) -> bool:
     for value in call:
         if _has_shard(value):
             shard = shard_behind(value)
+            shard.check_not_released()
             is_alike = (shard.team, shard.shape) == (target.team, target.shape)
             if not is_alike or shard.whole is not None or not is_all_of_shard(value):
                 return False

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .. import _internals
 from .._errors import ConfigError
+from .._tensors import released
 from .team import Team
 
 
@@ -112,6 +113,10 @@ class Shard:
     def meet(self, doing: str) -> None:
         self.team.follow_autograd()
         self.team.agreement.meet(doing)
+
+    def check_not_released(self) -> None:
+        if not self.padded.untyped_storage().nbytes():
+            released.refuse_use()
 
     def note_filled(self) -> None:
         """For whoever has written to `local`, as all ranks have."""

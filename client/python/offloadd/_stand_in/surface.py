@@ -13,91 +13,105 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from .. import _sharding, utils, zero
+from .. import _sharding, checkpointing, utils, zero
+from .._config.schedules import SCHEDULES
 from .._engine import launch
 from .._engine.engine import Engine
-from .._engine.initialize import initialize
+from .._engine.offloaded_states import OffloadDeviceEnum, OffloadStateTypeEnum
+from .._engine.optimizers import Managed
 from .._errors import ConfigError
-from . import VERSION
-
-
-class _Accelerator:
-    """Names this rank's device."""
-
-    def device_name(self, device_index: int | None = None) -> str:
-        kind = launch.own_device().type
-        return kind if device_index is None or kind == "cpu" else f"{kind}:{device_index}"
-
-    def current_device_name(self) -> str:
-        return str(launch.own_device())
+from . import VERSION, helpers, launcher, ops
+from .initialize import initialize
 
 
 def _exports(module: types.ModuleType) -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__}
 
 
+def _named(module: types.ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
 # Trainer sets its level, which must not silence offloadd's own warnings.
 _LOGGER = {"logger": logging.getLogger("DeepSpeed")}
+_ZERO = _exports(zero) | {"ZeroParamStatus": _sharding.ZeroParamStatus}
+_COMM = _named(
+    dist,
+    "ProcessGroup ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce "
+    "all_to_all_single barrier broadcast broadcast_object_list destroy_process_group gather "
+    "get_global_rank get_rank get_world_size irecv is_available is_initialized isend new_group "
+    "recv reduce reduce_scatter reduce_scatter_tensor scatter send",
+) | {"get_local_rank": launch.local_rank, "init_distributed": launch.init_distributed}
 
 _OFFERED: dict[str, dict[str, Any]] = {
     "": {
         "__version__": VERSION,
+        "version": VERSION,
         "DeepSpeedEngine": Engine,
         "add_config_arguments": launch.add_config_arguments,
-        "get_accelerator": _Accelerator,
+        "get_accelerator": helpers.Accelerator,
         "init_distributed": launch.init_distributed,
         "initialize": initialize,
     },
-    "accelerator": {"get_accelerator": _Accelerator},
-    "comm": {
-        "barrier": dist.barrier,
-        "get_local_rank": launch.local_rank,
-        "get_rank": dist.get_rank,
-        "get_world_size": dist.get_world_size,
-        "init_distributed": launch.init_distributed,
-        "is_initialized": dist.is_initialized,
+    "accelerator": {"get_accelerator": helpers.Accelerator},
+    "checkpoint.utils": _named(helpers, "clone_tensors_for_torch_save"),
+    "checkpointing": _exports(checkpointing),
+    "comm": _COMM,
+    "comm.comm": _COMM,
+    "launcher.runner": {
+        "DEEPSPEED_ENVIRONMENT_NAME": launcher.ENVIRONMENT_FILE,
+        "main": launcher.main,
     },
-    "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env"},
+    "ops.adagrad": _named(ops, "DeepSpeedCPUAdagrad"),
+    "ops.adam": _named(ops, "DeepSpeedCPUAdam FusedAdam"),
+    "ops.lion": {"DeepSpeedCPULion": ops.DeepSpeedCPULion, "FusedLion": ops.DeepSpeedCPULion},
+    "runtime.activation_checkpointing.checkpointing": _exports(checkpointing),
+    "runtime.base_optimizer": {"DeepSpeedOptimizer": Managed},
     "runtime.engine": {"DeepSpeedEngine": Engine},
-    "runtime.zero.partition_parameters": {
-        **_exports(zero),
-        "ZeroParamStatus": _sharding.ZeroParamStatus,
+    "runtime.lr_schedules": {"VALID_LR_SCHEDULES": list(SCHEDULES), **SCHEDULES},
+    "runtime.utils": _named(helpers, "see_memory_usage"),
+    "runtime.zero": _ZERO,
+    "runtime.zero.offload_config": {
+        "OffloadDeviceEnum": OffloadDeviceEnum,
+        "OffloadStateTypeEnum": OffloadStateTypeEnum,
     },
-    "utils": _exports(utils) | _LOGGER,
+    "runtime.zero.partition_parameters": _ZERO,
+    "utils": _exports(utils)
+    | _LOGGER
+    | _named(helpers, "safe_get_full_fp32_param safe_get_full_optimizer_state"),
     "utils.logging": _LOGGER,
-    "zero": {**_exports(zero), "ZeroParamStatus": _sharding.ZeroParamStatus},
+    "zero": _ZERO,
 }
 
-_OWN_TRAINER = (
-    "the stock Trainer and Accelerate's DeepSpeed plugin cannot train on offloadd. Import Trainer "
-    "and TrainingArguments from offloadd.hf, or call deepspeed.initialize() with a torch optimizer"
-)
 _REFUSED = {
-    _OWN_TRAINER: (
-        "checkpoint.utils.clone_tensors_for_torch_save",
-        "ops.adagrad.DeepSpeedCPUAdagrad",
-        "ops.adam.DeepSpeedCPUAdam",
-        "ops.adam.FusedAdam",
-        "ops.lion.DeepSpeedCPULion",
-        "runtime.lr_schedules.VALID_LR_SCHEDULES",
-    ),
     "zero.Init here does not wrap torch's constructors": (  # transformers only swaps it.
         "runtime.zero.partition_parameters.zero_wrapper_for_fp_tensor_constructor",
     ),
-    "use torchrun": ("launcher.runner.main",),
-    "use torch.utils.checkpoint": (
-        "checkpointing.checkpoint",
-        "checkpointing.configure",
-        "checkpointing.non_reentrant_checkpoint",
+    "use the functions of those names in Megatron-Core": (
+        "checkpointing.get_cuda_rng_tracker",
+        "checkpointing.model_parallel_cuda_manual_seed",
     ),
-    "call optimizer.read(param, state)": (
-        "utils.safe_get_full_fp32_param",
-        "utils.safe_get_full_optimizer_state",
+    "change the weight itself, and the master follows": ("utils.safe_set_full_fp32_param",),
+    "offloadd compiles no operators": (
+        "ops.op_builder.AsyncIOBuilder",
+        "ops.op_builder.CPUAdamBuilder",
+        "ops.op_builder.FusedAdamBuilder",
+    ),
+    "offloadd has no elastic training": ("elasticity.compute_elastic_config",),
+    "offloadd has none of DeepSpeed's inner classes to patch or to use": (
+        "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3",
+        "runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer",
     ),
     "gradients go to the daemon during the backward pass. Use a parameter's register_hook": (
         "utils.safe_get_full_grad",
     ),
-    "use offloadctl export": ("utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint",),
+    "use offloadctl export": (
+        "utils.zero_to_fp32.convert_zero_checkpoint_to_fp32_state_dict",
+        "utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint",
+        "utils.zero_to_fp32.get_model_state_file",
+        "utils.zero_to_fp32.get_optim_files",
+        "utils.zero_to_fp32.load_state_dict_from_zero_checkpoint",
+    ),
     "offloadd has no pipeline parallelism": (
         "PipelineModule",
         "pipe.LayerSpec",
@@ -110,9 +124,11 @@ _REFUSED = {
     "offloadd has no tensor or sequence parallelism": (
         "runtime.sequence_parallel.ulysses_sp.UlyssesSPAttentionHF",
         "runtime.sequence_parallel.ulysses_sp.UlyssesSPDataLoaderAdapter",
+        "module_inject.replace_transformer_layer",
         "tp_model_init",
     ),
     "offloadd has no inference engine. Call initialize() without an optimizer": (
+        "DeepSpeedTransformerLayer",
         "InferenceEngine",
         "init_inference",
     ),
@@ -128,6 +144,10 @@ class _Refusal(type):
         raise ConfigError(cls.message)
 
     __contains__ = __call__
+
+    def __setattr__(cls, name: str, value: object) -> NoReturn:
+        """A patch of such a class would silently have no effect."""
+        raise ConfigError(cls.message)
 
 
 def _module(root: types.ModuleType, path: str) -> types.ModuleType:

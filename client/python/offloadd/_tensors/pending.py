@@ -27,7 +27,7 @@ _ATTRIBUTES = (
 )
 _METHODS = ("dim", "element_size", "is_contiguous", "is_floating_point", "numel", "size", "stride")
 # These do not touch the values.
-_HARMLESS = {
+HARMLESS = {
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
     *(getattr(torch.Tensor, name) for name in _METHODS),
     _internals.set_grad,
@@ -51,7 +51,7 @@ class _Pending:
         is_exempt, was_held = hasattr(_thread, "exempt"), bool(_holds)
         if was_held:
             _settle()
-        if func in _HARMLESS:
+        if func in HARMLESS:
             return plainly(func, *args, **kwargs)
         before = len(_waits)
         _resolve_within((*args, *kwargs.values()))

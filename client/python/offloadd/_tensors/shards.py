@@ -26,6 +26,7 @@ class Rows(Protocol):
 
     local: torch.Tensor
     part: tuple[int, int]
+    on_host: bool
 
     @property
     def group(self) -> dist.ProcessGroup: ...

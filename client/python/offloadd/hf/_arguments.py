@@ -13,10 +13,14 @@ from .. import _internals
 from .._config.config import Config
 from .._errors import ConfigError
 from .._ranks import launcher
-from . import _loading, _settings
+from . import _callers, _loading, _settings
 
 # Hidden from transformers, which would start DeepSpeed, autocast and a GradScaler for them.
 _OURS = ("deepspeed", "fp16", "bf16")
+_OR_RUN = (
+    "Or import nothing from offloadd.hf, keep deepspeed=, and put `python -m offloadd run` before "
+    "the command"
+)
 
 
 def _running_ranks() -> int:
@@ -37,11 +41,22 @@ def _announce_ranks() -> None:
         os.environ.setdefault("WORLD_SIZE", str(dist.get_world_size()))
 
 
+def _check_reader() -> None:
+    """Another Trainer would take these arguments, and train without offloadd."""
+    for frame in _callers.trainer_frames():
+        trainer = frame.f_locals["self"]
+        if frame.f_code.co_name == "__init__" and not hasattr(trainer, "_arguments_class"):
+            raise ConfigError(
+                f"{type(trainer).__name__} would train without offloadd, since it is not the "
+                f"Trainer of offloadd.hf: use that one. {_OR_RUN}"
+            )
+
+
 def _post_init(args: Any, base: Any) -> None:
     if args.fsdp or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() in ("true", "1"):
         raise ConfigError(
-            "offloadd takes the place of fsdp= and of Accelerate's DeepSpeed plugin: launch with "
-            "torchrun, and give deepspeed= a config, of stage 3 to shard the model"
+            "offloadd.hf takes the place of fsdp= and of Accelerate's DeepSpeed plugin: launch with "
+            f"torchrun, and give deepspeed= a config, of stage 3 to shard the model. {_OR_RUN}"
         )
     config = Config(args.deepspeed or {}).check(quiet=True)
     for name in ("fp16", "bf16"):
@@ -56,7 +71,7 @@ def _post_init(args: Any, base: Any) -> None:
     hidden = {name: getattr(args, name) for name in _OURS}
     args.deepspeed, args.fp16, args.bf16 = None, False, False
     try:
-        base.__post_init__(args)
+        base.__post_init__()
     finally:
         vars(args).update(hidden)
     adopt(args)
@@ -66,8 +81,10 @@ def _post_init(args: Any, base: Any) -> None:
 
 def adopt(args: Any) -> None:
     """Makes stock arguments fit too."""
-    if getattr(args, "deepspeed_plugin", None) or args.fsdp:
-        raise ConfigError("import TrainingArguments from offloadd.hf too, and leave out fsdp=")
+    if vars(args).get("deepspeed_plugin") or args.fsdp:
+        raise ConfigError(
+            f"import TrainingArguments from offloadd.hf too, and leave out fsdp=. {_OR_RUN}"
+        )
     tasks = launcher.tasks()
     if (_running_ranks() or (tasks.size if tasks else 1)) > args.world_size:
         whose = f" that {tasks.launcher} started" if tasks else ""
@@ -91,7 +108,22 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
     """`fp16` and `bf16` cast the weights, as under DeepSpeed; the master stays in fp32."""
 
     def __post_init__(self) -> None:
-        _post_init(self, transformers.TrainingArguments)
+        _post_init(self, super())
+
+    def to_dict(self) -> dict[str, Any]:
+        """TRL's trainers turn other arguments into their own with this."""
+        _check_reader()
+        return super().to_dict()  # type: ignore[no-any-return]
+
+    @property
+    def deepspeed_plugin(self) -> Any:
+        """Every Trainer reads this while it is made."""
+        _check_reader()
+        return vars(self).get("deepspeed_plugin")
+
+    @deepspeed_plugin.setter
+    def deepspeed_plugin(self, plugin: Any) -> None:
+        vars(self)["deepspeed_plugin"] = plugin
 
 
 @dataclasses.dataclass

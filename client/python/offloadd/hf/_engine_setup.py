@@ -5,7 +5,7 @@ import weakref
 from typing import Any, cast
 
 import torch
-import transformers
+from transformers.trainer import Trainer
 
 from .. import _internals
 from .._engine import launch, optimizers
@@ -89,7 +89,7 @@ class EngineSetup:
         return kept
 
     def _overrides(self, method: str) -> bool:
-        stock = getattr(transformers.Trainer, method)
+        stock = getattr(Trainer, method)
         return getattr(getattr(self._trainer, method), "__func__", None) is not stock
 
     def _has_own_optimizer(self) -> bool:

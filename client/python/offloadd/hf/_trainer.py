@@ -26,6 +26,7 @@ from ._attributes import replacing
 from ._clipping import Clipping
 from ._engine_setup import EngineSetup
 
+_STOCK = transformers.Trainer  # A script may put ours under that name.
 # These only save the GPU's memory or time, which the daemon's AdamW does too.
 _ADAMW = [
     "adamw_torch_fused",
@@ -119,7 +120,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if args.optim.value in _ADAMW:
             args = copy.copy(args)
             args.optim = type(args.optim)("adamw_torch")
-        return transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        return _STOCK.get_optimizer_cls_and_kwargs(args, model)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
         folder = resume_from_checkpoint or None
@@ -150,6 +151,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if folder is None and isinstance(setting, str):
             folder = _resuming.last_checkpoint(setting, self.args.process_index > 0)
         kept = together(lambda: setup.start(steps, folder))
+        if kept and "own_scheduler" in kept:
+            raise ConfigError("the live job is the stock Trainer's: resume it with that Trainer")
         source = _live_state.as_checkpoint(self, kept) if kept else contextlib.nullcontext(folder)
         # The stock loop calls these again, and a script's own may make new ones every time.
         made = {"create_optimizer": self.optimizer, "create_scheduler": self.lr_scheduler}

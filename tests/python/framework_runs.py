@@ -1,4 +1,4 @@
-"""Commands that train a tiny model on two ranks through a framework, with and without the prefix."""
+"""Commands that train a tiny model on two ranks through a framework."""
 
 import dataclasses
 import json
@@ -120,7 +120,7 @@ def train(case, model, output, checkpoint=None, prefix=PREFIX):
 
 
 def distance(found, wanted):
-    """The largest difference in a loss or a norm, over the steps of `found`. Above 1 it is relative."""
+    """The largest difference in a loss or a norm of `found`. Above 1 it is relative."""
     assert found
     ours, theirs = (torch.tensor([log[step] for step in found]) for log in (found, wanted))
     return ((ours - theirs).abs() / theirs.abs().clamp(min=1)).max().item()

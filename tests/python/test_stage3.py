@@ -225,10 +225,10 @@ def what_one_rank_does_alone_is_an_error_and_training_goes_on():
             weight.sum()
     dist.barrier()
     run.train(squares, 0)
-    if rank == 1:
-        weight.data.mul_(2)
-    with refused(r"rank 1 last changed '0.weight'.*modifier_rank"):
-        run.train(squares, 1)
+    before = weight.full_tensor()
+    with refused(r"rank 1 changes or copies weights.*modifier_rank"):
+        weight.data.mul_(2) if rank else run.train(squares, 1)
+    assert torch.equal(weight, before)
     weight.data.mul_(rank)
     with refused("changed or copied weights differently"):
         run.train(squares, 1)

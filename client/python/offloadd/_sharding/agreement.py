@@ -116,9 +116,7 @@ class Agreement:
     def end(self, kind: Kind, name: str) -> None:
         try:
             self._await(kind, None, f"has ended its call of {name}")
-        except (
-            Error
-        ) as error:  # A rank that has gone on to something else, or ended, needs no help.
+        except Error as error:  # A rank that has gone elsewhere, or ended, needs no help.
             if not isinstance(error.__cause__, (PeerElsewhereError, RuntimeError)):
                 raise
 
@@ -182,7 +180,8 @@ class Agreement:
         if any(wish[:3] != mine[:3] for wish in wishes):
             raise ConfigError(
                 f"the ranks differ in their calls: {self._compare(exchange, self._doing)}. At "
-                "stage 3 all ranks must make the same backward passes, steps and saves"
+                "stage 3 all ranks must make the same backward passes, steps, saves and changes. "
+                "One rank can change weights inside GatheredParameters, as its modifier_rank"
             )
         self._check_changes(exchange, wishes)
         return []

@@ -44,6 +44,8 @@ def change(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         calls_named = [(call, kwargs) for call in calls]
     if not all(_suffices_by_rows(call) for call in calls):
         return False
+    for team in dict.fromkeys(shard_behind(call[0]).team for call in calls):
+        team.await_readers()
     for call, named in calls_named:
         shard = shard_behind(call[0])
         with torch.no_grad():

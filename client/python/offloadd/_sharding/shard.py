@@ -76,6 +76,7 @@ class Shard:
                 self.local.copy_(rows)
 
     def copy(self) -> "Shard":
+        self.team.await_readers()
         twin = Shard(self.team, self.name, self.placeholder(), self.on_host)
         twin.local.copy_(self.local)
         twin.is_blank = self.is_blank

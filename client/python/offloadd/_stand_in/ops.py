@@ -1,4 +1,4 @@
-"""DeepSpeed's optimizer classes. They only hold settings, which initialize() hands to the daemon."""
+"""DeepSpeed's optimizer classes. They only hold settings for initialize()."""
 
 import gc
 import re

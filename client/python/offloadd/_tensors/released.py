@@ -99,7 +99,7 @@ def _parked(
     is_all_of_it = shards.rows_of(first) or shards.local(first).nbytes == storage.nbytes()
     if id(first) in restored and is_all_of_it:
         return None
-    return torch.UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[no-any-return]
+    return torch.UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[no-untyped-call]
 
 
 def _has_other_users(

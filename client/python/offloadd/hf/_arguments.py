@@ -55,8 +55,8 @@ def _check_reader() -> None:
 def _post_init(args: Any, base: Any) -> None:
     if args.fsdp or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() in ("true", "1"):
         raise ConfigError(
-            "offloadd.hf takes the place of fsdp= and of Accelerate's DeepSpeed plugin: launch with "
-            f"torchrun, and give deepspeed= a config, of stage 3 to shard the model. {_OR_RUN}"
+            "offloadd.hf takes the place of fsdp= and of Accelerate's DeepSpeed plugin: launch "
+            f"with torchrun, and give deepspeed= a config, of stage 3 to shard the model. {_OR_RUN}"
         )
     config = Config(args.deepspeed or {}).check(quiet=True)
     for name in ("fp16", "bf16"):
@@ -123,7 +123,7 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
     @deepspeed_plugin.setter
     def deepspeed_plugin(self, plugin: Any) -> None:
-        vars(self)["deepspeed_plugin"] = plugin
+        self.__dict__["deepspeed_plugin"] = plugin
 
 
 @dataclasses.dataclass

@@ -31,13 +31,19 @@ uint64_t DecodeNumber(const char* bytes) {
 }
 
 Intent IntentOf(const peer::Announcement& announcement) {
-  return static_cast<Intent>(std::min(announcement.intent(), static_cast<uint32_t>(Intent::kRelease)));
+  return static_cast<Intent>(
+      std::min(announcement.intent(), static_cast<uint32_t>(Intent::kRelease)));
 }
 
 // Returns whether any rank begins a pass.
 StatusOr<bool> CompareAnnouncements(const std::vector<peer::Announcement>& all) {
-  constexpr const char* kNames[] = {"runs a backward pass", "steps", "reads the optimizer's state",
-                                    "adds tensors",         "saves", "loads", "releases or reacquires its weights"};
+  constexpr const char* kNames[] = {"runs a backward pass",
+                                    "steps",
+                                    "reads the optimizer's state",
+                                    "adds tensors",
+                                    "saves",
+                                    "loads",
+                                    "releases or reacquires its weights"};
   const Intent first = IntentOf(all[0]);
   bool pass = false;
   for (size_t rank = 0; rank < all.size(); ++rank) {

@@ -55,7 +55,8 @@ Tally CountDecoder(const nlohmann::json& config, const Family& family) {
   tally.Add(3 * (layers - routed), width * inner);
   // transformers joins all of a layer's experts into two tensors.
   const double matrices = experts * width * given("moe_intermediate_size", inner);
-  for (const double elements : {2 * matrices, matrices, experts * width}) tally.Add(routed, elements);
+  for (const double elements : {2 * matrices, matrices, experts * width})
+    tally.Add(routed, elements);
   return tally;
 }
 

@@ -10,7 +10,7 @@
 
 namespace offloadd {
 
-inline constexpr char kVersion[] = "0.4.0";
+inline constexpr char kVersion[] = "0.5.0";
 inline constexpr int kProtocolVersion = 4;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;

@@ -133,7 +133,7 @@ std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& t
   Setup other = setup;
   other.storage = Storage::kAuto;
   if (!RamFits(setup, there) && RamFits(other, there)) {
-    return absl::StrCat("RAM is short. With storage \"auto\" it fits, given ",
+    return absl::StrCat("RAM is short. With the optimizer's storage=\"auto\" it fits, given ",
                         FormatBytes(NeedsOf(other, there.ram).nvme), " of NVMe");
   }
   if (!RamFits(setup, there))

@@ -23,6 +23,28 @@ TEST(Loader, LoadsWhatOtherRanksSavedInAnotherOrderAndForgetsWhatWasSent) {
   EXPECT_EQ(job.steps(), 2);
 }
 
+TEST(Loader, TheOrderOfBucketsIsThatOfTheSavedRunsFirstStep) {
+  TestRank::Run(2, [](TestRank& self) {
+    const auto order_after = [](TestJob& job, const std::vector<int64_t>& tensors) {
+      for (const int64_t tensor : tensors) EXPECT_OK(job.Send(tensor, 1));
+      EXPECT_OK(job.Step());
+      const auto& order = job->stepper().settings().bucket_order();
+      return std::vector<int64_t>(order.begin(), order.end());
+    };
+    TestJob saved(self);
+    ASSERT_OK(saved.Open({"a", "b", "c"}));
+    const std::vector<int64_t> first = order_after(saved, {0, 1, 2});
+    ASSERT_OK(saved.Save());
+    TestJob other(self);
+    ASSERT_OK(other.Open({"a", "b", "c"}));
+    EXPECT_NE(order_after(other, {2, 1, 0}), first);
+    TestJob loaded(self);
+    ASSERT_OK(loaded.Open({"a", "b", "c"}));
+    ASSERT_OK(loaded->loader().Load(TestJob::Folder().c_str(), nullptr));
+    EXPECT_EQ(order_after(loaded, {2, 1, 0}), first);
+  });
+}
+
 TEST(Loader, ACheckpointThatDoesNotFitChangesNothing) {
   TestJob saved;
   ASSERT_OK(saved.Open({"a"}));

@@ -152,7 +152,8 @@ Status Stepper::Prepare(const StepOptions& options, GradientSummary& mine) {
   AddOwnSettings(prepare);
   ASSIGN_OR_RETURN(const wire::Reply reply, context_.Call(request));
   if (reply.sum_squares_size() != plan_.segment_count()) {
-    return absl::InternalError("a short reply");
+    return Error(absl::StatusCode::kInternal, "the daemon sent ", reply.sum_squares_size(),
+                 " sums of squares for ", plan_.segment_count(), " segments");
   }
   for (const Piece& piece : plan_.pieces()) {
     if (piece.segment < 0) continue;

@@ -18,8 +18,7 @@ class CollectiveSender final : public GradientSender {
     gone_.resize(buckets);
     fill_times_.resize(buckets);
     order_.resize(buckets);
-    std::iota(order_.rbegin(), order_.rend(), 0);
-    order_learnt_ = false;
+    ForgetOrder();
   }
 
   Status Discard(int64_t begin_tensor, int64_t end_tensor) override {
@@ -50,21 +49,29 @@ class CollectiveSender final : public GradientSender {
 
   // The order decides which gradients are late, and so the last bits of their sums.
   void RecordIn(wire::Prepare& settings) const override {
-    settings.mutable_bucket_order()->Assign(order_.begin(), order_.end());
+    settings.clear_bucket_order();
+    if (order_learnt_) settings.mutable_bucket_order()->Assign(order_.begin(), order_.end());
   }
 
   // An order that was recorded with other buckets is of no use.
   void Restore(const wire::Prepare& settings) override {
+    ForgetOrder();
     std::vector<int64_t> order(settings.bucket_order().begin(), settings.bucket_order().end());
     std::vector<int64_t> sorted = order;
     std::ranges::sort(sorted);
     for (int64_t i = 0; i < std::ssize(sorted); ++i) {
       if (sorted[i] != i) return;
     }
-    if (order.size() == order_.size()) order_ = std::move(order);
+    order_learnt_ = order.size() == order_.size();
+    if (order_learnt_) order_ = std::move(order);
   }
 
  private:
+  void ForgetOrder() {
+    std::iota(order_.rbegin(), order_.rend(), 0);
+    order_learnt_ = false;
+  }
+
   // Reserving is collective, so it waits for the next pass or for the extra round.
   Status PrepareToSendAgain() override { return {}; }
 

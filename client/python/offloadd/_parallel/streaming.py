@@ -110,8 +110,9 @@ def _queued(end: _PassEnd) -> _PassEnd:
 class Streamer(GradientSource):
     """Brackets each backward pass, so that all ranks make the same collectives in it.
 
-    The hooks run on the script's thread, where an interrupt may come at any line. A pass that has
-    begun then never ends, and the next call drops it. All else happens on the call thread.
+    The hooks run on autograd's thread, which on a CPU is the script's, where an interrupt may come
+    at any line. A pass that has begun then never ends, and the next call drops it. All else happens
+    on the call thread.
     """
 
     # The backward pass that an engine has begun, and its loss scale. It may reach other engines.

@@ -34,6 +34,7 @@ std::vector<Flag> PlanFlags() {
           {"optimizer", "NAME",
            absl::StrCat(absl::StrJoin(rules.begin(), rules.end() - 1, ", "), " or ", rules.back(),
                         " (default: adam)")},
+          {"fp32-gradients", "", "gradients are reduced and sent in fp32, as with reduce_dtype"},
           {"accumulate", "", "a step has several backward passes"},
           {"storage", "STORAGE", "ram, nvme or auto (default: ram)"},
           {"ranks", "N", "data-parallel ranks on each node (default: 1)"},

@@ -32,6 +32,7 @@ bool MayBeOn(const nlohmann::json& config, const char* path) {
 bool Accumulates(const nlohmann::json& config, double ranks) {
   constexpr char kPasses[] = "/gradient_accumulation_steps";
   if (!SettingAt(config, kPasses).empty()) return NumberAt(config, kPasses) != 1;
+  if (SettingAt(config, "/train_batch_size") == "auto") return true;
   const double micro = NumberAt(config, "/train_micro_batch_size_per_gpu");
   return micro > 0 && NumberAt(config, "/train_batch_size") > micro * ranks;
 }
@@ -58,8 +59,14 @@ StatusOr<Command> WithDeepSpeedConfig(Command command) {
   if (NumberAt(config, "/zero_optimization/stage") == 3) imply("sharded");
   if (SettingAt(config, "/zero_optimization/offload_optimizer/device") == "nvme")
     imply("storage", "nvme");
-  if (const std::string rule = SettingAt(config, "/optimizer/type"); !rule.empty())
+  if (const std::string rule = SettingAt(config, "/optimizer/type");
+      !rule.empty() && !command.Has("optimizer")) {
     imply("optimizer", rule);
+    if (!command.Rule().ok())
+      return Invalid("offloadd lacks the config's optimizer ", Quoted(rule));
+  }
+  if (SettingAt(config, "/communication_data_type").ends_with("32") && !command.Has("sharded"))
+    imply("fp32-gradients");
   if (command.Has("sharded")) {
     const std::string place = SettingAt(config, "/zero_optimization/offload_param/device");
     if (place == "cpu" || place == "nvme") imply("weights-on", place);

@@ -14,8 +14,8 @@ namespace {
 // How a decoder differs from Llama's. Biases are left out, as a thousandth of the count at most.
 struct Family {
   std::string_view type;
-  int norms = 2;  // In each layer.
-  bool is_tied = false;
+  int norms = 2;          // In each layer.
+  bool is_gemma = false;  // Its head is tied by default, and its defaults for attention differ.
 };
 constexpr Family kFamilies[] = {{"gemma", 2, true}, {"gemma2", 4, true}, {"gemma3_text", 4, true},
                                 {"llama"},          {"mistral"},         {"mixtral"},
@@ -38,13 +38,16 @@ Tally CountDecoder(const nlohmann::json& config, const Family& family) {
   };
   const auto needed = [&](const char* key) { return config.at(key).get<double>(); };
   const double width = needed("hidden_size"), layers = needed("num_hidden_layers");
-  const double heads = needed("num_attention_heads"), head = given("head_dim", width / heads);
+  const double heads = needed("num_attention_heads");
+  const double head = family.is_gemma ? needed("head_dim") : given("head_dim", width / heads);
+  const double key_heads =
+      family.type == "llama" ? given("num_key_value_heads", heads) : needed("num_key_value_heads");
   Tally tally;
-  tally.Add(config.value("tie_word_embeddings", family.is_tied) ? 1 : 2,
+  tally.Add(config.value("tie_word_embeddings", family.is_gemma) ? 1 : 2,
             needed("vocab_size") * width);
   tally.Add(layers * family.norms + 1, width);
   tally.Add(2 * layers, width * heads * head);
-  tally.Add(2 * layers, width * given("num_key_value_heads", heads) * head);
+  tally.Add(2 * layers, width * key_heads * head);
 
   const double experts = given("num_experts", given("num_local_experts", 0));
   const double dense_layers =

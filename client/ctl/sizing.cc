@@ -23,7 +23,7 @@ enum class WeightPlace { kGpu, kHost, kNvme };
 
 struct Setup {
   ModelSize model;
-  int64_t trainable = 0, element = 2;
+  int64_t trainable = 0, element = 2, slot_element = 2;
   StateSchema schema;
   int64_t ranks = 1, nodes = 1;
   bool accumulate = false, sharded = false;
@@ -47,6 +47,7 @@ StatusOr<Setup> SetupOf(const Command& command) {
   setup.trainable = trained.parameters;
   ASSIGN_OR_RETURN(const auto dtype, command.Dtype());
   setup.element = SizeOf(dtype.value_or(DType::kBFloat16));
+  setup.slot_element = command.Has("fp32-gradients") ? SizeOf(DType::kFloat32) : setup.element;
   ASSIGN_OR_RETURN(const UpdateRule rule, command.Rule());
   setup.schema = rule.schema;
   ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
@@ -101,7 +102,7 @@ StatusOr<Amounts> WhatThereIs(const Command& command, const std::string& where,
 Amounts NeedsOf(const Setup& s, int64_t ram_there) {
   const int64_t world = s.ranks * s.nodes;
   const int64_t each = RoundUp(s.trainable, world * StoreShape::kAlignment) / world;
-  int64_t ram = each * s.element + each / 80 + s.model.tensors * kBytesForATensor, nvme = 0;
+  int64_t ram = each * s.slot_element + each / 80 + s.model.tensors * kBytesForATensor, nvme = 0;
   for (const StateSchema schema : {s.accumulate ? kGradientSumSchema : StateSchema(), s.schema}) {
     if (schema.size() == 0) continue;
     const StoreShape shape = {schema, each};
@@ -118,8 +119,9 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
     (s.weights_on == WeightPlace::kHost ? ram : nvme) += weights * s.element;
     return {ram * s.ranks, nvme * s.ranks, std::min(s.model.largest, s.trainable) * s.element};
   }
-  return {ram * s.ranks, nvme * s.ranks,
-          (weights + buckets + std::min(s.model.largest, s.trainable)) * s.element};
+  return {
+      ram * s.ranks, nvme * s.ranks,
+      (weights + std::min(s.model.largest, s.trainable)) * s.element + buckets * s.slot_element};
 }
 
 bool RamFits(const Setup& setup, const Amounts& there) {

@@ -14,7 +14,7 @@
 namespace offloadd {
 
 // Applies the committed step to the state in the background, block by block in the order of the
-// forward pass, and leaves the new weights in the slots. It decides which chunks are updated and
+// tensors, and leaves the new weights in the slots. It decides which chunks are updated and
 // when; chunk_update.h has the arithmetic.
 //
 // A chunk's record takes the step's number once its state and its slot are both done, and the

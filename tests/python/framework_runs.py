@@ -21,7 +21,9 @@ SECONDS = 280
 def save_model(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 32, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(num_attention_heads=2, pad_token_id=0, **sizes)
+    config = transformers.LlamaConfig(
+        num_attention_heads=2, pad_token_id=0, tie_word_embeddings=True, **sizes
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(32)}, "w3"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

@@ -70,6 +70,11 @@ def with_a_penalty(model, batch, rank, param):
 
 
 @one_of(LOSSES)
+def with_a_penalty_on_a_view(model, batch, rank, param):
+    return model(batch, rank) + 0.1 * param.view(-1)[-3:].square().sum()
+
+
+@one_of(LOSSES)
 def with_a_penalty_on_one_rank(model, batch, rank, param):
     return model(batch, rank) + (0.1 * param.square().sum() if rank == 0 else 0)
 
@@ -145,9 +150,32 @@ def write_directly(run, draw):
         lambda: param.data.clamp_(-0.2, 0.2),
         lambda: param.view(-1)[-1:].add_(1),
         lambda: param.div_(param.norm() + 1),
+        lambda: param.data.contiguous().view(-1)[:1].zero_(),
     ]
     with torch.no_grad():
         draw.choice(writers)()
+
+
+@one_of(ACTIONS)
+def initialize_a_slice(run, draw):
+    torch.nn.init.zeros_(any_parameter(run.model, draw).view(-1)[-2:])
+
+
+@one_of(ACTIONS)
+def average_a_weight_over_the_ranks(run, draw):
+    param = any_parameter(run.model, draw)
+    dist.all_reduce(param.data)
+    param.data /= dist.get_world_size()
+
+
+@one_of(ACTIONS)
+def mask_gradients_from_now_on(run, draw):
+    def mask(param):
+        if param.grad is not None:
+            param.grad.view(-1)[:1] = 0
+
+    if (param := any_parameter(run.model, draw)).requires_grad and param.dim() < 2:
+        param.register_post_accumulate_grad_hook(mask)
 
 
 @one_of(ACTIONS)

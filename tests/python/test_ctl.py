@@ -63,7 +63,7 @@ def test_plan_is_within_5_percent_of_the_peak(tmp_path, kind, storage, passes, r
 def test_plan_says_what_would_fit(tmp_path):
     short = run("offloadctl", "plan", "7B", "--memory", "64GiB")
     assert short.returncode == 1
-    assert 'With storage "auto" it fits' in short.stderr
+    assert 'storage="auto" it fits' in short.stderr
     assert plan("7e9", "--memory", "64GiB", "--nodes", "2")["fits"]
     assert plan("7B", "--memory", "8GiB", "--trainable", "40M")["fits"]
     large = ("70b", "--memory", "2TiB", "--ranks", "8", "--gpu-memory", "80GB")

@@ -13,6 +13,7 @@ from framework_runs import (
     expect_loadable,
     expect_same_bits,
     save_model,
+    saved_weights,
     train,
 )
 
@@ -25,12 +26,15 @@ def model(tmp_path_factory):
 
 
 def test_trl_that_is_killed_goes_on_from_its_live_step_as_the_stock_run_does(model, tmp_path):
-    wanted = train(Trl(None, "SFT"), model, tmp_path / "stock", prefix=())
+    wanted = train(Trl(None, "SFT", ("--best",)), model, tmp_path / "stock", prefix=())
     named, output = (*PREFIX, "--job", "trl", "--resume"), tmp_path / "ours"
-    killed = execute([*named, *Trl(STAGE, "SFT", ("--die-after=3",)).command(model, output, None)])
-    assert "SIGKILL" in killed.stdout
-    found = train(Trl(STAGE, "SFT"), model, output, prefix=named)
-    assert list(found) == [4, 5, 6]
+    dying = Trl(STAGE, "SFT", ("--best", "--die-after=2"))
+    assert "SIGKILL" in execute([*named, *dying.command(model, output, None)]).stdout
+    assert not (output / "checkpoint-2").exists()
+    found = train(Trl(STAGE, "SFT", ("--best",)), model, output, prefix=named)
+    assert list(found) == [3, 4, 5, 6]
+    expect_loadable(output / "checkpoint-2")  # The evaluation and the save that were due.
+    torch.testing.assert_close(*map(saved_weights, (output, tmp_path / "stock")), rtol=0, atol=1e-4)
     assert distance(found, wanted) < 1e-4
     expect_loadable(output)
 
@@ -56,3 +60,7 @@ def test_each_way_to_resume_a_stock_trainer_gives_the_same_bits(model, tmp_path)
         log = train(case, model, output, checkpoint and output / checkpoint, (*PREFIX, *flags))
         assert first in log, name
         expect_same_bits(output, tmp_path / "calm")
+    other = execute(
+        [*PREFIX, "--job=a", "--resume", *case.command(model, tmp_path / "other", None)]
+    )
+    assert "another training: output_dir" in other.stdout

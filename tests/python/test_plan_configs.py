@@ -25,6 +25,7 @@ def test_a_config_gives_the_count_of_the_real_model(daemon, tmp_path, kind):
     ("config", "flags"),
     [
         ({}, "--dtype=float32"),
+        ({"bf16": {"enabled": True}, "communication_data_type": "fp32"}, "--fp32-gradients"),
         ({"bf16": {"enabled": "auto"}, "gradient_accumulation_steps": "auto"}, "--accumulate"),
         ({"fp16": {"enabled": True}, "optimizer": {"type": "Lion"}}, "--optimizer=lion"),
         (

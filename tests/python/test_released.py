@@ -98,7 +98,9 @@ def train_an_engine(_rank, stage, offloads):
     engine = offloadd.initialize(model=make(), config=config | {"optimizer": {"type": "Adam"}})[0]
     teacher, seen = offloadd.initialize(model=make(), config=config)[0], []
     for step in range(2):
-        engine.backward(loss_of(engine, step))
+        loss = loss_of(engine, step)
+        engine.offload_states(["contiguous_grad_buffer"] * offloads)
+        engine.backward(loss)
         engine.step()
         for each in (engine, teacher) if offloads else ():
             storages = storages_of(each)

@@ -262,6 +262,46 @@ def a_late_weight_can_join_while_one_rank_reads_and_others_have_none_of_it():
     compare(make, script)
 
 
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, tensor: 2 * tensor)
+
+
+@scenario()
+def views_and_writes_that_torch_does_not_count_follow_the_weight():
+    def script(run):
+        first, copied = run.model[0].weight, copy.deepcopy(run.model)
+        nn.init.zeros_(first[-2:])
+        with run.gathered(first):
+            first.data.numpy()[0] = 1
+        row, average = first[0], torch.optim.swa_utils.AveragedModel(run.model)
+        for step in range(2):
+            run.train(lambda *place: squares(*place) + Doubled.apply(first.T).square().sum(), step)
+            average.update_parameters(run.model)
+        squares(copied, 0, 0).backward()
+        torch.optim.AdamW(copied.parameters(), fused=True).step()
+        return row.detach().clone(), average(torch.ones(8)), copied(torch.ones(8))
+
+    compare(layers, script)
+
+
+@scenario()
+def what_cannot_get_a_weights_values_says_so():
+    def tied():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight.data = model[0].weight.data
+        return model
+
+    with refused("share memory"):
+        Offloaded(tied())
+    run, other = Offloaded(layers()), nn.Linear(8, 5)
+    other.weight.data = (weight := run.model[0].weight).data
+    for read in (lambda: torch.tensor(weight), lambda: other(torch.ones(8))):
+        with pytest.raises(RuntimeError, match="full_tensor"):
+            read()
+    with refused("use stage 2"):
+        torch.vmap(run.model)(torch.ones(2, 8))
+
+
 @scenario()
 def asking_autograd_for_a_gradient_is_no_pass():
     def script(run):

@@ -11,6 +11,7 @@ import sys
 import offloadd
 import pytest
 import torch
+from daemons import ROOT, output_of
 from forked import succeed
 from offloadd import _stand_in
 from torch import nn
@@ -46,6 +47,16 @@ def test_run_says_what_it_cannot_start(command, status, text):
     result = run(*command)
     assert result.returncode == status
     assert text in result.stderr
+
+
+def test_the_wheels_hook_finds_the_stand_in_after_a_script_has_replaced_pythonpath():
+    script = (
+        f"import site, importlib.util as u; site.addsitedir({str(ROOT / 'deploy')!r});"
+        "print(u.find_spec('deepspeed').origin)"
+    )
+    found = run("env", "PYTHONPATH=", sys.executable, "-c", script, "--res").stdout
+    assert found.startswith(str(_stand_in.FOLDER))
+    assert not output_of(sys.executable, "-c", script).startswith(str(_stand_in.FOLDER))
 
 
 def test_without_run_the_real_deepspeed_is_found():
@@ -85,8 +96,11 @@ def rebuild_optimizers(_rank):
     for kind in (torch.optim.SGD, torch.optim.Adamax):
         with pytest.raises(offloadd.ConfigError, match=f"{kind.__name__}, .*zero_force_ds_cpu"):
             rebuilt(kind(params))
-    small = type("AdamW8bit", (torch.optim.Optimizer,), {})(params, {"lr": 1, "weight_decay": 1})
-    assert rebuilt(small).adam_w_mode
+    small = type("AdamW8bit", (torch.optim.Optimizer,), {"__module__": "bitsandbytes.optim"})
+    assert rebuilt(small(params, {"lr": 1, "weight_decay": 1})).adam_w_mode
+    assert rebuilt(sys.modules["deepspeed"].ops.adam.FusedAdam(params)).adam_w_mode
+    with pytest.raises(offloadd.ConfigError, match="silently"):
+        rebuilt(type("AdamW", (torch.optim.Optimizer,), {"__module__": "mine"})(params, {"lr": 1}))
 
 
 def test_accelerate_cannot_turn_the_scripts_optimizer_into_another_kind():

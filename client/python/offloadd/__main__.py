@@ -21,7 +21,7 @@ def _check_config(file: str) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m offloadd")
+    parser = argparse.ArgumentParser(prog="python -m offloadd", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     about = "say what each key of a DeepSpeed config will do here; exit with 1 if it is refused"
     commands.add_parser("config", help=about, description=about).add_argument(
@@ -29,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
     )
     about = "run a command in which `import deepspeed` finds offloadd; exit with its status"
     usage = "%(prog)s [FLAG]... COMMAND..."
-    run = commands.add_parser("run", help=about, description=about, usage=usage)
+    run = commands.add_parser("run", help=about, description=about, usage=usage, allow_abbrev=False)
     run.add_argument("--address", help="the daemon: unix:PATH or HOST:PORT")
     run.add_argument("--nvme", metavar="FOLDER", type=os.path.abspath, help="keep the state there")
     run.add_argument("--job", metavar="NAME", help="keep the state if the command is killed")

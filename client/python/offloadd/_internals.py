@@ -68,6 +68,12 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def forbid_reading(tensor: torch.Tensor, why: str) -> None:
+    """Frees its memory. Code that would have read that raises a RuntimeError with this text."""
+    forbid = torch._C._set_storage_data_ptr_access_error_msg
+    forbid(tensor.untyped_storage()._cdata, why)
+
+
 def has_cuda_context(index: int) -> bool:
     return torch._C._cuda_hasPrimaryContext(index)
 
@@ -90,6 +96,17 @@ def after_backward(callback: Callable[[], None]) -> None:
 def backward_accumulates() -> bool:
     """False inside torch.autograd.grad(), and inside backward(inputs=...)."""
     return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call, no-any-return]
+
+
+def in_torch_func() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def run_last(handle: Any) -> None:
+    """Puts a hook behind all that were registered after it."""
+    hooks = handle.hooks_dict_ref()
+    if hooks and handle.id in hooks and next(reversed(hooks)) != handle.id:
+        hooks[handle.id] = hooks.pop(handle.id)
 
 
 def saved_tensor_hooks_are_free() -> bool:
@@ -290,6 +307,12 @@ def keep_scheduler(trainer: Any) -> None:
 
 def set_train_batch_size(trainer: Any, size: int) -> None:
     trainer._train_batch_size = size
+
+
+def save_and_evaluate(trainer: Any, epoch_arguments: dict[str, Any]) -> None:
+    """Does what the Trainer's `control` asks for."""
+    names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+    trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *map(epoch_arguments.get, names))
 
 
 def output_dir_of(trainer: Any, trial: Any) -> str:

@@ -20,6 +20,7 @@ parser.add_argument("output", type=Path)
 parser.add_argument("--deepspeed")
 parser.add_argument("--lora", action="store_true")
 parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--best", action="store_true")
 parser.add_argument("--checkpoint")
 parser.add_argument("--die-after", type=int)
 parser.add_argument("--local_rank", type=int)
@@ -67,6 +68,9 @@ arguments = getattr(trl, f"{flags.method}Config")(
     gradient_accumulation_steps=2,
     max_steps=6,
     save_steps=2,
+    eval_strategy="steps" if flags.best else "no",
+    eval_steps=2,
+    load_best_model_at_end=flags.best,
     logging_steps=1,
     report_to=[],
     disable_tqdm=True,
@@ -77,6 +81,7 @@ trainer = getattr(trl, f"{flags.method}Trainer")(
     flags.model,
     args=arguments,
     train_dataset=datasets.Dataset.from_list([example(number) for number in range(32)]),
+    eval_dataset=datasets.Dataset.from_list([example(number) for number in range(32, 36)]),
     peft_config=peft.LoraConfig(r=4, target_modules="all-linear") if flags.lora else None,
     callbacks=[Death],
     **({"reward_funcs": count_ones} if flags.method == "GRPO" else {}),

@@ -220,6 +220,8 @@ class Building(Loading):
 
     def _shard(self, chosen: list[_Waiting]) -> None:
         self._waiting = [e for e in self._waiting if e not in chosen]
+        used = [each for each in chosen if each.is_in_use()]
+        _sharding.check_apart((f"{type(e.module).__name__}.{e.name}", e.param) for e in used)
         for each in chosen:
             if each.is_in_use() and _is_whole(each.param):
                 self._target.shard(each.param)

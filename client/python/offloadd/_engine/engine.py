@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from .. import _internals
 from .._config import rules
 from .._config.keys import ZERO
+from .._errors import ConfigError
 from .._library import capi
 from . import checkpoint
 from .collectives import to_the_end
@@ -74,6 +75,9 @@ class Engine(torch.nn.Module):
         elif name == "monitor":
             self._stepper.reporter.monitor = value
         (self._state.progress if name in _COUNTERS else super()).__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ConfigError("an engine cannot be copied or pickled: copy its .module")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         config = self._state.config

@@ -1,8 +1,6 @@
 """How one torch parameter is described to the library."""
 
 import ctypes
-import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -27,21 +25,6 @@ def check(param: torch.Tensor, name: str) -> None:
         raise ConfigError(f"{name!r} is on {param.device}; offloadd takes cpu and cuda")
     if "\0" in name:
         raise ConfigError(f"the name {name!r} holds a NUL character")
-
-
-def check_apart(params: Iterable[tuple[torch.Tensor, "Spec"]]) -> None:
-    """Two parameters on the same memory would have two masters, and one would undo the other."""
-    spans = []
-    for tensor, spec in params:
-        param = shards.local(tensor)
-        reach = 1 + sum(
-            (size - 1) * step for size, step in zip(param.shape, param.stride(), strict=True)
-        )
-        if reach == param.numel() > 0:  # Views with gaps may interleave.
-            spans.append((param.data_ptr(), param.data_ptr() + param.nbytes, spec.name))
-    for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
-        if start < end:
-            raise ConfigError(f"{first!r} and {second!r} share memory: tie them as one Parameter")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from .._errors import ConfigError
 from .._library import capi
 from .._ranks.groups import same_ranks
 from .._tensors import file_watch, shards
-from .binding import Binding, Spec, check, check_apart
+from .binding import Binding, Spec, check
 from .handle import Handle
 
 Wanted = Sequence[tuple[torch.Tensor, Spec]]
@@ -35,7 +35,8 @@ class Parameters:
         """Checks new parameters, and describes them to the library. It changes nothing."""
         for param, spec in wanted:
             self._check(param, spec)
-        check_apart([*((b.param, b.spec) for b in self.bindings.values()), *wanted])
+        every = [*((b.param, b.spec) for b in self.bindings.values()), *wanted]
+        shards.check_apart((spec.name, param) for param, spec in every)
         new = [Binding(p, spec, len(self.bindings) + i) for i, (p, spec) in enumerate(wanted)]
         return new, (capi.Tensor * len(new))(*(binding.describe() for binding in new))
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 from .._errors import ConfigError
 
@@ -9,7 +10,7 @@ from .._errors import ConfigError
 def check_not_replaced() -> None:
     """Its DeepSpeed plugin swaps the optimizer for one of DeepSpeed's, even of another kind."""
     uses_plugin = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-    if uses_plugin and "OFFLOADD_RUN" not in os.environ:
+    if uses_plugin and not any("_stand_in" in Path(each).parts for each in sys.path):
         raise ConfigError(
             "Accelerate's DeepSpeed plugin would replace this optimizer with DeepSpeed's: put "
             "`python -m offloadd run` before the command, or turn the plugin off"

@@ -99,7 +99,8 @@ class DataParallel(torch.nn.Module):
             overlapped=module if overlap and shard is None else None,
         )
         self._core.job()
-        self._streamer = self._core.gradients = Streamer(functools.partial(params_of, optimizer))
+        listed = functools.partial(params_of, optimizer)
+        self._streamer = self._core.gradients = Streamer(listed, self._core.memory)
         self._core.job()
         self._align_ranks()
         if broadcast_buffers and groups.size_of(self._group) > 1:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from .. import _internals
 from .._errors import CapacityError, ConfigError
 from .._internals import plainly
 from .._job.job import Job
 from .._library.call_thread import in_backward
+from .._optim.device_memory import DeviceMemory
 from .._optim.gradients import GradientSource, claim
 from .._tensors import shards
 from .buffer_broadcast import BufferBroadcast
@@ -118,8 +120,8 @@ class Streamer(GradientSource):
     # The backward pass that an engine has begun, and its loss scale. It may reach other engines.
     announced: tuple[int, float] = (-1, 1)
 
-    def __init__(self, listed: Callable[[], list[torch.Tensor]]) -> None:
-        self._listed = listed
+    def __init__(self, listed: Callable[[], list[torch.Tensor]], memory: DeviceMemory) -> None:
+        self._listed, self._memory = listed, memory
         self._job: Job | None = None
         self._hooks: dict[int, list[shards.Removable]] = {}
         self._stand_ins: dict[int, SentGradient] = {}
@@ -152,10 +154,9 @@ class Streamer(GradientSource):
             self._job = job
         for key, binding in job.bindings.items():
             if key not in self._hooks and binding.param.requires_grad:
-                self._hooks[key] = [
-                    binding.param.register_hook(self._reach_parameter),  # type: ignore[no-untyped-call]
-                    self._subscribe(binding.param),
-                ]
+                taker = self._subscribe(binding.param)
+                reach = functools.partial(self._reach_parameter, taker)
+                self._hooks[key] = [binding.param.register_hook(reach), taker]  # type: ignore[no-untyped-call]
                 self._stand_ins[key] = SentGradient.of(binding.param)
                 claim(binding.param, self)
 
@@ -183,8 +184,10 @@ class Streamer(GradientSource):
         re-entrant checkpoint's own backward, whose end is not the end of the pass."""
         self._notice_pass(sending=_internals.backward_accumulates())
 
-    def _reach_parameter(self, _: object) -> None:
+    def _reach_parameter(self, taker: shards.Removable, _: object) -> None:
         """In this hook torch cannot tell backward() from grad(), so the first gradient decides."""
+        if isinstance(taker, RemovableHandle):  # The script's hooks must still find the gradient.
+            _internals.run_last(taker)
         self._notice_pass(sending=False)
 
     def _notice_pass(self, sending: bool) -> None:
@@ -196,6 +199,7 @@ class Streamer(GradientSource):
 
     def _begin(self, job: Job, sending: bool, scale: float | None) -> None:
         def begin() -> None:
+            self._memory.need()
             self.drop_broken_pass()
             job.synchronize()
             self._follow_script(job)

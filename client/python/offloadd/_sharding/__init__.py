@@ -12,6 +12,7 @@ from .model import ShardedModel, check
 from .parameters import (
     can_shard,
     cast_of,
+    check_apart,
     fill,
     is_quantized,
     is_sharded,
@@ -33,6 +34,7 @@ __all__ = [
     "can_shard",
     "cast_of",
     "check",
+    "check_apart",
     "fill",
     "is_leaf",
     "is_quantized",

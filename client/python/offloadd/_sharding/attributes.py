@@ -4,11 +4,11 @@ import enum
 
 import torch
 
-from .. import _internals
 from . import graph
 from .shard import Shard
 
 SHARD = "_offloadd_shard"  # The key in a tensor's attributes.
+PLACE = "_offloadd_place"  # The same for where in the whole weight a view lies.
 
 
 class ZeroParamStatus(enum.Enum):
@@ -63,9 +63,9 @@ def place_of(tensor: torch.Tensor) -> graph.Geometry:
 
 def layout_of(tensor: torch.Tensor) -> torch.Tensor:
     """A meta tensor with the strides that it would have."""
-    if isinstance(tensor, OfShard):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return _internals.plainly(torch.Tensor.detach, tensor)  # type: ignore[no-any-return]
+    shard = shard_behind(tensor)
+    whole = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+    return whole.as_strided(*vars(tensor)[PLACE]) if PLACE in vars(tensor) else whole
 
 
 def is_all_of_shard(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _internals
+from .._errors import ConfigError
 from . import graph, tensors
 from .agreement import Kind
 from .attributes import shard_behind
@@ -61,10 +62,17 @@ def _swapped(slots: Sequence[tuple[dict[str, Any], str, torch.Tensor]]) -> Itera
     """Modules get real tensors, which also suit fused kernels and compiled code."""
     params = {id(param): param for _, _, param in slots}
     stand_ins = {key: tensors.Gathered.of(param) for key, param in params.items()}
+    trains = {key: stand_in.requires_grad for key, stand_in in stand_ins.items()}
     try:
         for table, name, param in slots:
             table[name] = stand_ins[id(param)]
         yield
+        for key, stand_in in stand_ins.items():
+            if stand_in.requires_grad != trains[key]:
+                raise ConfigError(
+                    f"{shard_behind(stand_in).name} was frozen or unfrozen in its own forward "
+                    "pass, which stage 3 cannot follow: do that before the pass"
+                )
     finally:
         for table, name, param in slots:
             if table.get(name) is stand_ins[id(param)]:
@@ -122,8 +130,10 @@ def _forward_in_block(module: nn.Module, own: Any, /, *args: Any, **kwargs: Any)
 
 def _loop(module: nn.Module, own: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A method in which the ranks may use the weights different numbers of times."""
-    output = _method(module, name, own)(*args, **kwargs)
     given = kwargs.get("state_dict")
+    if given is None and kwargs.get("is_main_process") is False:
+        kwargs["state_dict"] = {}  # It writes nothing, and the first rank may have whole weights.
+    output = _method(module, name, own)(*args, **kwargs)
     if given is not None and not any(isinstance(t, tensors.Absent) for t in given.values()):
         return output
     team = _first_team(module)

@@ -57,7 +57,7 @@ class GatheredParameters:
             stack.enter_context(graph.holding([s for s in shards if s.unit in covered], True))
             stack.enter_context(graph.holding([s for s in shards if s.unit not in covered], False))
             for shard, param in self._params.items():
-                stack.enter_context(_exposing(shard, param))
+                stack.enter_context(_exposing(shard, param, self._modifier is None))
             for team in dict.fromkeys(shard.team for shard in shards):
                 if self._modifier is not None:
                     own = [shard for shard in shards if shard.team is team]
@@ -70,7 +70,7 @@ class GatheredParameters:
 
 
 @contextlib.contextmanager
-def _exposing(shard: Shard, param: torch.Tensor) -> Iterator[None]:
+def _exposing(shard: Shard, param: torch.Tensor, keeps_writes: bool) -> Iterator[None]:
     """Puts the values into the object itself, for code that gets past torch's functions."""
     is_users = isinstance(param, tensors.ShardedParameter)
     if is_users:
@@ -82,6 +82,8 @@ def _exposing(shard: Shard, param: torch.Tensor) -> Iterator[None]:
     finally:
         shard.open_blocks -= 1
         shard.team.open_blocks -= 1
+        if keeps_writes:
+            shard.keep_own_rows()
         if is_users and not shard.open_blocks and shard.whole is not None:
             _internals.set_data(
                 param, placeholder(shard.whole.shape, shard.whole.dtype, shard.device)

@@ -58,6 +58,8 @@ def holding(shards: Iterable[Shard], by_unit: bool, keeps: bool = False) -> Iter
     """
     held: list[Shard] = []
     wanted = list(shards)
+    if _internals.in_torch_func():
+        raise ConfigError("torch.func, as in vmap, cannot use sharded weights: use stage 2")
     try:
         for shard in wanted:
             shard.check_not_released()
@@ -104,8 +106,13 @@ def linked(param: torch.Tensor, shard: Shard) -> torch.Tensor:
     shard.trains = param.requires_grad
     if not shard.trains or torch.is_inference_mode_enabled():
         return shard.whole.detach()
+    return in_place_of(param, shard.whole)
+
+
+def in_place_of(source: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A new tensor over the memory of `values`, whose gradient goes to `source`."""
     with torch.enable_grad():  # The caller may turn it on later.
-        return _Link.apply(param, [shard.whole])  # type: ignore[no-any-return]
+        return _Link.apply(source, [values])  # type: ignore[no-any-return]
 
 
 class _Saved(NamedTuple):
@@ -154,14 +161,13 @@ def saving_places() -> contextlib.AbstractContextManager[Any]:
 
 
 def catch_gradients(param: torch.Tensor, shard: Shard) -> None:
-    """From now on each whole gradient leaves `.grad`, once the user's earlier hooks have run."""
-    if not param.is_floating_point() or shard.catches_gradients:
+    """From now on each whole gradient leaves `.grad`, once the user's hooks have run."""
+    if not param.is_floating_point() or shard.gradient_hook:
         return
     owner, trains = weakref.ref(param), param.requires_grad
     param.requires_grad_(True)  # It may be unfrozen later.
-    param.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
+    shard.gradient_hook = param.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
     param.requires_grad_(trains)
-    shard.catches_gradients = True
     shard.on_average = lambda average: _add_gradient(owner(), average)
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from .._errors import ConfigError
 from . import calls
 from .blocks import blocks_of
-from .parameters import shard_of
+from .parameters import check_apart, shard_of
 from .team import Team
 from .unit import Unit
 
@@ -23,6 +23,7 @@ def check(model: nn.Module, device: torch.device) -> None:
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ConfigError(f"{name!r} is lazy: call the model once before initialize()")
+    check_apart(model.named_parameters())
 
 
 class ShardedModel:

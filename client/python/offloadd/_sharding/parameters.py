@@ -1,10 +1,13 @@
 """Shards one parameter, and makes it whole again."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from .._errors import ConfigError
+from .._tensors import shards
 from . import tensors
 from .attributes import SHARD, shard_behind
 from .shard import Shard, bytes_of
@@ -34,6 +37,12 @@ def can_shard(param: torch.Tensor) -> bool:
     is_plain = type(param).__torch_function__ is nn.Parameter.__torch_function__
     is_plain &= param.layout == torch.strided and not param.is_complex()
     return is_plain and not is_quantized(param)
+
+
+def check_apart(named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Sharding gives each parameter memory of its own, which would silently untie two of them."""
+    whole = {id(p): (name, p) for name, p in named if not is_sharded(p) and can_shard(p)}.values()
+    shards.check_apart((name, p.detach()) for name, p in whole if p.requires_grad and not p.is_meta)
 
 
 def cast_of(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:

@@ -15,6 +15,11 @@ from .._errors import ConfigError
 from .._tensors import released
 from .team import Team
 
+_UNREADABLE = (
+    "offloadd: at stage 3, a weight's values are not gathered for torch.tensor(weight), for "
+    "`other.data = weight.data`, or for a C++ extension: give it weight.full_tensor()"
+)
+
 
 class Shard:
     """Rows are dealt out as torch.chunk does, and a scalar counts as one row.
@@ -31,7 +36,7 @@ class Shard:
         # The optimizer's. It takes this rank's rows of each averaged gradient.
         self.receiver: Callable[[torch.Tensor], None] | None = None
         self.trains = False  # As of its last use.
-        self.catches_gradients = False
+        self.gradient_hook: Any = None  # The handle of ours, on the parameter.
         self.gradient: torch.Tensor | None = None  # This rank's own, until it is reduced.
         self.on_average: Callable[[torch.Tensor], None] = lambda _: None
         self.whole: torch.Tensor | None = None
@@ -162,6 +167,17 @@ class Shard:
     def is_changed(self) -> bool:
         return self.whole is not None and _internals.version(self.whole) != self._clean_version
 
+    def note_unseen_change(self) -> None:
+        """For a function that writes to the held weight without counting that as a change."""
+        self._clean_version = None
+
+    def keep_own_rows(self) -> None:
+        """Keeps any such write that nobody has noted. It makes the host wait for no GPU."""
+        if self.whole is not None and not self.is_changed:
+            rows = self.rows_of(self.whole.detach())
+            if not self.on_host or not torch.equal(rows.cpu(), self.local):
+                self.local.copy_(rows)
+
     def forget_change(self) -> None:
         """The held weight's change is then lost when its last holder releases it."""
         if self.whole is not None and self.holders == 1:
@@ -227,10 +243,11 @@ class _Subscription(NamedTuple):
 
 
 def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Has no memory to speak of. Code that reads it, past all guards, gets NaN."""
-    value = math.nan if dtype.is_floating_point and dtype.itemsize > 1 else 0
+    """Has no memory. Code that gets past torch's functions, and reads it, raises an error."""
     with torch.inference_mode(False):
-        return torch.full((), value, dtype=dtype, device=device).expand(shape)
+        empty = torch.empty((), dtype=dtype, device=device)
+        _internals.forbid_reading(empty, _UNREADABLE)
+        return empty.expand(shape)
 
 
 def gather_into(whole: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup) -> None:

@@ -17,14 +17,15 @@ from torch import nn
 from .. import _internals
 from .._errors import ConfigError
 from . import graph, own_rows
-from .attributes import SHARD, OfShard, is_all_of_shard, layout_of, place_of, shard_behind
-from .shard import Shard
+from .attributes import PLACE, SHARD, OfShard, is_all_of_shard, layout_of, place_of, shard_behind
+from .shard import Shard, placeholder
 from .unit import Unit
 
 _plainly = _internals.plainly
 
 _VALUE_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
-_PLACE_ATTRIBUTES = {"device", "is_cpu", "is_cuda", "is_meta"}
+# These write to their first argument, and may not count that as a change.
+_COLLECTIVES = {"all_reduce", "all_gather_into_tensor", "broadcast", "recv", "reduce", "scatter"}
 _LAYOUT_METHODS = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _MAKERS = {"empty", "zeros", "ones", "full", "rand", "randn"}
 # These need no values.
@@ -108,17 +109,16 @@ class Absent(torch.Tensor):
 
 
 class View(Absent):
-    """A sharded weight's `.data`, or a view of it. It follows the weight, as a view does.
-
-    Underneath it is a meta tensor, so code that gets past torch's functions fails.
-    """
+    """A sharded weight's `.data`, or a view of the weight. It follows the weight, as views do."""
 
     @staticmethod
-    def of(shard: Shard, place: graph.Geometry | None = None) -> "View":
+    def of(shard: Shard, place: graph.Geometry, source: torch.Tensor | None = None) -> Any:
+        """Its gradient goes to `source`, if that is given."""
+        view = placeholder(place[0], shard.dtype, shard.device)
         with torch.inference_mode(False):
-            meta = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
-            view = (meta.as_strided(*place) if place else meta).detach().as_subclass(View)
-        vars(view)[SHARD], shard.views[id(view)] = shard, view
+            view = view.detach() if source is None else graph.in_place_of(source, view)
+        view.__class__, shard.views[id(view)] = View, view
+        vars(view).update({SHARD: shard, PLACE: place})
         return view
 
     def set_(self, *source: Any) -> Any:
@@ -228,7 +228,9 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     shard = shard_behind(tensor)
     assert shard.whole is not None
     if isinstance(tensor, View):
-        return shard.whole.as_strided(*place_of(tensor)).detach()
+        values = shard.whole.as_strided(*place_of(tensor)).detach()
+        is_in_graph = tensor.requires_grad and torch.is_grad_enabled()
+        return graph.in_place_of(tensor, values) if is_in_graph else values
     return graph.linked(tensor, shard)
 
 
@@ -243,7 +245,7 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     shard = shard_behind(tensor)
     if shard.whole is not None and (shard.open_blocks or shard.team.open_calls):
         return _stand_in(tensor).detach()
-    return View.of(shard, place_of(tensor))
+    return View.of(shard, place_of(tensor))  # type: ignore[no-any-return]
 
 
 def _absent_in(value: Any) -> Iterator[torch.Tensor]:
@@ -284,8 +286,6 @@ def _without_values(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[st
     tensor, shard = args[0], shard_behind(args[0])
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "__cuda_array_interface__")
-        if attribute in _PLACE_ATTRIBUTES and isinstance(tensor, View):
-            return func(shard.placeholder())
         if attribute == "requires_grad" and isinstance(tensor, View) and any(args[1:]):
             return func(View.become_real(tensor), True)
         return NotImplemented if attribute in _VALUE_ATTRIBUTES else _plainly(func, *args)
@@ -302,8 +302,11 @@ def _without_values(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[st
         return func(shard.padded)  # It tells weights apart, which is what callers want it for.
     if name == "data_ptr":
         return _lend(tensor)
-    if name in _PLAIN_FUNCTIONS and isinstance(tensor, ShardedParameter):
-        return _plainly(func, *args, **kwargs)
+    if name in _PLAIN_FUNCTIONS and (isinstance(tensor, ShardedParameter) or "hook" in name):
+        answer = _plainly(func, *args, **kwargs)
+        if shard.gradient_hook and "hook" in name:
+            _internals.run_last(shard.gradient_hook)
+        return answer
     if name in _PLAIN_FUNCTIONS or name in _CONVERSIONS:
         sample = torch.empty((), dtype=tensor.dtype, device=shard.device)
         if name in _PLAIN_FUNCTIONS:
@@ -342,7 +345,7 @@ def _differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if fills:
         kwargs = {**kwargs, "materialize_grads": False, "allow_unused": True}
     edge_of = functools.partial(_plainly, torch.autograd.graph.get_gradient_edge)
-    if not all(isinstance(param, ShardedParameter) for param in params):
+    if not all(isinstance(param, ShardedParameter) or param.requires_grad for param in params):
         raise ConfigError("autograd cannot take a view of a sharded weight: give it full_tensor()")
     edged, kwargs = _map(lambda t: edge_of(t) if isinstance(t, Absent) else t, (args, kwargs))
     found = func(*edged, **kwargs)
@@ -361,32 +364,52 @@ def _run_gathered(
         stand_ins = {id(tensor): _stand_in(tensor) for tensor in absent}
         leaves = [(t, t.grad_fn) for t in stand_ins.values() if t.requires_grad]
         args, kwargs = _map(lambda t: stand_ins.get(id(t), t), (args, kwargs))
+        written = _written_unseen(name, func, args, unheld)
         result = func(*args, **kwargs)
+        if written and hasattr(result, "wait"):  # An asynchronous collective.
+            result.wait()
+        for shard in written:
+            shard.note_unseen_change()
+        if any(stand_ins[id(t)].shape != t.shape for t in absent):
+            raise ConfigError(f"{name} cannot reshape a sharded weight in place: use a new view")
         if any(tensor.grad_fn is not node for tensor, node in leaves):
             for shard in unheld:
                 shard.forget_change()
             raise RuntimeError(
                 "a leaf Variable that requires grad is being used in an in-place operation"
             )
-        for shard in unheld:
-            if shard.is_changed:
-                _share_change(shard)
+        changed = [shard for shard in unheld if shard.is_changed]
+        for shard in changed:
+            _share_change(shard)
+        for tensor in absent:
+            if shard_behind(tensor) in changed and isinstance(tensor, ShardedParameter):
+                torch.autograd.graph.increment_version(tensor)
         if name in ("numpy", "__array__") and unheld:
             result.flags.writeable = False  # A change to it would be lost.
         originals = {id(stand_ins[id(tensor)]): tensor for tensor in absent}
-        copies = name in ("cpu", "contiguous") and bool(unheld)
+        copies = name == "cpu" and bool(unheld)
         fleeting = [shard for shard in unheld if shard.holders == 1]
         if isinstance(result, torch.Tensor) and copies:
             return result
         return _map(lambda t: originals.get(id(t), _lasting(t, fleeting)), result)
 
 
+def _written_unseen(
+    name: str, func: Any, args: tuple[Any, ...], unheld: list[Shard]
+) -> list[Shard]:
+    is_collective = name in _COLLECTIVES and "distributed" in str(getattr(func, "__module__", ""))
+    if not args or not (is_collective or name.startswith("_fused_")):
+        return []
+    first = [t for t in _internals.tree_leaves(args[0]) if isinstance(t, torch.Tensor)]
+    return [shard for shard in unheld if any(graph.is_view_of(t, shard.whole) for t in first)]
+
+
 def _lasting(tensor: torch.Tensor, fleeting: list[Shard]) -> torch.Tensor:
     """A view of a weight that is about to be released goes on following its shard."""
     for shard in fleeting:
-        is_in_graph = tensor.requires_grad and torch.is_grad_enabled()
-        if graph.is_view_of(tensor, shard.whole) and not is_in_graph:
-            return View.of(shard, graph.geometry_of(tensor))
+        if graph.is_view_of(tensor, shard.whole):
+            source = tensor if tensor.requires_grad and torch.is_grad_enabled() else None
+            return View.of(shard, graph.geometry_of(tensor), source)  # type: ignore[no-any-return]
     return tensor
 
 

@@ -21,8 +21,8 @@ def run(command: list[str], settings: Mapping[str, Any]) -> int:
     """Replaces this process with the command. If it cannot, it returns the status to exit with."""
     say(f"standing in for DeepSpeed {VERSION}")
     variables = {
-        "PYTHONPATH": _first_on("PYTHONPATH", FOLDER),
-        "PATH": _first_on("PATH", FOLDER / "bin"),
+        **search_paths(),
+        "OFFLOADD_STAND_IN": str(FOLDER),  # For deploy/offloadd.pth.
         "OFFLOADD_PYTHON": sys.executable,  # For the programs in `site/bin`.
         SETTINGS: json.dumps(settings),
     }
@@ -42,6 +42,14 @@ def become(command: list[str], variables: Mapping[str, str]) -> int:
     except (OSError, ValueError) as error:
         say(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # As a shell does.
+
+
+def search_paths() -> dict[str, str]:
+    """With these, a child finds the stand-in before any real DeepSpeed."""
+    return {
+        "PYTHONPATH": _first_on("PYTHONPATH", FOLDER),
+        "PATH": _first_on("PATH", FOLDER / "bin"),
+    }
 
 
 def _first_on(variable: str, folder: Path) -> str:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from .._errors import ConfigError
+from . import say
 
 Hosts = dict[str, list[int]]  # The numbers of each machine's devices.
 DEFAULT_HOSTFILE = "/job/hostfile"
@@ -53,12 +54,13 @@ def chooses_devices(flags: argparse.Namespace) -> bool:
 def _this_machine(flags: argparse.Namespace) -> Hosts:
     """Without a GPU, --num_gpus gives the number of ranks."""
     if chooses_devices(flags) and os.environ.get("CUDA_VISIBLE_DEVICES"):
-        del os.environ["CUDA_VISIBLE_DEVICES"]  # The flags number all the machine's GPUs.
+        say("the launcher's flags choose among all GPUs, so CUDA_VISIBLE_DEVICES is ignored")
+        del os.environ["CUDA_VISIBLE_DEVICES"]
     import torch
 
     count = torch.cuda.device_count()
     if not count:
-        count = _MOST_SLOTS if flags.include else min(max(flags.num_gpus, 1), _MOST_SLOTS)
+        count = _MOST_SLOTS if ":" in flags.include else min(max(flags.num_gpus, 1), _MOST_SLOTS)
     return {"localhost": list(range(count))}
 
 

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +17,8 @@ from .._engine.engine import Engine
 from .._engine.trl_hooks import NoHooks
 from . import SETTINGS
 
-_jobs = collections.Counter[str]()  # How many engines of this process have asked for each name.
+# How many engines of this process have asked for each job name, and for each folder to resume from.
+_jobs, _folders = collections.Counter[str](), collections.Counter[str]()
 
 
 def _with_flags(given: Any) -> dict[str, Any]:
@@ -29,6 +31,10 @@ def _with_flags(given: Any) -> dict[str, Any]:
         if name := own.get("job"):  # A script may train several models with one config.
             _jobs[str(name)] += 1
             own["job"] = name if _jobs[str(name)] == 1 else f"{name}-{_jobs[str(name)]}"
+        if isinstance(folder := own.get("resume"), str) and folder.lower() not in ("true", "false"):
+            _folders[folder] += 1
+            if _folders[folder] > 1:  # Its checkpoints are those of the first model.
+                own["resume"] = bool(name)
         config["offloadd"] = own
     return config
 
@@ -62,11 +68,25 @@ class _Owner(plain.Owner):
             logging.getLogger("offloadd").warning(told, engine.global_steps)
 
 
+class _NoOptimizer(NoHooks):
+    """At stage 3, DeepSpeed gives a teacher's engine such an object, and TRL refuses None."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = weakref.proxy(engine)
+
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._engine.offload_states(*args, **kwargs)
+
+    def reload_states(self, *args: Any, **kwargs: Any) -> None:
+        self._engine.reload_states(*args, **kwargs)
+
+
 @functools.wraps(plain.initialize)
 def initialize(*args: Any, **kwargs: Any) -> tuple[Engine, Any, Any, Any]:
     with plain.owned_by(_Owner()):
         made = plain.initialize(*args, **kwargs)
     engine = made[0]
     if engine.optimizer is None and engine.zero_optimization_stage() == 3:
-        vars(engine)["optimizer"] = NoHooks()  # TRL refuses None there, when a teacher generates.
+        vars(engine)["optimizer"] = _NoOptimizer(engine)
     return made

@@ -1,7 +1,9 @@
 """The `deepspeed` command. It starts torchrun on each machine, through ssh if there are several."""
 
 import argparse
+import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -10,18 +12,38 @@ import time
 from pathlib import Path
 
 from .._errors import ConfigError
-from . import become, hosts, say
+from . import SETTINGS, become, hosts, say
 
 ENVIRONMENT_FILE = ".deepspeed_env"
 _FORWARDED = ("GLOO_", "NCCL_", "OFFLOADD_", "PYTHON", "UCX_")  # The starts of variables' names.
+_OWN = (SETTINGS, "OFFLOADD_PYTHON", "OFFLOADD_STAND_IN")
 _STOP_SECONDS = 60
+_REFUSED = {
+    "--autotuning": "leave it out",
+    "--elastic_training": "use torchrun's own flags for that",
+    "--launcher_args": "put the options in ~/.ssh/config",
+    "--venv_script": f"list the variables that it sets in {ENVIRONMENT_FILE}",
+}
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        name = self.option_strings[0]
+        parser.error(f"offloadd's launcher does not offer {name}: {_REFUSED[name]}")
 
 
 def _parser() -> argparse.ArgumentParser:
     about = "offloadd's stand-in for DeepSpeed's launcher. It starts one process for each GPU."
-    parser = argparse.ArgumentParser("deepspeed", description=about)
+    parser = argparse.ArgumentParser("deepspeed", description=about, allow_abbrev=False)
     add = parser.add_argument
-    add("--num_gpus", "--num_accelerators", type=int, default=-1, help="on each machine")
+    add(
+        "--num_gpus",
+        "--num_gpu",
+        "--num_accelerators",
+        type=int,
+        default=-1,
+        help="on each machine",
+    )
     add("-i", "--include", default="", help="such as first:0,1@second")
     add("-e", "--exclude", default="", help="in the same form")
     add("-H", "--hostfile", default=hosts.DEFAULT_HOSTFILE, help="lines like 'name slots=8'")
@@ -37,8 +59,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--no_python", action="store_true", help="the script is a program")
     add("--no_local_rank", action="store_true", help="do not pass --local_rank to the script")
     add("--enable_each_rank_log", metavar="FOLDER", help="write each rank's output there")
-    for idle in ("--bind_cores_to_rank", "--no_ssh_check", "--save_pid", "--quiet"):
+    for idle in ("--bind_cores_to_rank", "--no_ssh_check", "--save_pid", "--quiet", "-q"):
         add(idle, action="store_true", help="has no effect")
+    for idle in ("--bind_core_list", "--log_level"):
+        add(idle, help="has no effect")
+    for refused in _REFUSED:
+        add(refused, nargs="?" if refused != "--elastic_training" else 0, action=_Refuse)
     add("script")
     add("arguments", nargs=argparse.REMAINDER)
     return parser
@@ -60,8 +86,8 @@ def _torchrun(flags: argparse.Namespace, chosen: hosts.Hosts, node: int) -> list
     return [
         *(sys.executable, "-m", "torch.distributed.run", "--no-python"),
         *(f"--{name}={value}" for name, value in options.items()),
-        *(sys.executable, "-m", f"{__package__}.rank", str(place)),
-        *(*python, flags.script, *flags.arguments),
+        *(sys.executable, "-m", f"{__package__}.rank"),
+        json.dumps([[*python, flags.script, *flags.arguments], place]),
     ]
 
 
@@ -77,8 +103,9 @@ def _listed_variables() -> dict[str, str]:
             for line in path.read_text(encoding="utf-8-sig").splitlines():
                 name, equals, value = line.strip().removeprefix("export ").partition("=")
                 if equals and name.strip().isidentifier():
-                    found[name.strip()] = value.strip()
-    return found
+                    found[name.strip()] = re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())
+    # Accelerate leaves all its variables in that file, and those of an earlier run must not count.
+    return {name: value for name, value in found.items() if name not in _OWN}
 
 
 def _over_ssh(flags: argparse.Namespace, chosen: hosts.Hosts, node: int) -> list[str]:
@@ -118,9 +145,9 @@ def _launch(flags: argparse.Namespace) -> int:
         raise ConfigError(f"--no_ssh needs a --node_rank from 0 to {len(chosen) - 1}")
     if flags.no_ssh or (len(chosen) == 1 and not flags.force_multi):
         node = flags.node_rank if flags.no_ssh else 0
-        is_limited = "CUDA_VISIBLE_DEVICES" in os.environ
+        is_limited = "CUDA_VISIBLE_DEVICES" in os.environ and not hosts.chooses_devices(flags)
         variables = {} if is_limited else _visible(list(chosen.values())[node])
-        return become(_torchrun(flags, chosen, node), _listed_variables() | variables)
+        return become(_torchrun(flags, chosen, node), variables)
     if flags.launcher not in ("pdsh", "ssh"):
         raise ConfigError(
             f"--launcher {flags.launcher} is not offered. Start that launcher yourself, as in "

@@ -9,6 +9,8 @@ import torch
 from .._errors import ConfigError
 from .._optim.optimizer import Optimizer
 
+_MAKERS = ("apex", "bitsandbytes", "offloadd", "torch", "torchao")
+
 
 def _owner_of(groups: object) -> torch.optim.Optimizer | None:
     """Accelerate rebuilds the script's optimizer from its list of groups, and tells no more."""
@@ -30,8 +32,9 @@ class _Described(torch.optim.Optimizer):
             return super().__new__(cls)
         name = type(owner).__name__
         is_alike = re.fullmatch(rf"(Paged|Fused|DeepSpeedCPU)?{cls.family}W?(\d+bit|Fp8)?", name)
-        is_torchs = type(owner).__module__.startswith("torch.")
-        if isinstance(owner, Optimizer) or (is_alike and is_torchs):
+        maker = type(owner).__module__.partition(".")[0]
+        is_alike = is_alike if maker in _MAKERS else None
+        if isinstance(owner, Optimizer) or (is_alike and maker == "torch"):
             return owner
         if not is_alike:
             raise ConfigError(
@@ -40,7 +43,8 @@ class _Described(torch.optim.Optimizer):
                 f"config. To train as DeepSpeed would, use {cls.family} in the script"
             )
         made = super().__new__(cls)
-        made.is_asked_to_decouple = "AdamW" in name  # Accelerate forgets that for the 8-bit ones.
+        # Accelerate remembers that only for torch's AdamW and the 32-bit one of bitsandbytes.
+        made.is_asked_to_decouple = "AdamW" in name or getattr(owner, "adam_w_mode", False)
         return made
 
     def step(self, *_: object, **__: object) -> NoReturn:

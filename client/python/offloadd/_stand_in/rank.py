@@ -1,14 +1,14 @@
 """Turns a process of torchrun's into one of DeepSpeed's launcher.
 
-usage: rank.py PLACE COMMAND...
-
-PLACE is where in the command `--local_rank` goes, or 0 for nowhere.
+Its one argument is JSON, so that torchrun takes none of the script's flags for its own. It holds
+the command, and the place in it for `--local_rank`, or 0 for nowhere.
 """
 
+import json
 import os
 import sys
 
-from . import become
+from . import become, search_paths
 
 _TORCHRUNS_NAMES = {
     "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
@@ -17,7 +17,8 @@ _TORCHRUNS_NAMES = {
 }
 
 if __name__ == "__main__":
-    place, command = int(sys.argv[1]), sys.argv[2:]
+    command, place = json.loads(sys.argv[1])
     if place:
         command.insert(place, f"--local_rank={os.environ['LOCAL_RANK']}")
-    sys.exit(become(command, {name: os.environ[its] for name, its in _TORCHRUNS_NAMES.items()}))
+    variables = {name: os.environ[its] for name, its in _TORCHRUNS_NAMES.items()}
+    sys.exit(become(command, variables | search_paths()))

@@ -34,6 +34,7 @@ def _intercept(
 def _released_class(kind: type) -> type:
     members = {
         "__slots__": (),
+        "is_released": True,
         "__torch_function__": classmethod(_intercept),
         "__repr__": lambda tensor, **_: f"<released tensor of shape {list(tensor.shape)}>",
         "__deepcopy__": lambda *_: refuse_use(),
@@ -61,7 +62,8 @@ class Released:
     def __init__(self, tensors: Iterable[torch.Tensor], restored: Collection[int]) -> None:
         sharers = collections.defaultdict(list)
         storages = {}
-        unique = {id(tensor): tensor for tensor in tensors}.values()
+        # Another engine may have released a frozen base that the two share.
+        unique = {id(t): t for t in tensors if not hasattr(type(t), "is_released")}.values()
         for tensor in unique:
             if (storage := _storage_of(tensor)) is not None:
                 storages[_internals.storage_id(storage)] = storage

@@ -5,9 +5,10 @@ Other tensors are whole.
 
 import collections
 import gc
+import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -102,6 +103,21 @@ def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
         )
     each = -(-tensor.shape[0] // mesh.size()) * math.prod(tensor.shape[1:])
     return min(each * mesh.get_local_rank(), tensor.numel()), local(tensor).numel()
+
+
+def check_apart(named: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Two parameters on the same memory would have two masters, and one would undo the other."""
+    spans = []
+    for name, tensor in named:
+        param = local(tensor)
+        reach = 1 + sum(
+            (size - 1) * step for size, step in zip(param.shape, param.stride(), strict=True)
+        )
+        if reach == param.numel() > 0:  # Views with gaps may interleave.
+            spans.append((param.data_ptr(), param.data_ptr() + param.nbytes, name))
+    for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
+        if start < end:
+            raise ConfigError(f"{first!r} and {second!r} share memory: tie them as one Parameter")
 
 
 def _looks_replaced(params: list[torch.Tensor]) -> bool:

@@ -7,6 +7,7 @@ epoch has begun. Without a named job or `resume`, it changes nothing.
 
 import contextlib
 import inspect
+import logging
 import weakref
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,7 @@ class _StockTrainer(Owner):
             return
         stack = contextlib.ExitStack()
         if kept is not None and "own_scheduler" in kept:
+            _live_state.check_is_own(self._trainer, kept)
             folder = stack.enter_context(_live_state.as_checkpoint(self._trainer, kept))
             schedule = kept["own_scheduler"]
             if self._scripts_folder:  # The Trainer is about to go back to that older step.
@@ -82,7 +84,9 @@ class _StockTrainer(Owner):
         for name in (*_POSITION, *_BEST, *["log_history"] * bool(state.log_history)):
             setattr(self._trainer.state, name, getattr(state, name))
         advances = kept is not None and not engine.optimizer.overflow  # type: ignore[union-attr]
-        _begin_at(self._trainer, folder, _Schedule(engine, schedule, advances), stack)
+        _begin_at(
+            self._trainer, folder, _Schedule(engine, schedule, advances), kept is not None, stack
+        )
 
 
 def _answer_once(thing: object, method: str, answer: object) -> None:
@@ -110,7 +114,9 @@ class _Schedule:
             scheduler.step()
 
 
-def _begin_at(trainer: Any, folder: str, schedule: _Schedule, stack: contextlib.ExitStack) -> None:
+def _begin_at(
+    trainer: Any, folder: str, schedule: _Schedule, is_live: bool, stack: contextlib.ExitStack
+) -> None:
     def run_epoch(**named: Any) -> None:
         args, state = trainer.args, trainer.state
         epochs, steps = divmod(state.global_step, named["num_update_steps_per_epoch"])
@@ -122,9 +128,13 @@ def _begin_at(trainer: Any, folder: str, schedule: _Schedule, stack: contextlib.
         batches = 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
         position = {"epochs_trained": epochs, "steps_trained_in_current_epoch": batches}
         with stack:
+            if is_live:
+                _live_state.finish_step(trainer, folder, named)
             if is_over:
                 trainer.control.should_training_stop = True
-            else:
+                told = "offloadd: the job had reached its last step, so nothing more is trained"
+                logging.getLogger("offloadd").warning(told)
+            elif not trainer.control.should_training_stop:
                 stock = getattr(trainer, _internals.EPOCH_METHOD)
                 stock(**named | position | {"resume_from_checkpoint": folder})
 

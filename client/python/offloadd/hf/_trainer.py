@@ -55,6 +55,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     optimizer: Any
     lr_scheduler: Any
+    _is_in_live_step = False  # A resumed job has yet to evaluate and save after its last step.
     _arguments_class: Any = _arguments.TrainingArguments
 
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
@@ -153,6 +154,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         kept = together(lambda: setup.start(steps, folder))
         if kept and "own_scheduler" in kept:
             raise ConfigError("the live job is the stock Trainer's: resume it with that Trainer")
+        if kept:
+            _live_state.check_is_own(self, kept)
+        self._is_in_live_step = bool(kept)
         source = _live_state.as_checkpoint(self, kept) if kept else contextlib.nullcontext(folder)
         # The stock loop calls these again, and a script's own may make new ones every time.
         made = {"create_optimizer": self.optimizer, "create_scheduler": self.lr_scheduler}
@@ -170,6 +174,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         settle()
         return output
+
+    def _run_epoch(self, **named: Any) -> None:
+        if self._is_in_live_step:
+            self._is_in_live_step = False
+            _live_state.finish_step(self, named["resume_from_checkpoint"], named)
+            if self.control.should_training_stop:
+                return
+        super()._run_epoch(**named)
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **named: Any) -> None:
         stock_save = functools.partial(super()._save_checkpoint, model, trial, *arguments, **named)

@@ -26,6 +26,7 @@ cc_unit(
         "resources.h",
     ],
     deps = [
+        "//base:fixed_threads",
         "//base:socket",
         "//proto:checks",
         "//storage/state",

@@ -10,9 +10,24 @@
 
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#include "base/fixed_threads.h"
 #include "base/host.h"
 
 namespace offloadd {
+namespace {
+
+#ifdef __SANITIZE_THREAD__
+// ThreadSanitizer cannot see how TBB hands a function to a thread, and would report every task.
+struct TaskArena {
+  TaskArena(int count, int /*reserved*/) : threads(count) {}
+  void enqueue(std::function<void()> function) { threads.Post(std::move(function)); }
+  FixedThreads threads;
+};
+#else
+using TaskArena = tbb::task_arena;
+#endif
+
+}  // namespace
 
 StatusOr<int64_t> Work::Await(int64_t end) {
   const absl::MutexLock lock(&mutex_);
@@ -63,7 +78,7 @@ struct Pool::Arena {
   static inline std::atomic<int64_t> made = 0;
   const int64_t id = ++made;
   std::optional<tbb::global_control> control;
-  tbb::task_arena arena;
+  TaskArena arena;
   cpu_set_t cpus[8] = {};
   bool pins = false;
   std::atomic<int> posted = 0;         // Functions that are queued or running.

@@ -146,7 +146,8 @@ def check(name, folder, way):
     engine.module.save_pretrained(folder / "saved")
     dist.barrier()
     saved = architecture.loader.from_pretrained(folder / "saved")
-    expect_same_weights("saved", weights_of(saved), trained, 0)
+    unsaved = {name: trained[name] for name in saved._keys_to_ignore_on_save or ()}
+    expect_same_weights("saved", weights_of(saved) | unsaved, trained, 0)
     engine.destroy()
 
     engine = start(architecture, folder / "start", way)

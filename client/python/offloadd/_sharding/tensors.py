@@ -60,7 +60,9 @@ class Gathered(nn.Parameter, OfShard):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        _internals.set_data(self, shard_behind(self).replace_whole(_real(values)))
+        is_own = graph.is_view_of(values, shard_behind(self).whole)
+        if not is_own or graph.geometry_of(values) != graph.geometry_of(self):  # Else an idle to().
+            _internals.set_data(self, shard_behind(self).replace_whole(_real(values)))
 
     def full_tensor(self) -> torch.Tensor:
         return self.clone()

@@ -118,11 +118,11 @@ class Team:
             if _internals.backward_accumulates():
                 self._begin_accumulating()
 
-    def await_readers(self) -> None:
+    def await_readers(self, doing: str = "changes or copies weights") -> None:
         """Comes before a rank changes or copies its own rows, which a slower one may yet gather."""
         self.follow_autograd()
         if not (self.open_calls or self.in_backward or self.open_blocks):
-            self.agreement.meet("changes or copies weights")
+            self.agreement.meet(doing)
 
     def _begin_accumulating(self) -> None:
         if not self._accumulates:

@@ -24,8 +24,8 @@ from .unit import Unit
 _plainly = _internals.plainly
 
 _VALUE_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
-# These write to their first argument, and may not count that as a change.
-_COLLECTIVES = {"all_reduce", "all_gather_into_tensor", "broadcast", "recv", "reduce", "scatter"}
+# These functions of torch.distributed write to their first argument, and count no change.
+_WRITERS = {"all_reduce", "all_gather_into_tensor", "broadcast", "irecv", "recv", "reduce"}
 _LAYOUT_METHODS = {"stride", "is_contiguous", "storage_offset", "dim_order"}
 _MAKERS = {"empty", "zeros", "ones", "full", "rand", "randn"}
 # These need no values.
@@ -366,7 +366,9 @@ def _run_gathered(
         stand_ins = {id(tensor): _stand_in(tensor) for tensor in absent}
         leaves = [(t, t.grad_fn) for t in stand_ins.values() if t.requires_grad]
         args, kwargs = _map(lambda t: stand_ins.get(id(t), t), (args, kwargs))
-        written = _written_unseen(name, func, args, unheld)
+        if _is_collective(name, func):  # Inside it, this rank could lend no rows to a slower one.
+            shards[0].team.await_readers(f"calls {name} on a weight")
+        written = _written_unseen(name, args, unheld)
         result = func(*args, **kwargs)
         if written and hasattr(result, "wait"):  # An asynchronous collective.
             result.wait()
@@ -396,11 +398,13 @@ def _run_gathered(
         return _map(lambda t: originals.get(id(t), _lasting(t, fleeting)), result)
 
 
-def _written_unseen(
-    name: str, func: Any, args: tuple[Any, ...], unheld: list[Shard]
-) -> list[Shard]:
-    is_collective = name in _COLLECTIVES and "distributed" in str(getattr(func, "__module__", ""))
-    if not args or not (is_collective or name.startswith("_fused_")):
+def _is_collective(name: str, func: Any) -> bool:
+    is_pairwise = name in ("send", "isend", "recv", "irecv")
+    return "distributed_c10d" in str(getattr(func, "__module__", "")) and not is_pairwise
+
+
+def _written_unseen(name: str, args: tuple[Any, ...], unheld: list[Shard]) -> list[Shard]:
+    if not args or not (name in _WRITERS or name.startswith("_fused_")):
         return []
     first = [t for t in _internals.tree_leaves(args[0]) if isinstance(t, torch.Tensor)]
     return [shard for shard in unheld if any(graph.is_view_of(t, shard.whole) for t in first)]

@@ -28,7 +28,9 @@ TEST(Loader, TheOrderOfBucketsIsThatOfTheSavedRunsFirstStep) {
     const auto order_after = [](TestJob& job, const std::vector<int64_t>& tensors) {
       for (const int64_t tensor : tensors) EXPECT_OK(job.Send(tensor, 1));
       EXPECT_OK(job.Step());
-      const auto& order = job->stepper().settings().bucket_order();
+      wire::Prepare kept;
+      job->stepper().AddOwnSettings(kept);
+      const auto& order = kept.bucket_order();
       return std::vector<int64_t>(order.begin(), order.end());
     };
     TestJob saved(self);

@@ -96,7 +96,7 @@ def main():
                 is_met &= max(peaks[way == "stand-in" :]) <= limit
                 figures = [each // MIB for each in (total, total // RANKS, unit, limit)]
                 each_rank = ", ".join(str(peak // MIB) for peak in peaks)
-                print("", kind, way, *figures, each_rank, "", sep=" | ", flush=True)
+                print("|", " | ".join(map(str, (kind, way, *figures, each_rank))), "|", flush=True)
     print("All are within the limit." if is_met else "Some are OVER the limit.")
     return 0 if is_met else 1
 

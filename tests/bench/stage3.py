@@ -10,8 +10,7 @@ from workers import interleave, script
 RANKS = 2
 SIDES = {
     "offloadd": ("offloadd", 5e7),
-    "DeepSpeed, buckets of 5e7": ("deepspeed", 5e7),
-    "DeepSpeed, buckets of 5e8": ("deepspeed", 5e8),
+    "DeepSpeed": ("deepspeed", 5e7),
     "FSDP2": ("plain_fsdp2", 0),
 }
 

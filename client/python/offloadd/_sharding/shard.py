@@ -15,6 +15,7 @@ from .._errors import ConfigError
 from .._tensors import released
 from .team import Team
 
+_LARGE_BYTES = 1 << 20
 _UNREADABLE = (
     "offloadd: at stage 3, a weight's values are not gathered for torch.tensor(weight), for "
     "`other.data = weight.data`, or for a C++ extension: give it weight.full_tensor()"
@@ -128,6 +129,12 @@ class Shard:
         """For whoever has written to `local`, as all ranks have."""
         self.is_blank, self.lent = False, None
         self.after_use()
+        self._return_freed_memory()
+
+    def _return_freed_memory(self) -> None:
+        """Whole weights leave holes between the rows, which malloc would keep for the process."""
+        if self.shape.numel() * self.dtype.itemsize >= _LARGE_BYTES:
+            ctypes.CDLL(None).malloc_trim(0)
 
     def check_fits(self, values: torch.Tensor) -> None:
         if self.receiver and (values.shape, values.dtype) != (self.shape, self.dtype):
@@ -197,6 +204,7 @@ class Shard:
             dist.broadcast(bytes_of(self.whole), rank, self.group)
         self._clean_version = None
         self.write_back(compares=False)
+        self._return_freed_memory()
 
     def release(self) -> None:
         """The memory lasts as long as any view of it does, so no view ever dangles."""

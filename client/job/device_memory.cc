@@ -28,7 +28,7 @@ Status DeviceMemory::Release(bool weights_too, Stream stream) {
 
 Status DeviceMemory::Reacquire(Stream stream) {
   if (!is_released_) return Invalid("the job is not released");
-  const Status grown = context_.GrowBuffers(buffer_bytes_);
+  Status grown = context_.GrowBuffers(buffer_bytes_);
   if (!weights_are_released_) {
     is_released_ = !grown.ok();
     return grown;

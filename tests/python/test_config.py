@@ -162,7 +162,7 @@ def test_a_slip_that_deepspeed_ignores_is_warned_of(judge, config, message):
         ((None, None, 2), "needs train_batch_size"),
         ((9, 3, None), "times 2 ranks"),
         ((1, None, None), "times 2 ranks"),
-        (("auto", "auto", 1), "Only offloadd.hf"),
+        (("auto", "auto", 1), "Only Trainer and Accelerate"),
     ],
 )
 def test_the_batch_triple_on_two_ranks(given, expected):

@@ -35,7 +35,7 @@ HAS_CUDA = b"cudaLaunchKernel" in (NATIVE / "liboffload.so").read_bytes()
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     output_of("gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1", input=DRIVER)
-    flags = ["-std=c++20", "-I", ROOT / "client", "-L", NATIVE, "-loffload"]
+    flags = ["-std=c++20", "-I", ROOT / "client/include", "-L", NATIVE, "-loffload"]
     output_of("g++", "-xc++", "-", *flags, "-o", folder / "trainer", input=TRAINER)
     return folder
 

@@ -28,7 +28,7 @@ def _is_number(value: object) -> bool:
 
 def change(name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Returns False, with nothing changed, if some rank's rows would not be enough."""
-    if name not in _ELEMENTWISE | _FOREACH:
+    if name not in _ELEMENTWISE and name not in _FOREACH:
         return False
     if not args or any(isinstance(value, torch.Tensor) for value in kwargs.values()):
         return False

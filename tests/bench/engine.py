@@ -28,6 +28,7 @@ def config_of(stage, passes, dtype, bucket):
         "offload_optimizer": {"device": "cpu", "pin_memory": False},  # Pinning needs a GPU.
         "contiguous_gradients": bucket > 0,
         "reduce_bucket_size": bucket or 5e7,
+        "stage3_max_reuse_distance": 1e9,  # DeepSpeed's default, which the usual configs spell out.
     }
     return {
         "train_micro_batch_size_per_gpu": 1,

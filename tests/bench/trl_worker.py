@@ -50,7 +50,7 @@ def train(stage, passes, dtype, daemon, folder):
     tokens = torch.randint(50257, (1000, 16))
     model(tokens[:1], labels=tokens[:1]).loss.backward()  # Brings in torch's own buffers.
     model.zero_grad()
-    zero = {"stage": stage, "reduce_bucket_size": 5e7}
+    zero = {"stage": stage, "reduce_bucket_size": 5e7, "stage3_max_reuse_distance": 1e9}
     zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}  # Pinning needs a GPU.
     config = dict.fromkeys(
         ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto"

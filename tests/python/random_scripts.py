@@ -5,11 +5,13 @@ Each is given a generator that draws alike on all ranks, and for both twins.
 
 import copy
 import random
+from unittest import mock
 
 import offloadd
 import torch
 import torch.distributed as dist
 import twins
+from offloadd._sharding.host_carrier import HostCarrier
 from random_models import RandomModel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -240,6 +242,8 @@ class Script:
         self._preparations = draw.sample(PREPARATIONS, draw.randint(0, 2))
         self._loss = draw.choice(LOSSES)
         self._actions = [draw.choices(ACTIONS, k=draw.randint(0, 2)) for _ in range(STEPS)]
+        self._reuse_distance = draw.choice([0, 600, 1e9])
+        self._least_host_bytes = draw.choice([0, 256, 1 << 20])  # From all weights to none.
 
     def __str__(self):
         parts = [type(each).__name__ for each in RandomModel(self.seed).parts]
@@ -268,5 +272,7 @@ class Script:
         settings = copy.deepcopy(self.settings)
         if stage == 3 and self._offloads_weights:
             settings["zero"]["offload_param"] = {"device": "cpu"}
+        settings["zero"]["stage3_max_reuse_distance"] = self._reuse_distance
         sharded = iter([stage == 3 and self._builds_sharded, False])  # The engine's comes first.
-        twins.compare(lambda: self.make(next(sharded)), self.play, stage=stage, **settings)
+        with mock.patch.object(HostCarrier, "least_bytes", self._least_host_bytes):
+            twins.compare(lambda: self.make(next(sharded)), self.play, stage=stage, **settings)

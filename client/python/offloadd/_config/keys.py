@@ -82,6 +82,8 @@ _HONOURED = {
     ZERO + "stage": Key(whole(0, 4), 0),
     ZERO + "reduce_bucket_size": Key(size, LARGEST_BUCKET),
     **{LEAVES + name: Key(texts, ()) for name in ("classes", "names", "name_suffixes")},
+    ZERO + "stage3_max_live_parameters": Key(size, 10**9),
+    ZERO + "stage3_max_reuse_distance": Key(size, 0),
     STATE + "device": _DEVICE,
     STATE + "nvme_path": Key(text),
     STATE + "pin_memory": Key(flag, True),
@@ -108,7 +110,7 @@ _HONOURED = {
 _BLOCKS = "FSDP2 gathers one block at a time, and the next one ahead"
 _STAGE3_SIZES = (
     "prefetch_bucket_size param_persistence_threshold model_persistence_threshold "
-    "max_live_parameters max_reuse_distance module_granularity_threshold"
+    "module_granularity_threshold"
 )
 _IDLE = {
     **_idle(
@@ -245,5 +247,5 @@ RENAMED = {
     ),
     "optimizer.params.max_grad_norm": "gradient_clipping",
     "fp32_allreduce": "communication_data_type",
-    **{path.replace("stage3_", ""): path for path in _IDLE if ".stage3_" in path},
+    **{path.replace("stage3_", ""): path for path in KEYS if ".stage3_" in path},
 }

@@ -152,7 +152,11 @@ class Placement:
         lists = (config[LEAVES + name] for name in ("classes", "names", "name_suffixes"))
         _sharding.mark_leaves(self.model, *lists)
         wide = torch.float32 if config["communication_data_type"] == "float32" else None
-        self._stage3 = _sharding.ShardedModel(self.model, team, wide)
+        live = config[ZERO + "stage3_max_live_parameters"]
+        # A weight's next use comes after all later ones have been used twice.
+        retained = min(config[ZERO + "stage3_max_reuse_distance"] // 2, live)
+        settings = _sharding.UnitSettings(wide, retained)
+        self._stage3 = _sharding.ShardedModel(self.model, team, settings)
 
     def _move_to_file(self, laid_out: list[_sharding.Shard], folder: str, room: int) -> None:
         filed = []

@@ -56,7 +56,7 @@ class Spec:
         flags = capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
         flags |= capi.DUPLICATE if getattr(param, "shared", False) is True else 0
         part = shards.part_of(param, name) if shards.is_sharded(param) else None
-        device = shards.local(param).device if part else param.device
+        device = shards.local_device(param) if part else param.device
         shape = shards.shape_of(param)
         return cls(name, alias, group, shape, param.dtype, grad_dtype, device, flags, part)
 

@@ -43,7 +43,8 @@ class Handle:
         self._pointer = ctypes.c_void_p()
         self._shared_errors = weakref.WeakSet[Exception]()  # The other ranks have them too.
         # Each is None unless its group has other ranks.
-        self.data_ranks = _ranks_of(settings.data_group, device, settings.overlapped is not None)
+        gathers_later = settings.overlapped is not None and not sharded
+        self.data_ranks = _ranks_of(settings.data_group, device, gathers_later)
         self.model_ranks = _ranks_of(settings.model_group, device, False)
         self._ranks = [ranks for ranks in (self.data_ranks, self.model_ranks) if ranks]
         self._options = self._options_for(settings)

@@ -134,10 +134,15 @@ class Job:
                 ranks = self.handle.data_ranks
                 everyone = [binding.param for binding in self.bindings.values()]
                 torch.autograd.graph.increment_version(everyone if ranks else sent)
-                may_defer = ranks is None or ranks.requests is not None
-                self._returns.begin(self.settings.overlapped if may_defer else None)
-        if self.sharded:  # All weights are in place.
+                self._returns.begin(self.settings.overlapped if self._may_defer() else None)
+        if self.sharded and not self._may_defer():  # All weights are in place.
             self._parameters.note_files()
+
+    def _may_defer(self) -> bool:
+        """Whether weights may come back after step(). Late ones in a file would look edited."""
+        if self.sharded:
+            return not self._parameters.has_files()
+        return self.handle.data_ranks is None or self.handle.data_ranks.requests is not None
 
     def synchronize(self) -> None:
         """Waits until the weights of the last step are in place."""

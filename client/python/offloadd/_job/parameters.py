@@ -78,6 +78,14 @@ class Parameters:
                 self.bindings[key], self._file_versions = moved, {}
             self.bindings[key].copy_in()
 
+    def has_files(self) -> bool:
+        """Whether any weights lie in a mapped file that is watched."""
+        return any(
+            binding.weights.data_ptr() in watch.addresses
+            for watch in file_watch.all_watches()
+            for binding in self.bindings.values()
+        )
+
     def note_files(self) -> None:
         """Call when weights that lie in mapped files are known to match the master."""
         self._file_versions = {watch: watch.version() for watch in file_watch.all_watches()}

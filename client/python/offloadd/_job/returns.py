@@ -7,7 +7,7 @@ import torch
 
 from .. import _internals
 from .._ranks.weight_requests import WeightRequests
-from .._tensors import pending
+from .._tensors import pending, shards
 from .binding import Binding
 from .handle import Handle
 from .parameters import Parameters
@@ -20,6 +20,7 @@ class Returns:
         self._returning = False  # Weights of the last step may not be in place.
         self._copies: dict[int, Binding] = {}  # By index: those that have yet to be copied out.
         self._marked: list[torch.Tensor] = []
+        self._expecting: list[shards.Rows] = []
         self._guarded: list[torch.nn.Module] = []
         self._helper: WeightHelper | None = None
 
@@ -34,7 +35,21 @@ class Returns:
         self._copies = {binding.index: binding for binding in bindings if binding.copied}
         if model is None:
             self.synchronize()
-            return
+        elif any(binding.spec.part for binding in bindings):
+            self._defer_rows(bindings)
+        else:
+            self._defer_parameters(bindings, model)
+
+    def _defer_rows(self, bindings: list[Binding]) -> None:
+        """At stage 3, each gather waits for its own rows. FSDP2's own DTensors cannot wait."""
+        for binding in bindings:
+            if (rows := shards.rows_of(binding.param)) and not binding.copied:
+                self._expecting.append(rows)
+                rows.expect_rows(functools.partial(self._await, binding))
+            else:
+                self._wait(binding)
+
+    def _defer_parameters(self, bindings: list[Binding], model: torch.nn.Module) -> None:
         if self._helper:
             self._helper.begin(len(bindings))
         # A view made earlier would be read without a wait, so its weights cannot be deferred.
@@ -52,12 +67,15 @@ class Returns:
         for module in self._guarded:
             pending.guard(module)
 
+    def _await(self, binding: Binding) -> None:
+        self._handle.try_call("private_try_await", "private_await", binding.index)
+
     def _wait(self, binding: Binding) -> None:
         """Runs on the script's thread, so it must bear an interrupt at any line and a second try.
 
         The host waits, and not only the current stream: nothing would see a later use on another.
         """
-        self._handle.try_call("private_try_await", "private_await", binding.index)
+        self._await(binding)
         if binding.index in self._copies:
             binding.copy_out()
             self._handle.await_stream()
@@ -77,6 +95,8 @@ class Returns:
         if self._copies:
             self._handle.await_stream()
         self._returning, self._copies = False, {}
+        while self._expecting:
+            self._expecting.pop().expect_rows(None)
         while self._marked:
             pending.unmark(self._marked.pop())
         while self._guarded:

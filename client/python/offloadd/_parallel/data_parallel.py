@@ -38,8 +38,8 @@ class DataParallel(torch.nn.Module):
 
     It runs over the optimizer's `process_group`; if the optimizer has neither group, over
     torch.distributed's default group. Like DDP it starts all ranks from the first rank's weights,
-    and broadcasts that rank's buffers before each forward pass. Around a model that FSDP2 has
-    sharded it only sends and frees the gradients, and step() waits for the weights.
+    and broadcasts that rank's buffers before each forward pass. Around a model that the script has
+    given to FSDP2 it only sends and frees the gradients, and step() waits for the weights.
 
     Args:
         bucket_size: elements in each of the four buckets on the device.
@@ -96,7 +96,7 @@ class DataParallel(torch.nn.Module):
             module,
             data_group=self._group if groups.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=bucket_size,
-            overlapped=module if overlap and shard is None else None,
+            overlapped=module if overlap and (shard is None or shards.rows_of(shard)) else None,
         )
         self._core.job()
         listed = functools.partial(params_of, optimizer)

@@ -24,11 +24,13 @@ from .parameters import (
 from .shard import Shard
 from .team import team_of
 from .tensors import adopt, replace_values
+from .unit import UnitSettings
 
 __all__ = [
     "GatheredParameters",
     "Shard",
     "ShardedModel",
+    "UnitSettings",
     "ZeroParamStatus",
     "adopt",
     "can_shard",

@@ -43,7 +43,7 @@ class OfShard(torch.Tensor):
 
     @property
     def ds_tensor(self) -> torch.Tensor:
-        return shard_behind(self).padded.detach()
+        return shard_behind(self).expose().padded.detach()
 
     @property
     def ds_active_sub_modules(self) -> set[int]:

@@ -2,7 +2,7 @@
 
 A gathered weight enters the graph as a function of the user's parameter. So the parameter's own
 hooks run, and see its whole gradient. Where autograd saves a view of a gathered weight, only its
-place is kept, and the weight is gathered again when backward asks for it.
+place is kept, and the weight is gathered again when backward asks for it, unless it was retained.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import torch
 from .. import _internals
 from .._errors import ConfigError
 from .._tensors.shards import rows_of
+from .retained import Retained
 from .shard import Shard
 
 uncompiled: Callable[..., Any] = torch.compiler.disable
@@ -119,6 +120,7 @@ class _Saved(NamedTuple):
     tensor: torch.Tensor  # With `place`, the parameter of which a view was saved.
     version: int
     place: Geometry | None
+    retained: Retained | None = None
 
 
 @uncompiled
@@ -128,7 +130,9 @@ def _pack(tensor: torch.Tensor) -> _Saved:
     param = _owners.get(address_of(tensor))
     shard: Any = None if param is None else rows_of(param)
     if param is not None and shard and is_view_of(tensor, shard.whole):
-        return _Saved(param, _internals.version(param), geometry_of(tensor))
+        most = shard.unit.settings.retained_elements if shard.unit else 0
+        retained = shard.team.retainer.retain(shard.number, shard.whole, most)
+        return _Saved(param, _internals.version(param), geometry_of(tensor), retained)
     # Detached, since a saved output would otherwise keep its own node alive.
     return _Saved(tensor.detach(), _internals.version(tensor), None)
 
@@ -136,7 +140,7 @@ def _pack(tensor: torch.Tensor) -> _Saved:
 @uncompiled
 def _unpack(saved: _Saved) -> torch.Tensor:
     """Autograd leaves the check for changes to whoever installs hooks."""
-    tensor, version, place = saved
+    tensor, version, place, retained = saved
     changed = _internals.version(tensor) != version
     if place is None:
         if changed:
@@ -149,6 +153,9 @@ def _unpack(saved: _Saved) -> torch.Tensor:
     if changed or shard is None:
         name = shard.name if shard else "a weight"
         raise ConfigError(f"{name} was changed between a forward pass and its backward pass")
+    if retained and retained.whole is not None and shard.whole is None:
+        shard.team.follow_autograd()
+        return retained.whole.as_strided(*place)
     with holding([shard], by_unit=True):
         return shard.whole.as_strided(*place)  # type: ignore[no-any-return]
 

@@ -8,7 +8,7 @@ from . import calls
 from .blocks import blocks_of
 from .parameters import check_apart, shard_of
 from .team import Team
-from .unit import Unit
+from .unit import Unit, UnitSettings
 
 
 def check(model: nn.Module, device: torch.device) -> None:
@@ -29,7 +29,7 @@ def check(model: nn.Module, device: torch.device) -> None:
 class ShardedModel:
     """Making one gives every sharded parameter a unit, and has the modules gather them."""
 
-    def __init__(self, model: nn.Module, team: Team, reduce_dtype: torch.dtype | None) -> None:
+    def __init__(self, model: nn.Module, team: Team, settings: UnitSettings) -> None:
         self._team = team
         blocks = blocks_of(model)
         chosen, done = set(blocks), set()
@@ -41,7 +41,7 @@ class ShardedModel:
             shards = [shard for p in params if (shard := shard_of(p)) and shard not in done]
             if shards:
                 kind = type(module).__name__
-                unit = Unit(team, f"{prefix!r} ({kind})" if prefix else kind, reduce_dtype)
+                unit = Unit(team, f"{prefix!r} ({kind})" if prefix else kind, settings)
                 for shard in shards:
                     unit.add(shard)
                 done.update(shards)

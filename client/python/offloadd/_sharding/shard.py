@@ -47,7 +47,40 @@ class Shard:
         # A whole copy whose address has been asked for, and the number of meetings until then.
         self.lent: tuple[weakref.ref[torch.Tensor], int] | None = None
         self._clean_version: int | None = None
+        self._arrival: Callable[[], None] | None = None  # Waits for the last step's new rows.
+        self._is_exposed = False
         self._lay_out(like)
+
+    @property
+    def padded(self) -> torch.Tensor:
+        """This rank's rows, flat, and equally long on all ranks."""
+        self.await_rows()
+        return self._padded
+
+    @property
+    def local(self) -> torch.Tensor:
+        self.await_rows()
+        return self._local
+
+    @property
+    def local_device(self) -> torch.device:
+        return self._padded.device
+
+    def expect_rows(self, arrival: Callable[[], None] | None) -> None:
+        """From now on, whatever uses the rows first calls `arrival`."""
+        self._arrival = arrival
+        if self._is_exposed:
+            self.await_rows()
+
+    def await_rows(self) -> None:
+        if arrival := self._arrival:
+            arrival()
+            self._arrival = None
+
+    def expose(self) -> "Shard":
+        """For a script that gets the rows' own memory. Nothing would see its next read of that."""
+        self._is_exposed = True
+        return self
 
     def _lay_out(self, like: torch.Tensor) -> None:
         self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
@@ -69,8 +102,10 @@ class Shard:
         self._use(memory, after_use)
 
     def _use(self, memory: torch.Tensor, after_use: Callable[[], None] = lambda: None) -> None:
-        self.padded, self.after_use = memory, after_use  # It is equally long on all ranks.
-        self.local = memory[: self.part[1]].view(self._own_rows, *self._row_shape)
+        self.await_rows()
+        self._padded, self.after_use = memory, after_use
+        self._local = memory[: self.part[1]].view(self._own_rows, *self._row_shape)
+        self.team.retainer.drop(self.number)
         if self.unit:
             self.unit.forget_memory()
 
@@ -122,12 +157,13 @@ class Shard:
         self.team.agreement.meet(doing)
 
     def check_not_released(self) -> None:
-        if not self.padded.untyped_storage().nbytes():
+        if not self._padded.untyped_storage().nbytes():
             released.refuse_use()
 
     def note_filled(self) -> None:
         """For whoever has written to `local`, as all ranks have."""
         self.is_blank, self.lent = False, None
+        self.team.retainer.drop(self.number)
         self.after_use()
         self._return_freed_memory()
 
@@ -151,6 +187,7 @@ class Shard:
 
     def note_write(self, fingerprint: int = 0) -> None:
         self.is_blank, self.lent = False, None
+        self.team.retainer.drop(self.number)
         self.team.prefetcher.drop()
         self.team.agreement.note_change(self, "changed", fingerprint)
 
@@ -180,6 +217,7 @@ class Shard:
 
     def keep_own_rows(self) -> None:
         """Keeps any such write that nobody has noted. It makes the host wait for no GPU."""
+        self.team.retainer.drop(self.number)
         if self.whole is not None and not self.is_changed:
             rows = self.rows_of(self.whole.detach())
             if not self.on_host or not torch.equal(rows.cpu(), self.local):
@@ -258,18 +296,26 @@ def placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> 
         return empty.expand(shape)
 
 
-def gather_into(whole: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """On a CPU each rank broadcasts its part, since gloo's all-gather makes a second whole copy."""
+def begin_gather_into(
+    whole: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup
+) -> list[Any]:
+    """Returns what to wait for.
+
+    On a CPU each rank broadcasts its part, since gloo's all-gather makes a second whole copy.
+    """
     parts = whole.view(group.size(), -1)
     parts[group.rank()].copy_(mine)
-    if group.size() > 1 and whole.is_cuda:
-        dist.all_gather(list(parts), parts[group.rank()], group)
-    elif group.size() > 1:
-        ranks = dist.get_process_group_ranks(group)
-        pairs = zip(parts, ranks, strict=True)
-        works: list[Any] = [dist.broadcast(part, rank, group, True) for part, rank in pairs]
-        for work in works:
-            work.wait()
+    if group.size() == 1:
+        return []
+    if whole.is_cuda:
+        return [dist.all_gather(list(parts), parts[group.rank()], group, True)]
+    pairs = zip(parts, dist.get_process_group_ranks(group), strict=True)
+    return [dist.broadcast(part, rank, group, True) for part, rank in pairs]
+
+
+def gather_into(whole: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup) -> None:
+    for work in begin_gather_into(whole, mine, group):
+        work.wait()
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

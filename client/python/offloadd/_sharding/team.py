@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from .. import _internals
 from .agreement import Agreement, Kind, Target
+from .retained import Retainer
 
 _KEPT = 2  # Targets that stay gathered during a call or a backward pass, for their next use.
 
@@ -75,7 +76,7 @@ class Team:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.prefetcher = Prefetcher()
+        self.prefetcher, self.retainer = Prefetcher(), Retainer()
         self.agreement = Agreement(group, self._pass_state, self.prefetcher.pause)
         self.open_calls = 0  # Of modules.
         self.fsdp_context: object = None  # Its streams, which all units share.

@@ -101,7 +101,7 @@ class Absent(torch.Tensor):
 
     def to_local(self) -> torch.Tensor:
         """This rank's rows of the weight: the memory itself."""
-        return shard_behind(self).local.detach()
+        return shard_behind(self).expose().local.detach()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         shard = shard_behind(self)
@@ -188,7 +188,7 @@ class ShardedParameter(nn.Parameter, Absent, OfShard):
         adopt(twin, shard.copy())
         if unit := shard.unit:
             if (Unit, unit.number) not in memo:
-                memo[Unit, unit.number] = Unit(unit.team, unit.name, unit.reduce_dtype)
+                memo[Unit, unit.number] = Unit(unit.team, unit.name, unit.settings)
             memo[Unit, unit.number].add(shard_behind(twin))
         return twin
 

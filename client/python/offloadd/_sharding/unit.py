@@ -1,103 +1,29 @@
-"""Weights that FSDP2 gathers in one collective, and whose gradients it reduces in one."""
+"""Weights that are gathered together, and whose gradients are reduced together."""
 
 import collections
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from .. import _internals
+from .fsdp_carrier import FsdpCarrier
+from .host_carrier import HostCarrier
 from .shard import Shard
 from .team import Team
 
-
-class _Carrier:
-    """A module of our own that FSDP2 shards, over the memory of shards of one dtype and place.
-
-    FSDP2 replaces the parameters and the class of what it shards, so it never gets the user's
-    modules. Here each weight is flat and padded, so its shape cannot matter.
-    """
-
-    def __init__(self, team: Team, shards: list[Shard], reduce_dtype: torch.dtype | None) -> None:
-        from torch.distributed import fsdp
-
-        self.shards, first = shards, shards[0]
-        self._module: Any = nn.Module()
-        for place, shard in enumerate(shards):
-            stub = torch.empty(len(shard.padded) * team.size, dtype=shard.dtype, device="meta")
-            self._module.register_parameter(f"w{place}", nn.Parameter(stub, _trainable(shard)))
-        # FSDP2 must not pin. It would copy each shard, and before torch 2.13 it would also run our
-        # hook on a gradient that is still on its way to the host.
-        offload = fsdp.CPUOffloadPolicy(pin_memory=False) if first.on_host else fsdp.OffloadPolicy()
-        precision = fsdp.MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
-        mesh = team.mesh(first.device)
-        fsdp.fully_shard(self._module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-        for (name, stub), shard in zip([*self._module.named_parameters()], shards, strict=True):
-            param = _internals.dtensor_parameter_over(shard.padded, stub)
-            if param.requires_grad:
-                param.register_post_accumulate_grad_hook(functools.partial(self._deliver, shard))  # type: ignore[no-untyped-call]
-            setattr(self._module, name, param)
-        self._fsdp = _internals.FsdpGroup(self._module, team.fsdp_context)
-        team.fsdp_context = self._fsdp.context
-        self._gathering: Any = None
-        self._has_gathered = False
-        self._errors: list[Exception] = []
-
-    def begin_gather(self) -> None:
-        if self._gathering is None:
-            self._gathering = self._module.unshard(async_op=True)
-
-    def end_gather(self) -> dict[int, torch.Tensor]:
-        """The whole weights by their shards' numbers. FSDP2 keeps no hold on them."""
-        self.begin_gather()
-        gathering, self._gathering = self._gathering, None
-        gathering.wait()
-        flats = self._fsdp.take_gathered()
-        self._module.reshard()
-        self._has_gathered = True
-        for shard in self.shards:
-            shard.after_use()
-        return {s.number: s.unflattened(flat) for s, flat in zip(self.shards, flats, strict=True)}
-
-    def reduce(self, chosen: set[int]) -> None:
-        if not self._has_gathered:  # FSDP2 makes the places for gradients in its first gather.
-            self.end_gather()
-        self._fsdp.reduce(_flat_gradient(s) if s.number in chosen else None for s in self.shards)
-
-    def _deliver(self, shard: Shard, param: torch.Tensor) -> None:
-        """Runs on FSDP2's stream. An error waits, so that FSDP2's own state stays whole."""
-        gradient, param.grad = param.grad, None
-        if shard.receiver and gradient is not None and not self._errors:
-            try:
-                shard.receiver(_internals.local_tensor(gradient)[: shard.part[1]])
-            except Exception as error:
-                self._errors.append(error)
-        shard.after_use()
-
-    def take_error(self) -> Exception | None:
-        return self._errors.pop() if self._errors else None
-
-    def end_pass(self) -> None:
-        self._fsdp.await_reductions()
+_Carrier = FsdpCarrier | HostCarrier
 
 
-def _trainable(shard: Shard) -> bool:
-    return shard.dtype.is_floating_point and shard.dtype.itemsize > 1
-
-
-def _flat_gradient(shard: Shard) -> torch.Tensor:
-    flat = shard.take_gradient().detach().view(-1)
-    missing = len(shard.padded) * shard.team.size - len(flat)
-    return nn.functional.pad(flat, (0, missing)) if missing else flat
+class UnitSettings(NamedTuple):
+    reduce_dtype: torch.dtype | None  # None stands for that of the weights.
+    retained_elements: int  # The most that stay whole from a forward pass to its backward pass.
 
 
 class Unit:
     """A target of the ranks' agreement, which alone calls gather() and reduce()."""
 
-    def __init__(self, team: Team, name: str, reduce_dtype: torch.dtype | None) -> None:
-        self.team, self.name, self.reduce_dtype = team, name, reduce_dtype
+    def __init__(self, team: Team, name: str, settings: UnitSettings) -> None:
+        self.team, self.name, self.settings = team, name, settings
         self.number = team.agreement.enrol(self)
         self.shards: list[Shard] = []
         self.followers: dict[bool, Any] = {}
@@ -124,8 +50,10 @@ class Unit:
         if not self._made:
             kinds = collections.defaultdict(list)
             for shard in self.shards:
-                kinds[shard.dtype, shard.device, shard.on_host].append(shard)
-            self._made = [_Carrier(self.team, each, self.reduce_dtype) for each in kinds.values()]
+                kind = HostCarrier if HostCarrier.suits(shard) else FsdpCarrier
+                kinds[kind, shard.dtype, shard.device, shard.on_host].append(shard)
+            dtype = self.settings.reduce_dtype
+            self._made = [key[0](self.team, each, dtype) for key, each in kinds.items()]
         return self._made
 
     @torch.inference_mode(False)

@@ -25,9 +25,18 @@ class Removable(Protocol):
 class Rows(Protocol):
     """What stage 3 keeps for a parameter."""
 
-    local: torch.Tensor
     part: tuple[int, int]
     on_host: bool
+
+    @property
+    def local(self) -> torch.Tensor:
+        """Waits for the last step's new values."""
+
+    @property
+    def local_device(self) -> torch.device: ...
+
+    def expect_rows(self, arrival: Callable[[], None] | None) -> None:
+        """From now on, whatever uses the rows first calls `arrival`."""
 
     @property
     def group(self) -> dist.ProcessGroup: ...
@@ -66,6 +75,11 @@ def local(tensor: Any) -> torch.Tensor:
     if rows := rows_of(tensor):
         return rows.local.detach()
     return (_internals.local_tensor(tensor) if _is_dtensor(tensor) else tensor).detach()
+
+
+def local_device(tensor: torch.Tensor) -> torch.device:
+    """That of local(), without a wait for new weights."""
+    return rows.local_device if (rows := rows_of(tensor)) else local(tensor).device
 
 
 def whole(tensor: Any) -> torch.Tensor:

@@ -18,6 +18,7 @@ cc_library(
 cc_library(
     name = "update_rules",
     hdrs = [
+        "state_format.h",
         "state_schema.h",
         "update_rules.h",
     ],
@@ -27,6 +28,23 @@ cc_library(
         "//server:__subpackages__",
         "//storage:__subpackages__",
         "//tests:__subpackages__",
+    ],
+)
+
+cc_library(
+    name = "state_codec",
+    srcs = ["state_codec.cc"],
+    hdrs = ["state_codec.h"],
+    copts = ["-O3"],
+    visibility = [
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+        "//storage:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":dtype",
+        ":update_rules",
     ],
 )
 
@@ -46,6 +64,8 @@ cc_library(
     # On Arm, NEON is as wide as most SVE.
     defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\|HWY_SVE\\|HWY_SVE2\\|HWY_SVE_256\\|HWY_SVE2_128\\)"],
     textual_hdrs = glob(["rules/*-inl.h"]) + [
+        "formats-inl.h",
+        "rule_step-inl.h",
         "simd-inl.h",
         "update_loop-inl.h",
     ],
@@ -98,15 +118,19 @@ cc_library(
 cc_test(
     name = "kernels_test",
     srcs = [
+        "forecast_test.cc",
+        "formats_test.cc",
         "gradient_test.cc",
         "move_test.cc",
         "other_planes_test.cc",
         "test_arrays.h",
+        "test_state.h",
         "update_test.cc",
     ],
     deps = [
         ":move",
         ":simd",
+        ":state_codec",
         "@sys//:gtest_main",
     ],
 )

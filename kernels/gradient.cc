@@ -56,33 +56,59 @@ void NarrowAllOf(const float* from, int64_t count, T* to) {
   for (; at < count; ++at) to[at] = Narrow<T>(from[at]);
 }
 
-template <typename T>
-HWY_INLINE void AccumulateTile(const T* gradient, float* sum, int64_t tile, UndoRecord& undo) {
-  SaveTile(sum, undo.saved[tile & 1].gradient);
-  MarkBegun(undo, tile);
+// Sets one tile of the sum, and adds its squares to `squares`.
+template <bool kAdds, typename T>
+HWY_INLINE void SumTile(const T* first, const T* second, float* sum, double* squares) {
   const Floats d;
+#pragma GCC unroll 4
   for (size_t i = 0; i < kTileElements; i += hn::Lanes(d)) {
-    hn::StoreU(hn::Add(hn::LoadU(d, sum + i), LoadFloats(d, gradient + i)), d, sum + i);
+    Vector total = LoadFloats(d, first + i);
+    if (kAdds) total = hn::Add(hn::LoadU(d, sum + i), total);
+    if (second != nullptr) total = hn::Add(total, LoadFloats(d, second + i));
+    hn::StoreU(total, d, sum + i);
   }
+  AddSquares(sum, squares);
+}
+
+template <bool kAdds, typename T>
+HWY_INLINE void SumPartOfTile(const Passes& passes, int64_t at, int64_t length, float* sum,
+                              double* squares) {
+  const T* first = static_cast<const T*>(passes.first) + at;
+  const T* second = passes.second == nullptr ? nullptr : static_cast<const T*>(passes.second) + at;
+  if (length == kTileElements) {
+    PrefetchTile(first + kPrefetchElements);
+    if (second != nullptr) PrefetchTile(second + kPrefetchElements);
+    return SumTile<kAdds>(first, second, sum, squares);
+  }
+  const PaddedTile one(first, length), other(second == nullptr ? first : second, length);
+  SumTile<kAdds>(one.values, second == nullptr ? nullptr : other.values, sum, squares);
 }
 
 template <typename T>
-void AccumulateAll(const T* gradient, int64_t count, float* sum, UndoRecord& undo) {
-  int64_t tile = std::max<int64_t>(undo.tiles_begun - 1, 0);
-  int64_t at = tile * kTileElements;
-  if (undo.tiles_begun > 0) {
-    std::copy_n(undo.saved[tile & 1].gradient, std::min(kTileElements, count - at), sum + at);
-  }
-  for (; at + kTileElements <= count; at += kTileElements, ++tile) {
-    PrefetchTile(gradient + at);
+double BeginSumOf(const Passes passes, int64_t count, float* sum) {
+  alignas(64) double squares[kTileElements] = {};
+  int64_t at = 0;
+  for (; at + kTileElements <= count; at += kTileElements) {
     PrefetchTile(sum + at);
-    AccumulateTile(gradient + at, sum + at, tile, undo);
+    SumPartOfTile<false, T>(passes, at, kTileElements, sum + at, squares);
   }
-  const int64_t rest = count - at;
-  if (rest == 0) return;
-  PaddedTile padded(sum + at, rest);
-  AccumulateTile(PaddedTile(gradient + at, rest).values, padded.values, tile, undo);
-  padded.CopyTo(sum + at, rest);
+  if (at < count) {
+    float tail[kTileElements];
+    SumPartOfTile<false, T>(passes, at, count - at, tail, squares);
+    std::copy_n(tail, count - at, sum + at);
+  }
+  return std::accumulate(std::begin(squares), std::end(squares), 0.0);
+}
+
+template <typename T>
+double AddToSumOf(const Passes passes, int64_t count, float* sum, UndoRecord& undo) {
+  alignas(64) double squares[kTileElements] = {};
+  const bool resumes = undo.tiles_begun > 0;
+  ForEachFloatTile(sum, count, undo, [&](float* tile, int64_t at, int64_t length) HWY_ATTR {
+    SumPartOfTile<true, T>(passes, at, length, tile, squares);
+  });
+  return resumes ? SumSquaresOf(sum, count)
+                 : std::accumulate(std::begin(squares), std::end(squares), 0.0);
 }
 
 }  // namespace
@@ -100,11 +126,13 @@ void NarrowAllImpl(const float* from, int64_t count, void* to, DType dtype) {
   WithType(dtype, [&]<typename T>(T) { NarrowAllOf(from, count, static_cast<T*>(to)); });
 }
 
-void AccumulateImpl(const void* gradient, DType dtype, int64_t count, float* sum,
-                    UndoRecord& undo) {
-  WithType(dtype, [&]<typename T>(T) {
-    AccumulateAll(static_cast<const T*>(gradient), count, sum, undo);
-  });
+double BeginSumImpl(const Passes& passes, int64_t count, float* sum) {
+  return WithType(passes.dtype, [&]<typename T>(T) { return BeginSumOf<T>(passes, count, sum); });
+}
+
+double AddToSumImpl(const Passes& passes, int64_t count, float* sum, UndoRecord& undo) {
+  return WithType(passes.dtype,
+                  [&]<typename T>(T) { return AddToSumOf<T>(passes, count, sum, undo); });
 }
 
 }  // namespace offloadd::HWY_NAMESPACE
@@ -116,7 +144,8 @@ namespace offloadd {
 HWY_EXPORT(SumSquaresImpl);
 HWY_EXPORT(WidenAllImpl);
 HWY_EXPORT(NarrowAllImpl);
-HWY_EXPORT(AccumulateImpl);
+HWY_EXPORT(BeginSumImpl);
+HWY_EXPORT(AddToSumImpl);
 
 double SumSquares(const void* values, DType dtype, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(SumSquaresImpl)(values, dtype, count);
@@ -130,8 +159,12 @@ void NarrowAll(const float* from, int64_t count, void* to, DType dtype) {
   HWY_DYNAMIC_DISPATCH(NarrowAllImpl)(from, count, to, dtype);
 }
 
-void Accumulate(const void* gradient, DType dtype, int64_t count, float* sum, UndoRecord& undo) {
-  HWY_DYNAMIC_DISPATCH(AccumulateImpl)(gradient, dtype, count, sum, undo);
+double BeginSum(const Passes& passes, int64_t count, float* sum) {
+  return HWY_DYNAMIC_DISPATCH(BeginSumImpl)(passes, count, sum);
+}
+
+double AddToSum(const Passes& passes, int64_t count, float* sum, UndoRecord& undo) {
+  return HWY_DYNAMIC_DISPATCH(AddToSumImpl)(passes, count, sum, undo);
 }
 
 }  // namespace offloadd

@@ -19,8 +19,17 @@ void WidenAll(const void* from, DType dtype, int64_t count, float* to);
 // to[i] = from[i], rounded as the update rounds its weights.
 void NarrowAll(const float* from, int64_t count, void* to, DType dtype);
 
-// sum[i] += gradient[i], in fp32.
-void Accumulate(const void* gradient, DType dtype, int64_t count, float* sum, UndoRecord& undo);
+// The gradients of one or two backward passes, in their order.
+struct Passes {
+  const void* first;
+  const void* second = nullptr;
+  DType dtype;
+};
+
+// Both add the passes one after the other, in fp32, and return the SumSquares of the new sum. The
+// first leaves out the old sum, and so is safe to repeat.
+double BeginSum(const Passes& passes, int64_t count, float* sum);
+double AddToSum(const Passes& passes, int64_t count, float* sum, UndoRecord& undo);
 
 }  // namespace offloadd
 

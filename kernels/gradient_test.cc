@@ -35,7 +35,7 @@ TEST(SumSquares, IsFiniteExactlyWhenEveryElementIs) {
   });
 }
 
-TEST(Accumulate, AddsInFp32OnEveryTarget) {
+TEST(AddToSum, AddsInFp32OnEveryTarget) {
   ForEachTarget([](int64_t) {
     for (const DType dtype : kAllDTypes) {
       for (const int64_t count : kLengths) {
@@ -44,27 +44,35 @@ TEST(Accumulate, AddsInFp32OnEveryTarget) {
         TestArray sum(DType::kFloat32, count, 3);
         first.Randomize(1);
         second.Randomize(2);
-        UndoRecord undo = {};
-        WidenAll(first.data(), dtype, count, sum.floats());
-        Accumulate(second.data(), dtype, count, sum.floats(), undo);
-        for (int64_t i = 0; i < count; ++i) ASSERT_EQ(sum.Get(i), first.Get(i) + second.Get(i));
+        UndoRecord one = {}, two = {};
+        const auto squares = [&] { return SumSquares(sum.data(), DType::kFloat32, count); };
+        const Passes both = {first.data(), second.data(), dtype};
+        const double begun = BeginSum(both, count, sum.floats());
+        EXPECT_EQ(begun, squares());
+        AddToSum({second.data(), nullptr, dtype}, count, sum.floats(), one);
+        const double added = AddToSum(both, count, sum.floats(), two);
+        EXPECT_EQ(added, squares());
+        for (int64_t i = 0; i < count; ++i) {
+          const float a = first.Get(i), b = second.Get(i);
+          ASSERT_EQ(sum.Get(i), a + b + b + a + b);
+        }
       }
     }
   });
 }
 
-TEST(Accumulate, AddsOnceWhenKilledInsideATileAndCalledAgain) {
+TEST(AddToSum, AddsOnceWhenKilledInsideATileAndCalledAgain) {
   ForEachTarget([](int64_t) {
     TestArray gradient(DType::kBFloat16, 3000);
     TestArray sum(DType::kFloat32, 3000, 7);
     TestArray memory(DType::kFloat32, sizeof(UndoRecord) / 4);
     gradient.Randomize(1);
     const auto add = [&] {
-      Accumulate(gradient.data(), DType::kBFloat16, 3000, sum.floats(),
-                 *static_cast<UndoRecord*>(memory.data()));
+      return AddToSum({gradient.data(), nullptr, DType::kBFloat16}, 3000, sum.floats(),
+                      *static_cast<UndoRecord*>(memory.data()));
     };
     sum.DieOnWritingPage(1, add);
-    add();
+    EXPECT_EQ(add(), SumSquares(gradient.data(), DType::kBFloat16, 3000));
     for (int i = 0; i < 3000; ++i) ASSERT_EQ(sum.Get(i), gradient.Get(i)) << i;
   });
 }

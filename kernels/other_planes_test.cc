@@ -20,11 +20,11 @@ struct AmsGradRule : RuleBase {
       : RuleBase(s), step_size(static_cast<float>(s.lr)) {}
 
   // Both betas are one half, and there is no bias correction.
-  HWY_INLINE Vector Advance(Vector g, Vector* state) const {
+  HWY_INLINE Quotient Advance(Vector g, Vector* state) const {
     state[0] = hn::Mul(hn::Add(state[0], g), All(0.5F));
     state[1] = hn::Mul(hn::MulAdd(g, g, state[1]), All(0.5F));
     state[2] = hn::Max(state[2], state[1]);
-    return hn::Div(state[0], hn::Add(hn::Sqrt(state[2]), All(0.25F)));
+    return {state[0], hn::Add(hn::Sqrt(state[2]), All(0.25F))};
   }
 
   float step_size;

@@ -6,6 +6,7 @@
 #define KERNELS_SIMD_INL_H_
 #endif
 
+#include <algorithm>
 #include <atomic>
 
 #include "hwy/highway.h"
@@ -18,6 +19,15 @@ namespace offloadd::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::CappedTag<float, 16>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Halves = hn::Rebind<uint16_t, Floats>;
+using Vector = hn::Vec<Floats>;
+using Bits = hn::Vec<Words>;
+
+HWY_INLINE Vector All(float value) { return hn::Set(Floats(), value); }
+HWY_INLINE Bits AllBits(uint32_t bits) { return hn::Set(Words(), bits); }
+HWY_INLINE Bits AsBits(Vector values) { return hn::BitCast(Words(), values); }
+HWY_INLINE Vector AsFloats(Bits bits) { return hn::BitCast(Floats(), bits); }
 
 // The hardware prefetcher stops at each 4 KiB page, and shared memory rarely has larger ones.
 constexpr int64_t kPrefetchElements = 512;
@@ -25,6 +35,7 @@ constexpr int64_t kPrefetchElements = 512;
 template <size_t kElements = kTileElements, typename T>
 HWY_INLINE void PrefetchTile(const T* tile) {
   const char* ahead = reinterpret_cast<const char*>(tile + kPrefetchElements);
+#pragma GCC unroll 2
   for (size_t byte = 0; byte < kElements * sizeof(T); byte += 64) __builtin_prefetch(ahead + byte);
 }
 
@@ -39,6 +50,7 @@ template <size_t kElements = kTileElements, typename T>
 HWY_INLINE void SaveTile(const T* HWY_RESTRICT from, void* HWY_RESTRICT to) {
   constexpr size_t kBytes = kElements * sizeof(T);
   const hn::CappedTag<uint8_t, HWY_MIN(kBytes, 64)> d;
+#pragma GCC unroll 4
   for (size_t i = 0; i < kBytes; i += hn::Lanes(d)) {
     hn::StoreU(hn::LoadU(d, reinterpret_cast<const uint8_t*>(from) + i), d,
                static_cast<uint8_t*>(to) + i);
@@ -113,6 +125,29 @@ struct PaddedTile {
   void CopyTo(T* to, int64_t count) const { memcpy(to, values, count * sizeof(T)); }
   T values[kTileElements] = {};
 };
+
+// Calls `change(tile, at, length)` for each tile of `values`, under the undo record. `tile` is
+// whole, and `length` of its elements are those of `values` from `at` on.
+template <typename Change>
+HWY_INLINE void ForEachFloatTile(float* values, int64_t count, UndoRecord& undo, Change change) {
+  int64_t tile = std::max<int64_t>(undo.tiles_begun - 1, 0);
+  int64_t at = tile * kTileElements;
+  if (undo.tiles_begun > 0) {
+    std::copy_n(undo.saved[tile & 1].gradient, std::min(kTileElements, count - at), values + at);
+  }
+  for (; at + kTileElements <= count; at += kTileElements, ++tile) {
+    PrefetchTile(values + at);
+    SaveTile(values + at, undo.saved[tile & 1].gradient);
+    MarkBegun(undo, tile);
+    change(values + at, at, kTileElements);
+  }
+  if (at == count) return;
+  PaddedTile padded(values + at, count - at);
+  SaveTile(padded.values, undo.saved[tile & 1].gradient);
+  MarkBegun(undo, tile);
+  change(padded.values, at, count - at);
+  padded.CopyTo(values + at, count - at);
+}
 
 }  // namespace offloadd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

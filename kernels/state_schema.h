@@ -42,6 +42,7 @@ class StateSchema {
   constexpr explicit StateSchema(const Plane (&planes)[kCount]) : planes_(planes) {
     static_assert(kCount <= kMaxPlanes);
   }
+  constexpr StateSchema(const Plane* planes, size_t count) : planes_(planes, count) {}
 
   constexpr int size() const { return static_cast<int>(planes_.size()); }
   constexpr const Plane& operator[](int plane) const { return planes_[plane]; }
@@ -54,13 +55,6 @@ class StateSchema {
       if (name == planes_[plane].name) return plane;
     }
     return -1;
-  }
-
-  constexpr bool IsAllFloat32() const {
-    for (const Plane& plane : planes_) {
-      if (plane.encoding != kFloat32Encoding) return false;
-    }
-    return true;
   }
 
   // What one weight takes in one plane, in the planes before that one, and in all planes.

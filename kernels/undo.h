@@ -23,7 +23,7 @@ inline constexpr int64_t kTileElements = 32;
 struct alignas(64) UndoRecord {
   struct Tile {
     char state[12 * kTileElements];  // The tile's part of each plane, one after another.
-    float gradient[kTileElements];   // Raw bytes of the slot, or the accumulator.
+    float gradient[kTileElements];   // The accumulator, or bytes of the slot and the spare.
   };
   Tile saved[2];
   int64_t tiles_begun;

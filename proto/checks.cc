@@ -1,5 +1,7 @@
 #include "proto/checks.h"
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "base/text.h"
@@ -65,6 +67,10 @@ Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
   if (!(prepare.loss_scale() > 1 / kLargest && prepare.loss_scale() < kLargest)) {
     return Invalid("the loss scale is ", prepare.loss_scale(), "; it must be positive and finite");
   }
+  if (!(prepare.average_decay() >= 0 && prepare.average_decay() < 1)) {
+    return Invalid("average_decay is ", prepare.average_decay(),
+                   "; it must be at least 0 and below 1");
+  }
   if (std::ssize(prepare.extra()) > kMaxExtraBytes) {
     return Invalid("extra has ", prepare.extra().size(), " bytes; the limit is ", kMaxExtraBytes);
   }
@@ -77,6 +83,41 @@ Status CheckPrepare(const wire::Prepare& prepare, int64_t groups) {
     return Invalid("max_grad_norm or the step's lists are out of range");
   }
   return {};
+}
+
+Status CheckBetas(const wire::Prepare& prepare, const UpdateRule& rule) {
+  // Beyond this, rounding to bf16 adds more noise to a moment than a fifth of its size.
+  constexpr double kLargestNarrowBeta = 0.9999;
+  for (int i = 0; i < prepare.groups_size() && rule.format != StateFormat::kFloat32; ++i) {
+    const double beta1 = prepare.groups(i).beta1(), beta2 = prepare.groups(i).beta2();
+    const auto refuse = [&](const char* why, StateFormat instead) {
+      return Invalid("group ", i, ": state_format \"", NameOf(rule.format),
+                     "\" cannot hold the moments of betas (", beta1, ", ", beta2, "), since ", why,
+                     ": use \"", NameOf(instead), "\"");
+    };
+    if (std::max(beta1, beta2) > kLargestNarrowBeta) {
+      return refuse("one is above 0.9999", StateFormat::kFloat32);
+    }
+    // By the Cauchy-Schwarz inequality, this bounds the square of exp_avg / sqrt(exp_avg_sq).
+    const double bound = std::pow(1 - beta1, 2) * beta2 / ((1 - beta2) * (beta2 - beta1 * beta1));
+    if (rule.is_packed() && !(beta1 * beta1 < beta2 && std::sqrt(bound) <= packed::kLargestRatio)) {
+      return refuse("they let exp_avg exceed 11 times the root of exp_avg_sq",
+                    StateFormat::kBFloat16);
+    }
+  }
+  return {};
+}
+
+int IndexOfState(const UpdateRule& rule, int64_t state) {
+  const int own = rule.states.size() - (rule.averaged ? 1 : 0);
+  if (state == wire::STATE_AVERAGE) return rule.averaged ? own : -1;
+  const int64_t index = state - wire::STATE_MASTER;
+  return index >= 0 && index < own ? static_cast<int>(index) : -1;
+}
+
+wire::State StateAt(const UpdateRule& rule, int index) {
+  if (rule.averaged && index + 1 == rule.states.size()) return wire::STATE_AVERAGE;
+  return static_cast<wire::State>(wire::STATE_MASTER + index);
 }
 
 Status CheckJobName(const std::string& name) {

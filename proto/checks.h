@@ -16,10 +16,22 @@ StatusOr<int64_t> CheckTensor(const wire::Tensor& tensor);
 // `groups` is how many groups the tensors refer to.
 Status CheckPrepare(const wire::Prepare& prepare, int64_t groups);
 
-// `algorithm` has passed IsAlgorithm.
-inline const UpdateRule& RuleOf(wire::Algorithm algorithm) {
-  return RuleOf(static_cast<Algorithm>(algorithm));
+// Refuses betas whose moments the rule's format cannot hold.
+Status CheckBetas(const wire::Prepare& prepare, const UpdateRule& rule);
+
+inline bool NamesKnownRule(const wire::Open& open) {
+  return IsAlgorithm(open.algorithm()) && IsStateFormat(open.state_format());
 }
+
+// `open` has passed NamesKnownRule.
+inline const UpdateRule& RuleOf(const wire::Open& open) {
+  return RuleOf(static_cast<Algorithm>(open.algorithm()),
+                static_cast<StateFormat>(open.state_format()), open.averaged());
+}
+
+// Between the wire's numbers and indexes into `rule.states`. The first gives -1 for no such state.
+int IndexOfState(const UpdateRule& rule, int64_t state);
+wire::State StateAt(const UpdateRule& rule, int index);
 
 Status CheckJobName(const std::string& name);
 

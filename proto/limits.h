@@ -10,8 +10,8 @@
 
 namespace offloadd {
 
-inline constexpr char kVersion[] = "0.5.0";
-inline constexpr int kProtocolVersion = 4;
+inline constexpr char kVersion[] = "0.6.0";
+inline constexpr int kProtocolVersion = 5;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;
 inline constexpr int64_t kMaxSegments = 1 << 21;

@@ -137,8 +137,8 @@ TEST(UpdateRules, HaveTheSameNumbersOnTheWireAndInTheCApi) {
 
 // Without its fields in proto/offloadd.proto, inspection would show a plane's norm as zero.
 TEST(UpdateRules, HaveFieldsForTheFiguresOfEveryPlane) {
-  for (const UpdateRule& rule : kUpdateRules) {
-    for (const Plane& plane : rule.schema) {
+  for (const UpdateRule& rule : kRuleVariants) {
+    for (const Plane& plane : rule.states) {
       v1::TensorInfo info;
       SetFigures(info, plane.name, {1.5, 7});
       EXPECT_EQ(FiguresOf(info, plane.name).norm, 1.5) << plane.name;

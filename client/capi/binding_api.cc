@@ -71,6 +71,23 @@ offload_status offload_private_end_writes(offload_job* job, const offload_step_o
   return CallJob(job, [&](Job& j) { return j.loader().EndWrites(offloadd::ParseStep(settings)); });
 }
 
+offload_status offload_private_expect_only_when_told(offload_job* job) {
+  return offloadd::CallJob(job, [](offloadd::Job& j) {
+    j.stepper().ExpectOnlyWhenTold();
+    return offloadd::Status();
+  });
+}
+
+offload_status offload_private_check_betas(int32_t optimizer, int32_t state_format,
+                                           const offload_step_options* settings) {
+  return offloadd::Translate(offloadd::Catching([&]() -> offloadd::Status {
+    ASSIGN_OR_RETURN(const offloadd::StepOptions step, offloadd::ParseStep(settings));
+    return offloadd::CheckBetas(step.prepare,
+                                RuleOf(static_cast<offloadd::Algorithm>(optimizer),
+                                       static_cast<offloadd::StateFormat>(state_format)));
+  }));
+}
+
 offload_status offload_private_left_cleanly(offload_job* job, int32_t* cleanly) {
   return CallJob(job, [&](Job& j) {
     *cleanly = j.resumer().left_cleanly() ? 1 : 0;

@@ -26,11 +26,19 @@ offload_status offload_private_watch_abandoned(offload_job* job, const volatile 
 /* The next look for edited weights may leave this tensor unread. */
 offload_status offload_private_skip_scan(offload_job* job, int64_t tensor);
 
+/* Without offload_expect, no step is guessed at. For a binding that may send all gradients at once.
+ */
+offload_status offload_private_expect_only_when_told(offload_job* job);
+
 /* These two bracket the writes and counts that replace all state. Between them the job takes no
  * step. After them it is a whole step with these settings, which outlives its trainer. Collective.
  */
 offload_status offload_private_begin_writes(offload_job* job);
 offload_status offload_private_end_writes(offload_job* job, const offload_step_options* settings);
+
+/* Refuses groups whose betas a format cannot hold, as a step would. It needs no job. */
+offload_status offload_private_check_betas(int32_t optimizer, int32_t state_format,
+                                           const offload_step_options* settings);
 
 /* Whether the job was resumed from a trainer that had detached, and had not been killed. */
 offload_status offload_private_left_cleanly(offload_job* job, int32_t* cleanly);

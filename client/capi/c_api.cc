@@ -5,6 +5,7 @@
 
 using offloadd::CallHeldJob;
 using offloadd::CallJob;
+using offloadd::CallTrainingJob;
 using offloadd::Invalid;
 using offloadd::Job;
 using offloadd::Status;
@@ -18,8 +19,10 @@ struct offload_saving {
 namespace {
 
 offloadd::StatusOr<offloadd::wire::State> ParseState(const Job& job, offload_state state) {
-  if (state < OFFLOAD_MASTER || state >= OFFLOAD_MASTER + job.options().rule().schema.size())
-    return Invalid("unknown state ", state);
+  if (offloadd::IndexOfState(job.options().rule(), state) < 0) {
+    return state == OFFLOAD_AVERAGE ? Invalid("the job keeps no average")
+                                    : Invalid("unknown state ", state);
+  }
   return static_cast<offloadd::wire::State>(state);
 }
 
@@ -34,21 +37,25 @@ offload_status offload_open(const offload_options* options, const offload_tensor
 
 offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
                            void* stream) {
-  return CallHeldJob(job, [&](Job& j) {
+  return CallTrainingJob(job, [&](Job& j) {
     return j.tensors().Add(offloadd::ParseTensors(tensors, count, j.distribution()), stream);
   });
 }
 
+offload_status offload_expect(offload_job* job, const offload_step_options* options) {
+  return CallHeldJob(job, [&](Job& j) { return j.stepper().Expect(offloadd::ParseStep(options)); });
+}
+
 offload_status offload_send(offload_job* job, int64_t tensor, const void* grad, offload_dtype dtype,
                             void* stream) {
-  return CallHeldJob(job, [&](Job& j) {
+  return CallTrainingJob(job, [&](Job& j) {
     if (!offloadd::IsDType(dtype)) return Invalid("unknown dtype ", dtype);
     return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }
 
 offload_status offload_end_pass(offload_job* job) {
-  return CallHeldJob(job, [](Job& j) { return j.stepper().EndPass(); });
+  return CallTrainingJob(job, [](Job& j) { return j.stepper().EndPass(); });
 }
 
 offload_status offload_discard(offload_job* job, int64_t tensor) {
@@ -57,7 +64,7 @@ offload_status offload_discard(offload_job* job, int64_t tensor) {
 
 offload_status offload_step(offload_job* job, const offload_step_options* options,
                             offload_step_result* result) {
-  return CallHeldJob(job, [&](Job& j) -> Status {
+  return CallTrainingJob(job, [&](Job& j) -> Status {
     RETURN_IF_ERROR(offloadd::CheckResult(result));
     RETURN_IF_ERROR(j.stepper().Step(offloadd::ParseStep(options)));
     offloadd::WriteResult(j.stepper().last_step(), result);
@@ -90,11 +97,18 @@ offload_status offload_rebind(offload_job* job, int64_t tensor, void* weights) {
 }
 
 offload_status offload_release(offload_job* job, int32_t weights_too, void* stream) {
-  return CallJob(job, [&](Job& j) { return j.memory().Release(weights_too != 0, stream); });
+  return CallJob(job, [&](Job& j) -> Status {
+    RETURN_IF_ERROR(j.average().CheckNotShown());
+    return j.memory().Release(weights_too != 0, stream);
+  });
 }
 
 offload_status offload_reacquire(offload_job* job, void* stream) {
   return CallJob(job, [&](Job& j) { return j.memory().Reacquire(stream); });
+}
+
+offload_status offload_show_average(offload_job* job, int32_t average, void* stream) {
+  return CallHeldJob(job, [&](Job& j) { return j.average().Show(average != 0, stream); });
 }
 
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values) {
@@ -106,7 +120,7 @@ offload_status offload_read(offload_job* job, int64_t tensor, offload_state stat
 
 offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
                              const float* values) {
-  return CallHeldJob(job, [&](Job& j) -> Status {
+  return CallTrainingJob(job, [&](Job& j) -> Status {
     ASSIGN_OR_RETURN(const auto which, ParseState(j, state));
     return j.state().Write(tensor, which, values);
   });
@@ -153,7 +167,7 @@ offload_status offload_save_wait(offload_saving* saving) {
 }
 
 offload_status offload_load(offload_job* job, const char* folder, void* stream) {
-  return CallHeldJob(job, [&](Job& j) { return j.loader().Load(folder, stream); });
+  return CallTrainingJob(job, [&](Job& j) { return j.loader().Load(folder, stream); });
 }
 
 offload_status offload_restored(offload_job* job, offload_source* source,

@@ -19,6 +19,8 @@ template <>
 constexpr size_t kFirstSize<offload_step_options> = offsetof(offload_step_options, notes);
 template <>
 constexpr size_t kFirstSize<offload_group> = offsetof(offload_group, no_bias_correction);
+template <>
+constexpr size_t kFirstSize<offload_step_result> = offsetof(offload_step_result, early);
 
 // The caller indexes groups by its own header's sizeof, which only its step options tell. So those
 // must grow whenever offload_group does.
@@ -72,6 +74,16 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
   }
   if (!wire::Storage_IsValid(given.storage)) return Invalid("unknown storage ", given.storage);
   if (!IsAlgorithm(given.optimizer)) return Invalid("unknown optimizer ", given.optimizer);
+  if (!IsStateFormat(given.state_format))
+    return Invalid("unknown state_format ", given.state_format);
+  if (given.early_update < OFFLOAD_EARLY_AUTO || given.early_update > OFFLOAD_EARLY_OFF) {
+    return Invalid("unknown early_update ", given.early_update);
+  }
+  if (!(given.average_decay >= 0 && given.average_decay < 1)) {
+    return Invalid("average_decay is ", given.average_decay, "; it must be at least 0 and below 1");
+  }
+  if (given.average == 0 && given.average_decay != 0)
+    return Invalid("average_decay needs `average` to be set");
   const bool presharded = given.presharded != 0;
   const WaitLimit wait_limit = {Seconds(given.timeout_seconds > 0 ? given.timeout_seconds : 1800),
                                 given.cancel};
@@ -94,7 +106,10 @@ StatusOr<std::unique_ptr<Job>> MakeJob(const offload_options* options) {
                     .name = Text(given.name),
                     .resume_folder = Text(given.resume_folder),
                     .nvme_dir = Text(given.nvme_dir),
-                    .algorithm = static_cast<wire::Algorithm>(given.optimizer)};
+                    .algorithm = static_cast<wire::Algorithm>(given.optimizer),
+                    .early_update = static_cast<JobOptions::EarlyUpdate>(given.early_update),
+                    .state_format = static_cast<StateFormat>(given.state_format)};
+  if (given.average != 0) job.average_decay = given.average_decay;
   job.attach = !job.name.empty() && (given.resume != 0 || !job.resume_folder.empty());
   if (given.resume != 0 && !job.attach && job.resume_folder.empty()) {
     return Invalid("resuming needs the job's name, or a folder of checkpoints");
@@ -209,14 +224,14 @@ Status WriteSettings(Job& job, std::vector<offload_group>& groups, offload_step_
 }
 
 Status CheckResult(const offload_step_result* to) {
-  if (to == nullptr || to->struct_size >= sizeof *to) return {};
+  if (to == nullptr || to->struct_size >= kFirstSize<offload_step_result>) return {};
   return Invalid("set struct_size to sizeof(offload_step_result)");
 }
 
 void WriteResult(offload_step_result result, offload_step_result* to) {
   if (to == nullptr) return;
   result.struct_size = to->struct_size;
-  *to = result;
+  memcpy(to, &result, std::min(to->struct_size, sizeof result));
 }
 
 }  // namespace offloadd

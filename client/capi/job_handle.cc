@@ -63,6 +63,13 @@ offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call
   return CallLockedJob(*handle, call);
 }
 
+offload_status CallTrainingJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
+  return CallHeldJob(handle, [&](Job& job) -> Status {
+    RETURN_IF_ERROR(job.average().CheckNotShown());
+    return call(job);
+  });
+}
+
 offload_status CallHeldJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call) {
   return CallJob(handle, [&](Job& job) -> Status {
     RETURN_IF_ERROR(job.memory().CheckHeld());

@@ -40,6 +40,9 @@ offload_status CallJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call
 // The same, but it also refuses a job whose device memory is released.
 offload_status CallHeldJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call);
 
+// The same, but it also refuses while the model has its averaged weights.
+offload_status CallTrainingJob(offload_job* handle, absl::FunctionRef<Status(Job&)> call);
+
 // CallJob for a caller that holds the lock.
 offload_status CallLockedJob(offload_job& handle, absl::FunctionRef<Status(Job&)> call)
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(handle.mutex);

@@ -34,6 +34,9 @@ std::vector<Flag> PlanFlags() {
           {"optimizer", "NAME",
            absl::StrCat(absl::StrJoin(rules.begin(), rules.end() - 1, ", "), " or ", rules.back(),
                         " (default: adam)")},
+          {"state-format", "FORMAT", "fp32, bf16 or compact (default: fp32)"},
+          {"average", "", "the optimizer has an average_decay"},
+          {"early-update", "", "early_update is true, so its memory is required"},
           {"fp32-gradients", "", "gradients are reduced and sent in fp32, as with reduce_dtype"},
           {"accumulate", "", "a step has several backward passes"},
           {"storage", "STORAGE", "ram, nvme or auto (default: ram)"},
@@ -43,7 +46,11 @@ std::vector<Flag> PlanFlags() {
           {"weights-on", "DEVICE", "gpu, or with offload_param cpu or nvme (default: gpu)"},
           {"memory", "SIZE", "the RAM there is (default: the daemon's, or else this machine's)"},
           {"nvme-dir", "DIR", "where NVMe state would go (default: the daemon's folder)"},
-          {"gpu-memory", "SIZE", "of each GPU"}};
+          {"gpu-memory", "SIZE", "of each GPU"},
+          {"tokens", "N", "in a step on each GPU; with it, plan says how busy the GPU will be"},
+          {"passes", "N", "the backward passes that those are split into (default: 1)"},
+          {"tflops", "N", "what a GPU sustains (default: 400)"},
+          {"bandwidth", "SIZE", "of a node's RAM, in each second (default: 100GB)"}};
 }
 
 std::vector<Form> Forms() {
@@ -75,6 +82,7 @@ std::vector<Form> Forms() {
        2,
        2,
        {{"dtype", "DTYPE", "float32, bfloat16 or float16 (default: the model's)"},
+        {"average", "", "the moving average, in place of the master weights"},
         {"stage", "N", "only those of one model-parallel rank"},
         {"force", "", "replace a file that has other tensors, and do not keep it as FILE.old"}}},
       {"drop", " JOB", "free a job's state", 1, 1, {{"force", "", "even if it has a trainer"}}},
@@ -193,9 +201,11 @@ StatusOr<std::optional<DType>> Command::Dtype() const {
 }
 
 StatusOr<UpdateRule> Command::Rule() const {
-  if (absl::AsciiStrToLower(Text("optimizer")) == "adamw") return RuleOf(Algorithm::kAdam);
-  ASSIGN_OR_RETURN(const int row, Choice("optimizer", RuleNames()));
-  return kUpdateRules[row];
+  const bool is_adamw = absl::AsciiStrToLower(Text("optimizer")) == "adamw";
+  ASSIGN_OR_RETURN(const int row, is_adamw ? 0 : Choice("optimizer", RuleNames()));
+  ASSIGN_OR_RETURN(const int format, Choice("state-format", {std::begin(kStateFormatNames),
+                                                             std::end(kStateFormatNames)}));
+  return RuleOf(kUpdateRules[row].algorithm, static_cast<StateFormat>(format), Has("average"));
 }
 
 StatusOr<int> Command::Choice(const std::string& flag,

@@ -71,6 +71,13 @@ StatusOr<Command> WithDeepSpeedConfig(Command command) {
     const std::string place = SettingAt(config, "/zero_optimization/offload_param/device");
     if (place == "cpu" || place == "nvme") imply("weights-on", place);
   }
+  if (const std::string format = SettingAt(config, "/offloadd/state_format"); !format.empty())
+    imply("state-format", format);
+  if (MayBeOn(config, "/bf16/bf16_optimizer_states")) imply("state-format", "bf16");
+  if (!SettingAt(config, "/offloadd/average_decay").empty()) imply("average");
+  if (SettingAt(config, "/offloadd/early_update") == "true") imply("early-update");
+  if (const double passes = NumberAt(config, "/gradient_accumulation_steps"); passes > 1)
+    imply("passes", absl::StrCat(passes));
   ASSIGN_OR_RETURN(const int ranks, command.Number("ranks", 1, 1));
   ASSIGN_OR_RETURN(const int nodes, command.Number("nodes", 1, 1));
   if (Accumulates(config, 1.0 * ranks * nodes)) imply("accumulate");

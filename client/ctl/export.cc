@@ -20,6 +20,11 @@ StatusOr<std::pair<int, int>> StagesOf(const ExportOptions& options, int count) 
   return std::pair(*options.stage, *options.stage + 1);
 }
 
+Status NoAverage(const char* source) {
+  return Invalid("the ", source,
+                 " has no moving average, since its optimizer had no average_decay");
+}
+
 StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file) {
   ASSIGN_OR_RETURN(const std::string folder, FindCheckpoint(options.source));
   ASSIGN_OR_RETURN(CheckpointReader reader,
@@ -28,6 +33,7 @@ StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file
   ASSIGN_OR_RETURN(const auto chosen, StagesOf(options, static_cast<int>(stages.size())));
   std::vector<wire::Tensor> tensors;
   for (int s = chosen.first; s < chosen.second; ++s) {
+    if (options.average && !stages[s].rule->averaged) return NoAverage("checkpoint");
     RETURN_IF_ERROR(reader.SelectStage(s));  // This vouches for the shapes.
     tensors.insert(tensors.end(), stages[s].tensors.begin(), stages[s].tensors.end());
   }
@@ -40,7 +46,8 @@ StatusOr<int64_t> FromCheckpoint(const ExportOptions& options, WeightsFile& file
       ASSIGN_OR_RETURN(const int64_t elements, CheckTensor(stages[s].tensors[t]));
       for (int64_t at = 0; at < elements; at += kMaxFetchElements) {
         const int64_t count = std::min(kMaxFetchElements, elements - at);
-        RETURN_IF_ERROR(reader.Read(t, 0, at, count, floats.data()));
+        RETURN_IF_ERROR(reader.ReadState(t, options.average ? stages[s].rule->states.size() - 1 : 0,
+                                         at, count, floats.data()));
         RETURN_IF_ERROR(file.Write(first + t, at, floats.data(), count));
       }
     }
@@ -56,9 +63,9 @@ struct LiveShard {
   }
 
   // Copies the next values into the file. Returns whether there are more.
-  StatusOr<bool> CopySome(WeightsFile& file) {
+  StatusOr<bool> CopySome(WeightsFile& file, bool average) {
     if (segment == layout.segments_size()) return false;
-    ASSIGN_OR_RETURN(std::string_view values, reader.Next(1));
+    ASSIGN_OR_RETURN(std::string_view values, reader.NextWeights(average));
     if (values.empty()) return absl::DataLossError("a shard ended early");
     while (!values.empty() && segment < layout.segments_size()) {
       const wire::Segment& s = layout.segments(segment);
@@ -105,6 +112,7 @@ StatusOr<LiveShards> FindShards(const ExportOptions& options) {
 StatusOr<int64_t> LeaseOneStep(const ExportOptions& options, LiveShards& shards) {
   for (auto& [position, shard] : shards) RETURN_IF_ERROR(shard.TakeLease());
   const wire::Open job = shards.begin()->second.reader.progress().open();
+  if (options.average && !job.averaged()) return NoAverage("job");
   ASSIGN_OR_RETURN(const auto stages, StagesOf(options, std::max(job.model_parallel_size(), 1)));
   for (int stage = stages.first; stage < stages.second; ++stage) {
     for (int rank = 0; rank < job.world_size(); ++rank) {
@@ -153,7 +161,7 @@ StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, Weigh
   // In turns, since a reader that stands still is failed.
   for (bool more = true; std::exchange(more, false);) {
     for (auto& [position, shard] : shards) {
-      ASSIGN_OR_RETURN(const bool copied, shard.CopySome(file));
+      ASSIGN_OR_RETURN(const bool copied, shard.CopySome(file, options.average));
       more |= copied;
     }
   }

@@ -17,7 +17,8 @@ struct ExportOptions {
   std::vector<std::string> addresses;  // Of all the daemons that hold the job.
   std::optional<DType> dtype;
   std::optional<int> stage;
-  bool force = false;  // See WeightsFile::Finish.
+  bool force = false;    // See WeightsFile::Finish.
+  bool average = false;  // In place of the master.
 };
 
 struct Exported {

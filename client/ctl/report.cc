@@ -66,6 +66,8 @@ std::string SettingsText(const v1::InspectJobResponse& answer) {
   if (job.optimizer().empty()) return "";
   std::string text = StrCat("step ", answer.step(), " of ", Printable(job.optimizer()),
                             ", storage ", Printable(job.storage()));
+  if (!job.state_format().empty() && job.state_format() != "fp32")
+    absl::StrAppend(&text, ", format ", Printable(job.state_format()));
   if (job.groups().empty()) return text + "\n";
   absl::StrAppend(&text, ", loss scale ", job.loss_scale(), ", max_grad_norm ",
                   job.max_grad_norm() > 0 ? Rounded(job.max_grad_norm()) : "none", "\n");
@@ -95,7 +97,8 @@ std::string NonFiniteText(const v1::TensorInfo& t) {
 // The first daemons named no optimizer, and had only Adam. A later one may name an unknown one.
 StateSchema SchemaOf(const v1::Job& job) {
   const auto* rule = std::ranges::find(kUpdateRules, job.optimizer(), &UpdateRule::name);
-  return (rule == kUpdateRules.end() ? RuleOf(Algorithm::kAdam) : *rule).schema;
+  const Algorithm algorithm = rule == kUpdateRules.end() ? Algorithm::kAdam : rule->algorithm;
+  return RuleOf(algorithm, StateFormat::kFloat32, job.averaged()).states;
 }
 
 std::string TensorsText(const v1::InspectJobResponse& answer) {
@@ -259,6 +262,7 @@ StatusOr<Output> ReportDrop(const DaemonGroup& daemons, const Command& command) 
 StatusOr<Output> ReportExport(const Command& command) {
   ExportOptions options = {command.words[0], command.words[1], command.addresses};
   options.force = command.Has("force");
+  options.average = command.Has("average");
   ASSIGN_OR_RETURN(options.dtype, command.Dtype());
   if (command.Has("stage")) {
     ASSIGN_OR_RETURN(options.stage, command.Number("stage", 0, 0));

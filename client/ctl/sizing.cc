@@ -2,9 +2,12 @@
 
 #include <filesystem>
 #include <iostream>
+#include <optional>
 
+#include "absl/strings/str_format.h"
 #include "base/host.h"
 #include "base/text.h"
+#include "client/ctl/busy_estimate.h"
 #include "client/ctl/daemon.h"
 #include "client/ctl/deepspeed_config.h"
 #include "client/ctl/model_size.h"
@@ -24,7 +27,9 @@ enum class WeightPlace { kGpu, kHost, kNvme };
 struct Setup {
   ModelSize model;
   int64_t trainable = 0, element = 2, slot_element = 2;
-  StateSchema schema;
+  UpdateRule rule = {};
+  int passes = 1;
+  bool requires_early = false;
   int64_t ranks = 1, nodes = 1;
   bool accumulate = false, sharded = false;
   Storage storage = Storage::kRam;
@@ -48,8 +53,10 @@ StatusOr<Setup> SetupOf(const Command& command) {
   ASSIGN_OR_RETURN(const auto dtype, command.Dtype());
   setup.element = SizeOf(dtype.value_or(DType::kBFloat16));
   setup.slot_element = command.Has("fp32-gradients") ? SizeOf(DType::kFloat32) : setup.element;
-  ASSIGN_OR_RETURN(const UpdateRule rule, command.Rule());
-  setup.schema = rule.schema;
+  ASSIGN_OR_RETURN(setup.rule, command.Rule());
+  ASSIGN_OR_RETURN(setup.passes, command.Number("passes", 1, 1));
+  setup.accumulate |= setup.passes > 1;
+  setup.requires_early = command.Has("early-update");
   ASSIGN_OR_RETURN(const int storage, command.Choice("storage", {"ram", "nvme", "auto"}));
   setup.storage = static_cast<Storage>(storage);
   ASSIGN_OR_RETURN(const int place, command.Choice("weights-on", {"gpu", "cpu", "nvme"}));
@@ -98,12 +105,18 @@ StatusOr<Amounts> WhatThereIs(const Command& command, const std::string& where,
   return there;
 }
 
+// What the early update takes on a node, or zero if the job cannot have it.
+int64_t EarlyBytesOf(const Setup& s, int64_t nvme_bytes) {
+  return s.slot_element == 2 && nvme_bytes == 0 ? s.trainable / s.nodes * 27 / 8 : 0;
+}
+
 // Less the daemon's own. It follows the daemon's admission, and a test compares the two.
 Amounts NeedsOf(const Setup& s, int64_t ram_there) {
   const int64_t world = s.ranks * s.nodes;
   const int64_t each = RoundUp(s.trainable, world * StoreShape::kAlignment) / world;
   int64_t ram = each * s.slot_element + each / 80 + s.model.tensors * kBytesForATensor, nvme = 0;
-  for (const StateSchema schema : {s.accumulate ? kGradientSumSchema : StateSchema(), s.schema}) {
+  for (const StateSchema schema :
+       {s.accumulate ? kGradientSumSchema : StateSchema(), s.rule.schema}) {
     if (schema.size() == 0) continue;
     const StoreShape shape = {schema, each};
     const int64_t room = ram_there / 5 * 4 / s.ranks - (16 << 20) - ram;
@@ -112,6 +125,7 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
     ram += RamBytes(split.ram()) + Disk::BufferBytes(split.disk());
     nvme += Disk::FileBytes(split.disk());
   }
+  if (s.requires_early) ram += EarlyBytesOf(s, nvme) / s.ranks;
   const int64_t weights = s.model.parameters / (s.sharded ? world : 1);
   const int64_t buckets =
       4 * std::min<int64_t>(s.sharded ? each : s.trainable, kDefaultBucketElements);
@@ -133,13 +147,20 @@ bool RamFits(const Setup& setup, const Amounts& there) {
 
 std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& there) {
   Setup other = setup;
+  std::string formats;
+  for (const StateFormat format : {StateFormat::kCompact, StateFormat::kBFloat16}) {
+    other.rule = RuleOf(setup.rule.algorithm, format, setup.rule.averaged);
+    if (RamFits(other, there))
+      formats = absl::StrCat(". It also fits with state_format=\"", NameOf(format), "\"");
+  }
+  other = setup;
   other.storage = Storage::kAuto;
   if (!RamFits(setup, there) && RamFits(other, there)) {
     return absl::StrCat("RAM is short. With the optimizer's storage=\"auto\" it fits, given ",
-                        FormatBytes(NeedsOf(other, there.ram).nvme), " of NVMe");
+                        FormatBytes(NeedsOf(other, there.ram).nvme), " of NVMe", formats);
   }
   if (!RamFits(setup, there))
-    return "RAM is short even with NVMe: use more nodes, or train fewer parameters";
+    return "RAM is short even with NVMe: use more nodes, or train fewer parameters" + formats;
   if (there.nvme >= 0 && needs.nvme > there.nvme)
     return "NVMe is short: give the daemon an --nvme-dir with room";
   if (there.gpu >= 0 && needs.gpu > there.gpu) {
@@ -147,6 +168,25 @@ std::string AdviceFor(const Setup& setup, const Amounts& needs, const Amounts& t
                          : "GPU memory is short: shard the weights with stage 3 (--sharded)";
   }
   return "";
+}
+
+// None without --tokens, or with state on NVMe, whose speed plan does not know.
+StatusOr<std::optional<double>> BusyOf(const Command& command, const Setup& s, const Amounts& needs,
+                                       const Amounts& there) {
+  ASSIGN_OR_RETURN(const int tokens, command.Number("tokens", 1, 0));
+  ASSIGN_OR_RETURN(const int tflops, command.Number("tflops", 1, 400));
+  ASSIGN_OR_RETURN(const int64_t bandwidth,
+                   command.Has("bandwidth") ? command.Bytes("bandwidth") : 100'000'000'000);
+  if (bandwidth <= 0) return Invalid("--bandwidth must be positive");
+  if (tokens == 0 || needs.nvme > 0) return std::nullopt;
+  const int64_t early_bytes = EarlyBytesOf(s, 0);
+  return EstimateBusy(
+      {.forward_seconds = 2e-12 * s.model.parameters * tokens / s.passes / tflops,
+       .passes = s.passes,
+       .seconds_per_byte = 1.0 * s.trainable / s.nodes / bandwidth,
+       .state_bytes = s.rule.schema.element_bytes(),
+       .slot_bytes = s.slot_element,
+       .early = early_bytes > 0 && (s.requires_early || there.ram - needs.ram >= 2 * early_bytes)});
 }
 
 }  // namespace
@@ -164,6 +204,8 @@ StatusOr<Output> ReportPlan(const Command& command) {
   }
   const Amounts needs = NeedsOf(setup, there.ram);
   const std::string advice = AdviceFor(setup, needs, there);
+  ASSIGN_OR_RETURN(const std::optional<double> busy, BusyOf(configured, setup, needs, there));
+  const int64_t optional = setup.requires_early ? 0 : EarlyBytesOf(setup, needs.nvme);
   const int64_t peak = needs.ram + kIdleDaemonBytes;
   const auto text = [](int64_t bytes) { return bytes < 0 ? "not checked" : FormatBytes(bytes); };
   const auto json = [](int64_t bytes) { return bytes < 0 ? OrderedJson() : OrderedJson(bytes); };
@@ -179,7 +221,16 @@ StatusOr<Output> ReportPlan(const Command& command) {
                {"GPU, each rank", FormatBytes(needs.gpu), text(there.gpu)}}),
       "\nOn top come the trainers' own RAM, and on the GPU activations",
       setup.sharded ? ", gathered layers" : "", setup.model.largest == 0 ? ", one gradient" : "",
-      " and CUDA's context.\n", advice.empty() ? "It fits.\n" : "");
+      " and CUDA's context.\n",
+      optional > 0 ? absl::StrCat("The early update takes ", FormatBytes(optional),
+                                  " more RAM while that is free.\n")
+                   : "",
+      busy ? absl::StrFormat("The GPU will compute for about %.0f%% of each step.\n", 100 * *busy)
+           : "",
+      !busy && command.Has("tokens")
+          ? "With state on NVMe, plan cannot say how busy the GPU will be.\n"
+          : "",
+      advice.empty() ? "It fits.\n" : "");
   output.json = {{"parameters", setup.model.parameters},
                  {"trainable", setup.trainable},
                  {"ram_bytes", peak},
@@ -188,6 +239,8 @@ StatusOr<Output> ReportPlan(const Command& command) {
                  {"nvme_available_bytes", json(there.nvme)},
                  {"gpu_bytes", needs.gpu},
                  {"gpu_available_bytes", json(there.gpu)},
+                 {"optional_ram_bytes", optional},
+                 {"busy", busy ? OrderedJson(*busy) : OrderedJson()},
                  {"fits", advice.empty()},
                  {"advice", advice}};
   if (!advice.empty()) output.status = absl::ResourceExhaustedError("it does not fit. " + advice);

@@ -29,12 +29,14 @@ constexpr Column kColumns[] = {
     {"", 3, [](const v1::StepEvent& e) { return e.grad_norm(); }},
     {"UPDATE", 5},
     {"", 8, [](const v1::StepEvent& e) { return e.skipped() ? NAN : e.update_seconds(); }},
-    {"GB/S", 10},
-    {"LR", 11},
-    {"SCALE", 13},
-    {"MEMORY", 9},
-    {"PARAMS", 12},
-    {"CLIENT", 14}};
+    {"WAITED", 9},
+    {"EARLY", 11},
+    {"GB/S", 12},
+    {"LR", 13},
+    {"SCALE", 15},
+    {"MEMORY", 10},
+    {"PARAMS", 14},
+    {"CLIENT", 16}};
 
 std::string RateOf(const v1::Shard& shard) {
   if (shard.client().empty()) return "idle";
@@ -61,6 +63,8 @@ std::vector<std::string> CellsOf(const v1::Job& job, const v1::Shard& shard, int
           "",
           known ? absl::StrFormat("%.1f ms", last.update_seconds() * 1e3) : "-",
           "",
+          known ? absl::StrFormat("%.1f ms", last.waited_seconds() * 1e3) : "-",
+          known ? absl::StrFormat("%.0f%%", last.early() * 100) : "-",
           known ? absl::StrFormat("%.1f", 1e-9 * last.update_bytes() / last.update_seconds()) : "-",
           known ? Rounded(last.lr()) : "-",
           known ? absl::StrCat(job.loss_scale()) : "-",

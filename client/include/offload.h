@@ -46,9 +46,17 @@ enum { OFFLOAD_FLOAT32 = 1, OFFLOAD_BFLOAT16 = 2, OFFLOAD_FLOAT16 = 3 };
 
 enum { OFFLOAD_ADAM = 0, OFFLOAD_SGD = 1, OFFLOAD_ADAGRAD = 2, OFFLOAD_LION = 3 };
 
-/* OFFLOAD_EXP_AVG is also SGD's momentum and Adagrad's sum. Only Adam has OFFLOAD_EXP_AVG_SQ. */
+/* OFFLOAD_EXP_AVG is also SGD's momentum and Adagrad's sum. Only Adam has OFFLOAD_EXP_AVG_SQ, and
+ * only a job with `average` has OFFLOAD_AVERAGE. */
 typedef int32_t offload_state;
-enum { OFFLOAD_MASTER = 1, OFFLOAD_EXP_AVG = 2, OFFLOAD_EXP_AVG_SQ = 3 };
+enum { OFFLOAD_MASTER = 1, OFFLOAD_EXP_AVG = 2, OFFLOAD_EXP_AVG_SQ = 3, OFFLOAD_AVERAGE = 7 };
+
+/* How the daemon encodes the state. For Adam, that takes 12, 8 or 6 bytes for each parameter. */
+enum { OFFLOAD_STATE_FP32 = 0, OFFLOAD_STATE_BF16 = 1, OFFLOAD_STATE_COMPACT = 2 };
+
+/* Whether the daemon works out new weights during the backward pass. It changes no bit of any
+ * result. AUTO: where it helps, and while its memory is free. ON: the memory is required. */
+enum { OFFLOAD_EARLY_AUTO = 0, OFFLOAD_EARLY_ON = 1, OFFLOAD_EARLY_OFF = 2 };
 
 enum { OFFLOAD_HOST = 0, OFFLOAD_CUDA = 1 };
 
@@ -117,6 +125,14 @@ typedef struct offload_options {
    * second of its becoming nonzero, a call that waits returns OFFLOAD_CANCELLED, as every later one
    * does. A named job stays in the daemon at a whole step. A callback that blocks is not ended. */
   const volatile int* cancel;
+  int32_t early_update; /* One of OFFLOAD_EARLY_... */
+  /* One of OFFLOAD_STATE_... The compact master has the upper 24 bits of a float. fp32 weights that
+   * have more are rounded so by their first update, a load or a resume. */
+  int32_t state_format;
+  /* Keep a moving average of the master. Each step that is not skipped sets it, for every tensor,
+   * to average_decay * average + (1 - average_decay) * master. The decay lies in [0, 1). */
+  int64_t average;
+  double average_decay;
 } offload_options;
 
 /* A model-parallel group counts a tensor in the norm once for each name and shape, unless: */
@@ -182,6 +198,7 @@ typedef struct offload_step_result {
   /* Seconds: the caller's in sending and in offload_step, the daemon's in the update (zero until
    * the last weight is back), and the caller's in waiting for weights so far. */
   double send_seconds, update_seconds, wait_seconds;
+  double early; /* The share of this rank's updated weights that came from the early update. */
 } offload_step_result;
 
 /* Makes a job with master weights taken from `tensors`, which data-parallel ranks must give equal
@@ -193,6 +210,11 @@ offload_status offload_open(const offload_options* options, const offload_tensor
 /* Appends tensors, with zero moments and step counts. Not inside a backward pass. Collective. */
 offload_status offload_add(offload_job* job, const offload_tensor* tensors, int64_t count,
                            void* stream);
+
+/* Says, before a backward pass, with which groups, loss scale and clipping the step will probably
+ * be taken. Without it the early update assumes those of the last step, so call it if the learning
+ * rate changes. It is collective in the sense of offload_wait, since it synchronizes. */
+offload_status offload_expect(offload_job* job, const offload_step_options* options);
 
 /* Adds a contiguous gradient to the next step. Work queued on `stream` afterwards may reuse `grad`.
  * `dtype` is the tensor's dtype or grad_dtype. It is fastest in reverse order of the tensors. Ranks
@@ -245,8 +267,15 @@ offload_status offload_release(offload_job* job, int32_t weights_too, void* stre
  * weights have their earlier bits again. Call offload_rebind first for any that have moved. */
 offload_status offload_reacquire(offload_job* job, void* stream);
 
+/* With `average` set, puts the moving average in the place of the weights, having first taken any
+ * edits into the master. Without, it puts the master's weights back, whatever was done meanwhile.
+ * In between, the job refuses to add, send, step, write, load and release, and offload_refresh does
+ * nothing. It is refused while gradients wait for a step. Collective, over both groups. */
+offload_status offload_show_average(offload_job* job, int32_t average, void* stream);
+
 /* Copy one state of a whole tensor to or from fp32 host memory. Collective. Writing the master does
- * not set the weights; where the two differ at the next step, the weights win. */
+ * not set the weights; where the two differ at the next step, the weights win. It does set the
+ * average. In the compact format, write OFFLOAD_EXP_AVG_SQ before OFFLOAD_EXP_AVG. */
 offload_status offload_read(offload_job* job, int64_t tensor, offload_state state, float* values);
 offload_status offload_write(offload_job* job, int64_t tensor, offload_state state,
                              const float* values);

@@ -34,17 +34,18 @@ class Job {
     job_.reset(job);
   }
 
+  void Expect(std::vector<offload_group> groups, offload_step_options options = {}) {
+    Check(offload_expect(get(), WithGroups(options, groups)));
+  }
+
   void Send(int64_t tensor, const void* grad, offload_dtype dtype, void* stream = nullptr) {
     Check(offload_send(get(), tensor, grad, dtype, stream));
   }
   void EndPass() { Check(offload_end_pass(get())); }
 
   offload_step_result Step(std::vector<offload_group> groups, offload_step_options options = {}) {
-    options.struct_size = sizeof options;
-    options.groups = Sized(groups);
-    options.group_count = std::ssize(groups);
     offload_step_result result = {.struct_size = sizeof result};
-    Check(offload_step(get(), &options, &result));
+    Check(offload_step(get(), WithGroups(options, groups), &result));
     return result;
   }
 
@@ -82,6 +83,14 @@ class Job {
   static const T* Sized(std::vector<T>& items) {
     for (T& item : items) item.struct_size = sizeof item;
     return items.data();
+  }
+
+  static const offload_step_options* WithGroups(offload_step_options& options,
+                                                std::vector<offload_group>& groups) {
+    options.struct_size = sizeof options;
+    options.groups = Sized(groups);
+    options.group_count = std::ssize(groups);
+    return &options;
   }
 
   std::unique_ptr<offload_job, Detach> job_;

@@ -10,6 +10,7 @@ package(default_visibility = [
 cc_unit(
     name = "job",
     srcs = [
+        "average_view.cc",
         "background_save.cc",
         "checkpoint_source.cc",
         "device_memory.cc",
@@ -21,12 +22,14 @@ cc_unit(
         "saver.cc",
         "shard_connector.cc",
         "state_access.cc",
+        "step_guess.cc",
         "stepper.cc",
         "tensor_pairing.cc",
         "tensor_table.cc",
         "write_batch.cc",
     ],
     hdrs = [
+        "average_view.h",
         "background_save.h",
         "checkpoint_source.h",
         "device_memory.h",
@@ -39,6 +42,7 @@ cc_unit(
         "saver.h",
         "shard_connector.h",
         "state_access.h",
+        "step_guess.h",
         "stepper.h",
         "tensor_pairing.h",
         "tensor_table.h",

@@ -25,17 +25,18 @@ Status WritePart(ShardReader reader, CheckpointWriter& writer, wire::Prepare set
   Manifest part = {.steps = reader.progress().steps(),
                    .skipped_steps = reader.progress().skipped_steps()};
   Stage& stage = part.stages.emplace_back();
-  stage.rule = &RuleOf(reader.progress().open().algorithm());
-  const int planes = stage.rule->schema.size();
+  stage.rule = &RuleOf(reader.progress().open());
+  const StateSchema schema = stage.rule->schema;
   wire::Add shard;
   RETURN_IF_ERROR(reader.Describe(shard, stage.tensor_steps));
-  RETURN_IF_ERROR(writer.StartFiles(SlicesOf(shard), stage.rule->schema));
+  RETURN_IF_ERROR(writer.StartFiles(SlicesOf(shard), schema));
   while (true) {
-    ASSIGN_OR_RETURN(const std::string_view values, reader.Next(planes));
+    ASSIGN_OR_RETURN(const std::string_view values, reader.NextPlanes(*stage.rule));
     if (values.empty()) break;
-    const size_t each = values.size() / planes;
-    for (int plane = 0; plane < planes; ++plane) {
-      RETURN_IF_ERROR(writer.Append(plane, values.substr(plane * each, each)));
+    const int64_t count = std::ssize(values) / schema.element_bytes();
+    for (int plane = 0; plane < schema.size(); ++plane) {
+      RETURN_IF_ERROR(writer.Append(
+          plane, values.substr(schema.BytesBefore(plane) * count, schema.BytesIn(plane) * count)));
     }
   }
   if (reader.progress().open().rank() == 0) {

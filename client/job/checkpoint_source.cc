@@ -1,8 +1,10 @@
 #include "client/job/checkpoint_source.h"
 
+#include <numeric>
 #include <set>
 #include <utility>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "client/job/tensor_pairing.h"
 #include "client/job/write_batch.h"
@@ -28,6 +30,7 @@ StatusOr<CheckpointSource> CheckpointSource::Open(JobContext& context, const std
   }
   const Stage& stage = stages[context.model().rank()];
   RETURN_IF_ERROR(CheckSameRule(rule, static_cast<int64_t>(stage.rule->algorithm), source));
+  RETURN_IF_ERROR(CheckBetas(stage.settings, rule));
   ASSIGN_OR_RETURN(auto index,
                    PairWithSavedTensors(tensors, stage.tensors, source, &stage.tensor_steps));
   RETURN_IF_ERROR(reader.SelectStage(context.model().rank()));
@@ -72,26 +75,34 @@ Status CheckpointSource::VerifyShare(const Plan& plan) {
 }
 
 // By now the state is partly overwritten, so a read that fails is worth another try.
-Status CheckpointSource::ReadWithRetries(int64_t tensor, int plane, int64_t offset, int64_t count,
+Status CheckpointSource::ReadWithRetries(int64_t tensor, int state, int64_t offset, int64_t count,
                                          char* to) {
   constexpr int kTries = 3;
   for (int tries = 1;; ++tries) {
-    Status status = reader_.Read(saved_index_[tensor], plane, offset, count, to);
+    Status status = reader_.ReadState(saved_index_[tensor], state, offset, count, to);
     if (status.ok() || tries == kTries) return status;
   }
 }
 
-// A session carries every plane as fp32, which is also how the table of rules requires it to be
-// kept.
-Status CheckpointSource::CopyToDaemon(const Plan& plan) {
+Status CheckpointSource::CopyToDaemon(const Plan& plan, const UpdateRule& rule) {
+  // Writing the master sets the average, and exp_avg may be measured by exp_avg_sq.
+  const UpdateRule& saved = *stage().rule;
+  std::vector<int> states(RuleOf(rule.algorithm).states.size());
+  std::iota(states.rbegin(), states.rend(), 0);
+  if (saved.averaged && rule.averaged) states.push_back(saved.states.size() - 1);
+  if (saved.averaged != rule.averaged && context_.is_first_rank()) {
+    Log("warning: the checkpoint in ", Quoted(folder_),
+        saved.averaged
+            ? " has a moving average, which is left out since the optimizer has no average_decay"
+            : " has no moving average, so that starts from its master weights");
+  }
   WriteBatch batch(context_);
   for (int64_t tensor = 0; tensor < plan.tensor_count(); ++tensor) {
     const int64_t first = plan.tensor(tensor).first_element();
     const auto copy = [&](const WriteRange& range) -> Status {
-      for (int plane = 0; plane < planes(); ++plane) {
-        const auto state = static_cast<wire::State>(wire::STATE_MASTER + plane);
-        ASSIGN_OR_RETURN(char* to, batch.Add(range, state, DType::kFloat32));
-        RETURN_IF_ERROR(ReadWithRetries(tensor, plane, first + range.element, range.count, to));
+      for (const int state : states) {
+        ASSIGN_OR_RETURN(char* to, batch.Add(range, StateAt(saved, state), DType::kFloat32));
+        RETURN_IF_ERROR(ReadWithRetries(tensor, state, first + range.element, range.count, to));
       }
       return {};
     };

@@ -38,7 +38,8 @@ class CheckpointSource {
   // Reads all that CopyToDaemon will, so that damage is found while the job is still untouched.
   Status VerifyShare(const Plan& plan);
 
-  Status CopyToDaemon(const Plan& plan);
+  // Decodes the states, which the daemon encodes for `rule`. In one format that changes no bit.
+  Status CopyToDaemon(const Plan& plan, const UpdateRule& rule);
 
  private:
   CheckpointSource(JobContext& context, std::string folder, CheckpointReader reader,
@@ -47,7 +48,7 @@ class CheckpointSource {
   const Stage& stage() const { return reader_.manifest().stages[context_.model().rank()]; }
   int planes() const { return stage().rule->schema.size(); }
   Status Verify(int64_t tensor, int64_t offset, int64_t count);
-  Status ReadWithRetries(int64_t tensor, int plane, int64_t offset, int64_t count, char* to);
+  Status ReadWithRetries(int64_t tensor, int state, int64_t offset, int64_t count, char* to);
 
   JobContext& context_;
   std::string folder_;

@@ -70,7 +70,15 @@ Status EditTracker::Merge(const Flags& tensors) {
   return Fatal(batch.Flush());
 }
 
+Status EditTracker::EndPause(Stream stream) {
+  is_paused_ = false;
+  Flags ignored(plan_.tensor_count(), 0);
+  RETURN_IF_ERROR(context_.FollowCaller(stream));
+  return scanner_.Scan(ignored);
+}
+
 Status EditTracker::Refresh(Stream stream) {
+  if (is_paused_) return {};
   RETURN_IF_ERROR(receiver_.Drain());
   RETURN_IF_ERROR(Scan(stream));
   RETURN_IF_ERROR(CheckNotOverwritten());

@@ -48,6 +48,11 @@ class EditTracker {
   // offload_refresh.
   Status Refresh(Stream stream);
 
+  // While the weights are not meant to be the master's, Refresh does nothing. EndPause forgets all
+  // that was done to them, and must be followed by setting them from the master.
+  void Pause() { is_paused_ = true; }
+  Status EndPause(Stream stream);
+
   // The other parts of the job report with these.
   void StateWritten(int64_t tensor, wire::State state);
   void StepCommitted();
@@ -64,10 +69,11 @@ class EditTracker {
   WeightScanner& scanner_;
   WeightReceiver& receiver_;
 
-  Flags edited_;              // The weights have changed, and the master has not followed.
-  Flags ever_edited_;         // Between two steps, so that a change after resuming is no surprise.
-  Flags master_written_;      // The master has changed, and was not yet compared with the weights.
-  bool has_stepped_ = false;  // Since the job was opened or loaded.
+  Flags edited_;          // The weights have changed, and the master has not followed.
+  Flags ever_edited_;     // Between two steps, so that a change after resuming is no surprise.
+  Flags master_written_;  // The master has changed, and was not yet compared with the weights.
+  bool is_paused_ = false;
+  bool has_stepped_ = false;           // Since the job was opened or loaded.
   std::optional<int64_t> resumed_at_;  // Until a step follows, or state is loaded on purpose.
 };
 

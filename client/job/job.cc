@@ -18,13 +18,16 @@ Job::Job(std::unique_ptr<JobContext> context, JobOptions options)
       pipeline_(NewPipeline(
           {*context_, exchange_, *distribution_, plan_, scanner_, options_.accumulate})),
       edits_(*context_, plan_, scanner_, pipeline_->receiver()),
-      tensors_(*context_, exchange_, options_, *distribution_, plan_, *pipeline_, edits_),
+      guess_(*context_, options_, plan_, pipeline_->sender()),
+      tensors_(*context_, exchange_, options_, *distribution_, plan_, *pipeline_, edits_, guess_),
       state_(*context_, exchange_, *distribution_, *pipeline_, tensors_, edits_),
-      stepper_(*context_, exchange_, *distribution_, *pipeline_, tensors_, edits_),
+      stepper_(*context_, exchange_, options_, *distribution_, *pipeline_, tensors_, edits_,
+               guess_),
       connector_(*context_, exchange_, options_, tensors_),
       saver_(*context_, exchange_, *pipeline_, connector_, stepper_),
       loader_(*context_, exchange_, options_, plan_, *pipeline_, edits_, stepper_, saver_),
       memory_(*context_, exchange_, plan_, *pipeline_, edits_, loader_),
+      average_(exchange_, options_, plan_, *pipeline_, edits_, loader_),
       resumer_(*context_, exchange_, options_, connector_, tensors_, edits_, stepper_, loader_) {}
 
 Status Job::Open(GivenTensors tensors) {

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "client/job/average_view.h"
 #include "client/job/device_memory.h"
 #include "client/job/resumer.h"
 #include "client/job/state_access.h"
@@ -39,6 +40,7 @@ class Job {
   Saver& saver() { return saver_; }
   Loader& loader() { return loader_; }
   DeviceMemory& memory() { return memory_; }
+  AverageView& average() { return average_; }
   const Resumer& resumer() const { return resumer_; }
 
  private:
@@ -50,6 +52,7 @@ class Job {
   WeightScanner scanner_;
   const std::unique_ptr<Pipeline> pipeline_;
   EditTracker edits_;
+  StepGuess guess_;
   TensorTable tensors_;
   StateAccess state_;
   Stepper stepper_;
@@ -57,6 +60,7 @@ class Job {
   Saver saver_;
   Loader loader_;
   DeviceMemory memory_;
+  AverageView average_;
   Resumer resumer_;
 };
 

@@ -41,7 +41,7 @@ Status Loader::Load(const char* folder, Stream stream) {
 
   // From here on the job changes, so no failure is a refusal.
   RETURN_IF_ERROR(Fatal(pipeline_.sender().Discard(0, plan_.tensor_count())));
-  Status status = checkpoint->CopyToDaemon(plan_);
+  Status status = checkpoint->CopyToDaemon(plan_, options_.rule());
   if (IsRefusal(status)) {
     status =
         Error(absl::StatusCode::kDataLoss, status.message(),
@@ -105,9 +105,10 @@ Status Loader::AbandonLoad() {
   return context_.Call(request).status();
 }
 
-StatusOr<wire::ShardProgress> Loader::RefillSlots(bool take_over) {
+StatusOr<wire::ShardProgress> Loader::RefillSlots(bool take_over, bool average) {
   wire::Request request;
   request.mutable_refill_slots()->set_take_over(take_over);
+  request.mutable_refill_slots()->set_average(average);
   auto reply = context_.Call(request);
   RETURN_IF_ERROR(exchange_.AgreeAll(Fatal(reply.status())));
   return std::move(*reply->mutable_progress());

@@ -51,7 +51,7 @@ class Loader {
   Status AbandonLoad();
 
   // Has the daemons put the master's weights in the slots, for Stepper::ContinueFrom. Collective.
-  StatusOr<wire::ShardProgress> RefillSlots(bool take_over);
+  StatusOr<wire::ShardProgress> RefillSlots(bool take_over, bool average = false);
 
  private:
   StatusOr<CheckpointSource> Open(const char* folder, std::span<const TensorSpec> tensors) const;

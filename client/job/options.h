@@ -3,6 +3,7 @@
 #define CLIENT_JOB_OPTIONS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,11 @@ namespace offloadd {
 
 // offload_options says what these mean.
 struct JobOptions {
-  const UpdateRule& rule() const { return RuleOf(algorithm); }
+  enum class EarlyUpdate { kAuto, kOn, kOff };
+
+  const UpdateRule& rule() const {
+    return RuleOf(static_cast<Algorithm>(algorithm), state_format, average_decay.has_value());
+  }
 
   std::string address;
   Stream stream = nullptr;
@@ -29,6 +34,9 @@ struct JobOptions {
   std::string resume_folder;
   std::string nvme_dir;
   wire::Algorithm algorithm = wire::ALGORITHM_ADAM;
+  EarlyUpdate early_update = EarlyUpdate::kAuto;
+  StateFormat state_format = StateFormat::kFloat32;
+  std::optional<double> average_decay;
 };
 
 struct StepOptions {

@@ -45,7 +45,7 @@ Status Resumer::CheckAgainstRunning(const Tensors& tensors) const {
     return Invalid(source, " has ", made.world_size(), " data-parallel and ",
                    made.model_parallel_size(), " model-parallel ranks");
   }
-  RETURN_IF_ERROR(CheckSameRule(options_.rule(), made.algorithm(), source));
+  RETURN_IF_ERROR(CheckSameState(options_.rule(), made, source));
   wire::Add all;
   std::vector<int64_t> steps;
   if (!reader->Describe(all, steps).ok()) return {};
@@ -119,8 +119,7 @@ Status Resumer::FinishVotedStep(const LiveState& live) {
 
 Status Resumer::ContinueLive(Tensors tensors, wire::ShardProgress shard) {
   const std::string source = "the live state of job " + Quoted(options_.name);
-  RETURN_IF_ERROR(
-      exchange_.AgreeAll(CheckSameRule(options_.rule(), shard.open().algorithm(), source)));
+  RETURN_IF_ERROR(exchange_.AgreeAll(CheckSameState(options_.rule(), shard.open(), source)));
   connector_.set_job_id(shard.open().job_id());
   left_cleanly_ = shard.left_cleanly();
   if (shard.merged()) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "client/job/tensor_pairing.h"
 #include "proto/limits.h"
 
 namespace offloadd {
@@ -13,10 +14,12 @@ namespace offloadd {
 Status ShardConnector::CompareOptions() {
   peer::Opening mine;
   mine.set_job_id(RandomId());
-  mine.set_description(
-      absl::StrCat(options_.presharded ? "presharded " : "", "job ", Quoted(options_.name),
-                   " with ", options_.rule().name, options_.attach ? ", attaching" : "",
-                   options_.resume_folder.empty() ? "" : ", resuming from a folder"));
+  mine.set_description(absl::StrCat(
+      options_.presharded ? "presharded " : "", "job ", Quoted(options_.name), " with ",
+      DescriptionOf(options_.rule()),
+      options_.average_decay ? absl::StrCat(" of decay ", *options_.average_decay) : "",
+      options_.attach ? ", attaching" : "",
+      options_.resume_folder.empty() ? "" : ", resuming from a folder"));
   ASSIGN_OR_RETURN(const auto all, exchange_.GatherAll(mine));
   const peer::Opening& first = all[0][0];
   identity_.set_job_id(first.job_id());
@@ -60,6 +63,8 @@ Status ShardConnector::Connect(wire::Mode mode) {
   identity_.set_accumulate(options_.accumulate);
   identity_.set_storage(options_.storage);
   identity_.set_algorithm(options_.algorithm);
+  identity_.set_state_format(static_cast<wire::StateFormat>(options_.state_format));
+  identity_.set_averaged(options_.average_decay.has_value());
   identity_.set_bucket_elements(tensors_.plan().bucket_elements());
   identity_.set_timeout_seconds(context_.wait_limit().timeout.count());
   ASSIGN_OR_RETURN(const Address address, FindDaemon());

@@ -34,17 +34,28 @@ offload_step_result ResultOf(int64_t steps, double norm) {
 
 }  // namespace
 
-Stepper::Stepper(JobContext& context, RankExchange& exchange, const Distribution& distribution,
-                 Pipeline& pipeline, const TensorTable& tensors, EditTracker& edits)
+Stepper::Stepper(JobContext& context, RankExchange& exchange, const JobOptions& options,
+                 const Distribution& distribution, Pipeline& pipeline, const TensorTable& tensors,
+                 EditTracker& edits, StepGuess& guess)
     : context_(context),
       exchange_(exchange),
+      options_(options),
       distribution_(distribution),
       sender_(pipeline.sender()),
       receiver_(pipeline.receiver()),
       tensors_(tensors),
       plan_(tensors.plan()),
-      edits_(edits) {
+      edits_(edits),
+      guess_(guess) {
   settings_.set_loss_scale(1);
+}
+
+Status Stepper::Expect(const GivenStep& options) {
+  RETURN_IF_ERROR(options.status());
+  if (sender_.in_pass()) return {};  // It is too late, and only a guess.
+  RETURN_IF_ERROR(Synchronize());
+  const Stopwatch watch(send_seconds_);
+  return guess_.Announce(options->prepare);
 }
 
 Status Stepper::Send(int64_t tensor, const void* grad, DType dtype, Stream stream) {
@@ -59,6 +70,9 @@ Status Stepper::Send(int64_t tensor, const void* grad, DType dtype, Stream strea
   RETURN_IF_ERROR(Synchronize());
   const Stopwatch watch(send_seconds_);
   const auto span = context_.TrainerSpan("send", index);
+  if (expects_last_settings_ && !guess_.has_announced() && !sender_.in_pass()) {
+    RETURN_IF_ERROR(guess_.Announce(settings_));
+  }
   return sender_.Send(index, grad, dtype, stream);
 }
 
@@ -79,19 +93,23 @@ Status Stepper::Step(GivenStep options) {
   RETURN_IF_ERROR(Synchronize());
   const Clock::time_point start = Clock::now();
   const auto span = context_.TrainerSpan("step", sequence_ + 1);
+  if (options.ok()) options->prepare.set_average_decay(options_.average_decay.value_or(0));
   auto agreed = AgreeOnGradients(options);
   edits_.ForgetSkips();  // A step may be refused before its scan.
   const GradientSummary summary = agreed.ok() ? *std::move(agreed) : SummaryOf(agreed.status());
-  const double unscale = UnscaleOf(options.ok() ? options->prepare.loss_scale() : 1);
+  const double unscale = options.ok() ? UnscaleOf(options->prepare, plan_) : 1;
   ASSIGN_OR_RETURN(const double norm,
                    VoteOnNorm(context_, exchange_, plan_, summary, unscale, sequence_ == 0));
 
   // Other ranks may have committed by now, so this one cannot go on after any failure.
-  const auto reply = Commit(++sequence_, options->prepare, summary.sent, norm);
+  const double waited = last_step_.wait_seconds + send_seconds_ + SecondsSince(start);
+  const auto reply = Commit(++sequence_, options->prepare, summary.sent, norm, waited);
   RETURN_IF_ERROR(Fatal(reply.status()));
   last_step_ = ResultOf(reply->steps(), norm);
+  last_step_.early = reply->early();
   settings_ = std::move(options->prepare);
   edits_.StepCommitted();
+  guess_.StepCommitted(norm);
   sender_.StepCommitted();
   receiver_.Start(last_step_.skipped != 0 ? Flags(summary.sent.size(), 0) : summary.sent);
   last_step_.send_seconds = std::exchange(send_seconds_, 0) + SecondsSince(start);
@@ -142,6 +160,7 @@ StatusOr<GradientSummary> Stepper::PrepareAndVote(const GivenStep& options) {
 Status Stepper::Prepare(const StepOptions& options, GradientSummary& mine) {
   const auto span = context_.TrainerSpan("last buckets and prepare");
   RETURN_IF_ERROR(CheckPrepare(options.prepare, plan_.group_count()));
+  RETURN_IF_ERROR(CheckBetas(options.prepare, options_.rule()));
   RETURN_IF_ERROR(edits_.CheckNotOverwritten());
   mine.settings = HashOfSettings(options.prepare, sender_.history());
   wire::Request request;
@@ -169,7 +188,7 @@ void Stepper::AddOwnSettings(wire::Prepare& settings) const {
 }
 
 StatusOr<wire::Reply> Stepper::Commit(int64_t sequence, const wire::Prepare& settings, Flags sent,
-                                      double norm) const {
+                                      double norm, double waited_seconds) const {
   wire::Request request;
   const auto span = context_.TrainerSpan("commit");
   wire::Commit& commit = *request.mutable_commit();
@@ -177,12 +196,10 @@ StatusOr<wire::Reply> Stepper::Commit(int64_t sequence, const wire::Prepare& set
   commit.set_sequence(sequence);
   commit.set_grad_norm(norm);
   commit.set_skip(!std::isfinite(norm));
-  commit.set_unscale(UnscaleOf(settings.loss_scale()));
+  commit.set_unscale(UnscaleOf(settings, plan_));
+  commit.set_waited_seconds(waited_seconds);
   if (!commit.skip()) {
-    // The formula of torch.nn.utils.clip_grad_norm_.
-    const double most = settings.max_grad_norm();
-    const double clip = most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1;
-    commit.set_scale(commit.unscale() * clip);
+    commit.set_scale(ScaleOf(settings, plan_, norm));
     commit.set_updated(std::move(sent));
   }
   return context_.Call(request);

@@ -18,9 +18,12 @@ namespace offloadd {
 // ranks, and keeps the gradients. Any other failure ends the job.
 class Stepper {
  public:
-  Stepper(JobContext& context, RankExchange& exchange, const Distribution& distribution,
-          Pipeline& pipeline, const TensorTable& tensors, EditTracker& edits);
+  Stepper(JobContext& context, RankExchange& exchange, const JobOptions& options,
+          const Distribution& distribution, Pipeline& pipeline, const TensorTable& tensors,
+          EditTracker& edits, StepGuess& guess);
 
+  Status Expect(const GivenStep& options);
+  void ExpectOnlyWhenTold() { expects_last_settings_ = false; }
   Status Send(int64_t tensor, const void* grad, DType dtype, Stream stream);
   Status EndPass();
   Status Discard(int64_t tensor);
@@ -45,7 +48,7 @@ class Stepper {
   // Tells the daemon the ranks' decision on step `sequence`, and changes nothing here. Besides
   // Step, a trainer that resumes calls it to finish a step that the one before had voted on.
   StatusOr<wire::Reply> Commit(int64_t sequence, const wire::Prepare& settings, Flags sent,
-                               double norm) const;
+                               double norm, double waited_seconds = 0) const;
 
   // Goes on from the daemon's step, after a take-over or a load, and brings back the weights that
   // RefillSlots has put in the slots. `shard` is the reply to that.
@@ -57,20 +60,20 @@ class Stepper {
   Status Prepare(const StepOptions& options, GradientSummary& mine);
   GradientSummary SummaryOf(const Status& failure) const;
 
-  // What turns the sum in the slots into the mean of the unscaled gradients.
-  double UnscaleOf(double loss_scale) const { return 1 / (loss_scale * plan_.slices()); }
-
   JobContext& context_;
   RankExchange& exchange_;
+  const JobOptions& options_;
   const Distribution& distribution_;
   GradientSender& sender_;
   WeightReceiver& receiver_;
   const TensorTable& tensors_;
   const Plan& plan_;
   EditTracker& edits_;
+  StepGuess& guess_;
 
   int64_t sequence_ = 0;  // Of the last commit. Skipped steps count too.
   wire::Prepare settings_;
+  bool expects_last_settings_ = true;
   offload_step_result last_step_ = {};
   double send_seconds_ = 0;  // Since the last step.
 };

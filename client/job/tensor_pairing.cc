@@ -84,4 +84,19 @@ Status CheckSameRule(const UpdateRule& ours, int64_t saved, const std::string& s
   return Invalid(source, " is of ", name, ", not ", ours.name);
 }
 
+std::string DescriptionOf(const UpdateRule& rule) {
+  if (rule.format == StateFormat::kFloat32 && !rule.averaged) return rule.name;
+  return absl::StrCat(rule.name, " in state_format \"", NameOf(rule.format), "\"",
+                      rule.averaged ? " with an average" : "");
+}
+
+Status CheckSameState(const UpdateRule& ours, const wire::Open& made, const std::string& source) {
+  RETURN_IF_ERROR(CheckSameRule(ours, made.algorithm(), source));
+  if (!NamesKnownRule(made)) return Invalid(source, " has a state_format of a later release");
+  if (&RuleOf(made) == &ours) return {};
+  return Invalid(source, " is of ", DescriptionOf(RuleOf(made)), ", not ", DescriptionOf(ours),
+                 ". To change that, resume it as it is, save a checkpoint, and load that in a job "
+                 "of another name");
+}
+
 }  // namespace offloadd

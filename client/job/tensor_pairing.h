@@ -24,6 +24,12 @@ StatusOr<std::vector<int64_t>> PairWithSavedTensors(std::span<const TensorSpec> 
 // release may have given.
 Status CheckSameRule(const UpdateRule& ours, int64_t saved, const std::string& source);
 
+// The same for a live job, whose format and average must be ours too.
+Status CheckSameState(const UpdateRule& ours, const wire::Open& made, const std::string& source);
+
+// Its name, and how it keeps its state unless that is the default.
+std::string DescriptionOf(const UpdateRule& rule);
+
 }  // namespace offloadd
 
 #endif  // CLIENT_JOB_TENSOR_PAIRING_H_

@@ -85,6 +85,7 @@ Status TensorTable::Extend(std::vector<TensorSpec> tensors) {
   const bool admitted = status.ok();
   if (status.ok()) status = context_.GrowBuffers(plan_.largest_slice_bytes() * plan_.slices());
   if (status.ok()) status = edits_.MakeRoom();
+  if (status.ok()) status = guess_.RequireMemory();
   status = exchange_.Agree(context_.data(), status);
   if (status.ok()) return {};
   if (planned) plan_.UndoAppend();

@@ -8,6 +8,7 @@
 
 #include "client/job/edit_tracker.h"
 #include "client/job/options.h"
+#include "client/job/step_guess.h"
 #include "client/pipeline/pipeline.h"
 
 namespace offloadd {
@@ -20,14 +21,16 @@ namespace offloadd {
 class TensorTable {
  public:
   TensorTable(JobContext& context, RankExchange& exchange, const JobOptions& options,
-              Distribution& distribution, Plan& plan, Pipeline& pipeline, EditTracker& edits)
+              Distribution& distribution, Plan& plan, Pipeline& pipeline, EditTracker& edits,
+              StepGuess& guess)
       : context_(context),
         exchange_(exchange),
         options_(options),
         distribution_(distribution),
         plan_(plan),
         pipeline_(pipeline),
-        edits_(edits) {}
+        edits_(edits),
+        guess_(guess) {}
 
   const Plan& plan() const { return plan_; }
 
@@ -61,6 +64,7 @@ class TensorTable {
   Plan& plan_;
   Pipeline& pipeline_;
   EditTracker& edits_;
+  StepGuess& guess_;
 
   std::vector<int64_t> plan_index_;  // For each of the caller's tensors.
 };

@@ -8,6 +8,25 @@ namespace offloadd {
 void BucketSender::PlanGrew() {
   buckets_.resize(plan_.buckets().size());
   packed_.resize(plan_.pieces().size());
+  promised_.resize(plan_.pieces().size());
+}
+
+void BucketSender::BeginPass(int64_t passes_left, bool may_hold) {
+  passes_left_ = passes_left;
+  may_hold_ = may_hold && !staging_.PacksInWindows();
+}
+
+void BucketSender::StepCommitted() { promised_.assign(promised_.size(), false); }
+
+// The pass that was taken for the last was not.
+Status BucketSender::WithdrawIfPromised(int64_t piece) {
+  if (!promised_[piece]) return {};
+  wire::Request request;
+  request.mutable_withdraw();
+  RETURN_IF_ERROR(context_.Call(request).status());
+  promised_.assign(promised_.size(), false);
+  passes_left_ = 0;
+  return {};
 }
 
 bool BucketSender::IsFull(int64_t bucket) const {
@@ -20,11 +39,15 @@ bool BucketSender::NeedsLastBuffer(int64_t bucket) const {
 
 Status BucketSender::TakeBuffer(int64_t bucket) {
   if (buckets_[bucket].buffer >= 0) return {};
-  constexpr BackgroundWorker::TaskId kHeld = INT64_MAX;
-  auto* const oldest = std::ranges::min_element(free_after_);
-  RETURN_IF_ERROR(context_.AwaitTask(*oldest));
-  *oldest = kHeld;
-  buckets_[bucket].buffer = static_cast<int>(oldest - free_after_.begin());
+  auto* const oldest = std::ranges::min_element(uses_, {}, &BufferUse::turn);
+  if (!context_.transport().WindowsAreSlots()) {
+    RETURN_IF_ERROR(context_.AwaitTask(oldest->task));
+  } else if (oldest->bucket >= 0) {  // However far the daemon is behind.
+    RETURN_IF_ERROR(
+        context_.AwaitEvent(buckets_[oldest->bucket].copied, "a buffer's gradients to be copied"));
+  }
+  oldest->turn = INT64_MAX;
+  buckets_[bucket].buffer = static_cast<int>(oldest - uses_.begin());
   open_.push_back(bucket);
   return {};
 }
@@ -43,6 +66,7 @@ void BucketSender::MarkPacked(int64_t piece) {
 Status BucketSender::Pack(int64_t index, const char* grad, DType dtype, Stream stream) {
   const Piece& piece = plan_.pieces()[index];
   const BucketState& state = buckets_[piece.bucket];
+  RETURN_IF_ERROR(WithdrawIfPromised(index));
   RETURN_IF_ERROR(TakeBuffer(piece.bucket));
   RETURN_IF_ERROR(staging_.AwaitPackable(state.last_delivery));
 
@@ -59,6 +83,7 @@ Status BucketSender::Pack(int64_t index, const char* grad, DType dtype, Stream s
 Status BucketSender::PackFromHost(int64_t index, std::span<const float> values) {
   const Piece& piece = plan_.pieces()[index];
   const DType dtype = plan_.buckets()[piece.bucket].dtype;
+  RETURN_IF_ERROR(WithdrawIfPromised(index));
   RETURN_IF_ERROR(TakeBuffer(piece.bucket));
   RETURN_IF_ERROR(staging_.AwaitPackable(buckets_[piece.bucket].last_delivery));
   std::vector<char> narrowed(values.size() * SizeOf(dtype));
@@ -85,6 +110,7 @@ Status BucketSender::ZeroMissing(int64_t bucket) {
 
 Status BucketSender::Reduce(int64_t index) {
   const Bucket& bucket = plan_.buckets()[index];
+  for (const int64_t piece : bucket.pieces) RETURN_IF_ERROR(WithdrawIfPromised(piece));
   RETURN_IF_ERROR(TakeBuffer(index));
   RETURN_IF_ERROR(ZeroMissing(index));
   return context_.data().ReduceScatter(staging_.StartOf(bucket, buckets_[index].buffer),
@@ -98,38 +124,74 @@ Status BucketSender::Send(int64_t index) {
   RETURN_IF_ERROR(context_.Order(context_.work_stream(), buffer.handoff, context_.copy_stream(),
                                  "a bucket to be reduced"));
 
-  // The daemon may still be reading these slots for the pass before.
+  if (!state.copied) {
+    ASSIGN_OR_RETURN(state.copied, context_.device().NewEvent());
+  }
+  // The daemon may still be reading these slots for an earlier pass.
   RETURN_IF_ERROR(context_.AwaitTask(state.last_delivery));
-  char* window = context_.transport().Window(bucket.slice, state.buffer);
+
+  if (!IsFull(index))
+    DeliverHeld(index);  // Two passes go together only if they have the same pieces.
+  char* spare = may_hold_ ? context_.transport().SpareWindow(bucket.slice) : nullptr;
+  const bool holds = spare != nullptr && !state.is_held && IsFull(index) && passes_left_ > 1 &&
+                     (passes_left_ + index) % 2 == 0;
+  char* window = holds ? spare : context_.transport().Window(bucket.slice, state.buffer);
   std::vector<Run> runs = plan_.Runs(bucket, [&](int64_t piece) { return IsPacked(piece); });
   for (const Run& run : runs) RETURN_IF_ERROR(staging_.CopyToWindow(run, state.buffer, window));
-  RETURN_IF_ERROR(context_.device().Record(buffer.done.get(), context_.copy_stream()));
-  const BackgroundWorker::TaskId delivery =
-      context_.worker().Post([this, index, &buffer, window, runs = std::move(runs)] {
-        return Deliver(index, buffer.done, window, runs);
-      });
+  RETURN_IF_ERROR(context_.device().Record(state.copied.get(), context_.copy_stream()));
 
-  free_after_[state.buffer] = delivery;
+  // A task for a held bucket too, since whoever has waited for the worker may use the buffers.
+  if (holds) runs.clear();
+  const auto source =
+      state.is_held ? wire::Deliver::SOURCE_SPARES_THEN_SLOTS : wire::Deliver::SOURCE_SLOTS;
+  const BackgroundWorker::TaskId task =
+      Post({index, state.copied, window, std::move(runs), source, passes_left_ == 1});
+  if (!holds) state.last_delivery = task;
+  state.is_held = holds;
+  uses_[std::exchange(state.buffer, -1)] = {++turns_, task, index};
   std::erase(open_, index);
-  for (const int64_t piece : bucket.pieces) packed_[piece] = false;
-  state = {.last_delivery = delivery};
+  for (const int64_t piece : bucket.pieces) {
+    if (packed_[piece] && passes_left_ == 1) promised_[piece] = true;
+    packed_[piece] = false;
+  }
+  state.packed_pieces = 0;
   return {};
 }
 
-Status BucketSender::Deliver(int64_t bucket, const Owned& copied, const char* window,
-                             const std::vector<Run>& runs) {
+void BucketSender::DeliverHeld(int64_t index) {
+  BucketState& state = buckets_[index];
+  if (!std::exchange(state.is_held, false)) return;
+  const Bucket& bucket = plan_.buckets()[index];
+  state.last_delivery =
+      Post({index, state.copied, context_.transport().SpareWindow(bucket.slice),
+            plan_.Runs(bucket, [](int64_t) { return true; }), wire::Deliver::SOURCE_SPARES, false});
+}
+
+void BucketSender::DeliverHeld() {
+  for (int64_t bucket = 0; bucket < std::ssize(buckets_); ++bucket) DeliverHeld(bucket);
+}
+
+BackgroundWorker::TaskId BucketSender::Post(Delivery delivery) {
+  return context_.worker().Post(
+      [this, delivery = std::move(delivery)] { return Deliver(delivery); });
+}
+
+Status BucketSender::Deliver(const Delivery& delivery) {
   {
-    const auto span = context_.WorkerSpan("await copy", bucket);
-    RETURN_IF_ERROR(context_.WorkerAwaitEvent(copied, "gradients to reach the host"));
+    const auto span = context_.WorkerSpan("await copy", delivery.bucket);
+    RETURN_IF_ERROR(context_.WorkerAwaitEvent(delivery.copied, "gradients to reach the host"));
   }
-  const auto span = context_.WorkerSpan("deliver", bucket);
+  const auto span = context_.WorkerSpan("deliver", delivery.bucket);
   wire::Request request;
   wire::Reply reply;
-  for (const Run& run : runs) {
-    RETURN_IF_ERROR(context_.transport().Upload(run.slots, window + run.window_offset));
-    request.mutable_deliver()->set_begin(run.first_segment);
-    request.mutable_deliver()->set_end(run.end_segment);
-    request.mutable_deliver()->set_number(++deliveries_);
+  wire::Deliver& deliver = *request.mutable_deliver();
+  deliver.set_source(delivery.source);
+  deliver.set_last(delivery.last);
+  for (const Run& run : delivery.runs) {
+    RETURN_IF_ERROR(context_.transport().Upload(run.slots, delivery.window + run.window_offset));
+    deliver.set_begin(run.first_segment);
+    deliver.set_end(run.end_segment);
+    deliver.set_number(++deliveries_);
     RETURN_IF_ERROR(context_.transport().Call(request, reply));
   }
   return {};

@@ -15,6 +15,10 @@ namespace offloadd {
 // Hands out the buffers and moves the bytes. GradientSender decides when a bucket is sent. A bucket
 // is "open" while it holds a buffer.
 //
+// In a step of several passes, a bucket may be "held": it goes to the daemon's spare slots, and is
+// delivered together with the next pass's. Adding two at once spares the daemon a trip through its
+// sums. Half the buckets are held in each pass, so that the daemon has as much to do in all.
+//
 // It borrows what it is made from, and must outlive the tasks that it gives the worker. One thread
 // at a time. A call that JobContext::RunBriefly has stopped may be made again. After any other
 // failure nothing more may be sent.
@@ -25,6 +29,15 @@ class BucketSender {
 
   // Call after the plan has grown, with no bucket open.
   void PlanGrew();
+
+  // `passes_left` counts this one, and is not positive if it is not known. `may_hold`: the spare
+  // slots are lent.
+  void BeginPass(int64_t passes_left, bool may_hold);
+
+  // Has the worker deliver all that is held.
+  void DeliverHeld();
+
+  void StepCommitted();
 
   // The open buckets, oldest first.
   const std::deque<int64_t>& open() const { return open_; }
@@ -53,26 +66,51 @@ class BucketSender {
     int buffer = -1;
     size_t packed_pieces = 0;
     BackgroundWorker::TaskId last_delivery = 0;
+    bool is_held = false;
+    Owned copied;  // An event for the end of its last copy to the host.
+  };
+
+  // What a buffer was last used for.
+  struct BufferUse {
+    int64_t turn = 0;  // It grows with each use.
+    BackgroundWorker::TaskId task = 0;
+    int64_t bucket = -1;
+  };
+
+  // What the worker is to do for one bucket.
+  struct Delivery {
+    int64_t bucket;
+    Owned copied;
+    const char* window;
+    std::vector<Run> runs;  // None for a bucket that is held.
+    wire::Deliver::Source source;
+    bool last;
   };
 
   Status TakeBuffer(int64_t bucket);
   char* PlaceOf(const Piece& piece) const;
   void MarkPacked(int64_t piece);
   Status ZeroMissing(int64_t bucket);
+  Status WithdrawIfPromised(int64_t piece);
+  void DeliverHeld(int64_t bucket);
+  BackgroundWorker::TaskId Post(Delivery delivery);
 
   // On the worker's thread.
-  Status Deliver(int64_t bucket, const Owned& copied, const char* window,
-                 const std::vector<Run>& runs);
+  Status Deliver(const Delivery& delivery);
 
   JobContext& context_;
   const Plan& plan_;
   const Staging& staging_;
 
   std::vector<BucketState> buckets_;
-  std::vector<bool> packed_;  // For each piece.
+  std::vector<bool> packed_;    // For each piece.
+  std::vector<bool> promised_;  // For each piece: the daemon may put weights in its slot.
   std::deque<int64_t> open_;
-  std::array<BackgroundWorker::TaskId, kBuffers> free_after_ = {};  // For each buffer.
-  int64_t deliveries_ = 0;                                          // The worker's.
+  std::array<BufferUse, kBuffers> uses_;
+  int64_t turns_ = 0;
+  int64_t passes_left_ = 0;
+  bool may_hold_ = false;
+  int64_t deliveries_ = 0;  // The worker's.
 };
 
 }  // namespace offloadd

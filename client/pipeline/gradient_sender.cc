@@ -17,6 +17,11 @@ void GradientSender::PlanGrew() {
   sent_.resize(plan_.tensor_count());
 }
 
+void GradientSender::ExpectPasses(int64_t count, bool may_hold) {
+  expected_passes_ = count;
+  may_hold_ = may_hold;
+}
+
 Status GradientSender::ReserveAccumulators() {
   if (has_accumulators_) return {};
   wire::Request request;
@@ -38,6 +43,7 @@ Status GradientSender::BeginPass() {
 
 Status GradientSender::JoinPass() {
   RETURN_IF_ERROR(PrepareForPass());
+  buckets_.BeginPass(expected_passes_ - passes_, may_hold_);
   in_pass_ = true;
   return {};
 }
@@ -77,14 +83,19 @@ Status GradientSender::Flush() {
     if (in_pass_) RETURN_IF_ERROR(EndPass());
     ASSIGN_OR_RETURN(const bool more,
                      exchange_.Announce(RankExchange::Intent::kStep, has_passes()));
-    if (!more) return {};
+    if (!more) break;
     RETURN_IF_ERROR(JoinPass());
   }
+  buckets_.DeliverHeld();
+  buckets_.BeginPass(0, false);  // For the round of late gradients.
+  ExpectPasses(0, false);
+  return {};
 }
 
 Status GradientSender::Discard(int64_t begin_tensor, int64_t end_tensor) {
   if (in_pass_) RETURN_IF_ERROR(EndPass());
   if (!has_passes()) return {};
+  buckets_.DeliverHeld();
   wire::Request request;
   request.mutable_discard()->set_begin(begin_tensor);
   request.mutable_discard()->set_end(end_tensor);
@@ -96,6 +107,7 @@ Status GradientSender::Discard(int64_t begin_tensor, int64_t end_tensor) {
 }
 
 void GradientSender::StepCommitted() {
+  buckets_.StepCommitted();
   std::ranges::fill(sent_, 0);
   history_ = passes_ = 0;
 }

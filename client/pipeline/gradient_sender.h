@@ -30,6 +30,12 @@ class GradientSender {
   // Call after the plan has grown, between passes.
   virtual void PlanGrew();
 
+  // Says how many passes this step will probably have. `may_hold`: the spare slots are lent. Both
+  // lapse with Flush.
+  void ExpectPasses(int64_t count, bool may_hold);
+  int64_t passes() const { return passes_; }  // Ended in this step.
+  bool in_pass() const { return in_pass_; }
+
   // The buffers must be free of returning weights. A Send that JobContext::RunBriefly has stopped
   // goes on when it is called again.
   Status Send(int64_t tensor, const void* grad, DType dtype, Stream stream);
@@ -101,7 +107,8 @@ class GradientSender {
   };
   Sending sending_;
   bool in_pass_ = false;
-  int64_t passes_ = 0;  // Ended in this step.
+  int64_t passes_ = 0, expected_passes_ = 0;
+  bool may_hold_ = false;
   uint64_t history_ = 0;
   Flags sent_;
 };

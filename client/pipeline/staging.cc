@@ -10,6 +10,7 @@ class BufferStaging final : public Staging {
   char* StartOf(const Bucket& /*bucket*/, int buffer) const override {
     return context_.buffer(buffer).data;
   }
+  bool PacksInWindows() const override { return false; }
   Status AwaitPackable(BackgroundWorker::TaskId /*delivery*/) const override { return {}; }
   Status CopyToWindow(const Run& run, int buffer, char* window) const override {
     return Copy(window + run.window_offset, context_.buffer(buffer).data + run.buffer_offset, run);
@@ -33,6 +34,8 @@ class WindowStaging final : public Staging {
   char* StartOf(const Bucket& bucket, int buffer) const override {
     return context_.transport().Window(bucket.slice, buffer);
   }
+
+  bool PacksInWindows() const override { return true; }
 
   // The daemon may still be reading these slots for the pass before.
   Status AwaitPackable(BackgroundWorker::TaskId delivery) const override {

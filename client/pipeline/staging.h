@@ -17,6 +17,9 @@ class Staging {
 
   virtual char* StartOf(const Bucket& bucket, int buffer) const = 0;
 
+  // Whether a bucket is packed in its window, so that it cannot be sent to another.
+  virtual bool PacksInWindows() const = 0;
+
   // Returns when a bucket that was last delivered by that task may be packed again.
   virtual Status AwaitPackable(BackgroundWorker::TaskId delivery) const = 0;
 

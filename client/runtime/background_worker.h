@@ -17,8 +17,8 @@
 namespace offloadd {
 
 // Waits for copies and for the daemon, so that the trainer need not. Tasks run in order. None runs
-// after one has failed, and that failure is never a refusal. The pipeline never queues more tasks
-// than the plan has buckets.
+// after one has failed, and that failure is never a refusal. The pipeline never queues more than
+// three tasks for each bucket.
 //
 // It owns its thread. Thread-safe, but only one thread at a time may be in IsOver or Stop. A forked
 // child has no such thread, and must neither use nor destroy its parent's worker.

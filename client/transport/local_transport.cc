@@ -1,3 +1,5 @@
+#include <optional>
+
 #include "client/transport/transport.h"
 
 namespace offloadd {
@@ -17,16 +19,12 @@ class LocalTransport final : public Transport {
     wire::Reply reply;
     UniqueFd fd;
     RETURN_IF_ERROR(session().Call(add, reply, &fd));
-    StatusOr<Mapping> mapping = SystemError(EMFILE, "cannot receive the exchange buffer");
-    if (fd.valid()) mapping = Mapping::Create(fd.get(), WholePages(add.add().exchange_bytes()));
-    if (!mapping.ok()) {
+    auto slots = MapAndPin(fd, WholePages(add.add().exchange_bytes()));
+    if (!slots.ok()) {
       RETURN_IF_ERROR(SendRetract(add.add().number()));
-      return mapping.status();
+      return slots.status();
     }
-    // The pages exist. This maps them all at once, instead of one fault each in the first step.
-    madvise(mapping->data(), mapping->size(), MADV_POPULATE_WRITE);
-    Owned pinning = device_.Pin(mapping->data(), mapping->size());
-    extents_.push_back({*std::move(mapping), std::move(pinning)});
+    extents_.push_back({*std::move(slots)});
     return {};
   }
 
@@ -36,14 +34,55 @@ class LocalTransport final : public Transport {
   }
 
   char* Window(const SlotRange& slice, int /*buffer*/) override {
-    return extents_[slice.extent].mapping.data() + slice.offset;
+    return extents_[slice.extent].slots.mapping.data() + slice.offset;
   }
   Status Upload(const SlotRange& /*range*/, const char* /*window*/) override { return {}; }
   Status Download(const SlotRange& /*range*/, char* /*window*/) override { return {}; }
 
+  bool WindowsAreSlots() const override { return true; }
+
+  Status FollowSpares(const wire::Reply& expected) override {
+    for (int number = 0; number < std::ssize(extents_); ++number) {
+      Extent& extent = extents_[number];
+      const uint64_t token = number < expected.spares_size() ? expected.spares(number) : 0;
+      if (token == extent.spare_token) continue;
+      extent.spare.reset();
+      extent.spare_token = expected.lends_spares() ? token : 0;
+      if (extent.spare_token == 0) continue;
+      wire::Request request;
+      wire::Reply reply;
+      UniqueFd fd;
+      request.mutable_share_spare()->set_extent(number);
+      RETURN_IF_ERROR(session().Call(request, reply, &fd));
+      auto spare = MapAndPin(fd, extent.slots.mapping.size());
+      if (spare.ok()) extent.spare = *std::move(spare);
+    }
+    return {};
+  }
+
+  char* SpareWindow(const SlotRange& slice) override {
+    const std::optional<PinnedMapping>& spare = extents_[slice.extent].spare;
+    return spare ? spare->mapping.data() + slice.offset : nullptr;
+  }
+
  private:
+  struct Extent {
+    PinnedMapping slots;
+    std::optional<PinnedMapping> spare;
+    uint64_t spare_token = 0;
+  };
+
+  StatusOr<PinnedMapping> MapAndPin(const UniqueFd& fd, int64_t bytes) {
+    if (!fd.valid()) return SystemError(EMFILE, "cannot receive the exchange buffer");
+    ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(fd.get(), bytes));
+    // The pages exist. This maps them all at once, instead of one fault each in the first step.
+    madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE);
+    Owned pinning = device_.Pin(mapping.data(), mapping.size());
+    return PinnedMapping{std::move(mapping), std::move(pinning)};
+  }
+
   Device& device_;
-  std::vector<PinnedMapping> extents_;
+  std::vector<Extent> extents_;
 };
 
 }  // namespace

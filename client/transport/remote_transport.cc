@@ -59,6 +59,10 @@ class RemoteTransport final : public Transport {
     });
   }
 
+  bool WindowsAreSlots() const override { return false; }
+  Status FollowSpares(const wire::Reply& /*reply*/) override { return {}; }
+  char* SpareWindow(const SlotRange& /*slice*/) override { return nullptr; }
+
  private:
   Status Put(Connection& connection, const SlotRange& range, const char* window) {
     wire::Put& put = *put_.mutable_put();

@@ -39,15 +39,27 @@ Status ShardReader::Describe(wire::Add& all, std::vector<int64_t>& steps) {
   return {};
 }
 
-StatusOr<std::string_view> ShardReader::Next(int states) {
+StatusOr<std::string_view> ShardReader::NextWeights(bool average) {
   wire::Request request;
-  request.mutable_fetch()->set_states(states);
+  request.mutable_fetch()->set_states(1);
+  request.mutable_fetch()->set_average(average);
+  return Next(std::move(request), sizeof(float));
+}
+
+StatusOr<std::string_view> ShardReader::NextPlanes(const UpdateRule& rule) {
+  wire::Request request;
+  request.mutable_fetch()->set_states(rule.schema.size());
+  request.mutable_fetch()->set_stored(true);
+  return Next(std::move(request), rule.schema.element_bytes());
+}
+
+StatusOr<std::string_view> ShardReader::Next(wire::Request request, int64_t element_bytes) {
   request.mutable_fetch()->set_position(position_);
   RETURN_IF_ERROR(Call(request));
   position_ += reply_.elements();
   const std::string_view from =
       window_.size() > 0 ? std::string_view(window_.data(), window_.size()) : reply_.data();
-  const size_t bytes = reply_.elements() * states * 4;
+  const size_t bytes = reply_.elements() * element_bytes;
   if (bytes > from.size()) return absl::InternalError("the daemon's values did not arrive");
   return from.substr(0, bytes);
 }

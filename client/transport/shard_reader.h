@@ -20,12 +20,15 @@ class ShardReader {
   // The extents as one, with a step count for each tensor.
   Status Describe(wire::Add& all, std::vector<int64_t>& steps);
 
-  // The next fp32 values of each of the first `states` states in turn, in the order of the
-  // segments. They last until the next call, and are empty at the end.
-  StatusOr<std::string_view> Next(int states);
+  // Both give the next values in the order of the segments. They last until the next call, and are
+  // empty at the end. The first gives the master, or the average, as fp32. The second gives each of
+  // the rule's planes in turn, as it is stored.
+  StatusOr<std::string_view> NextWeights(bool average);
+  StatusOr<std::string_view> NextPlanes(const UpdateRule& rule);
 
  private:
   Status Call(const wire::Request& request);
+  StatusOr<std::string_view> Next(wire::Request request, int64_t element_bytes);
 
   std::unique_ptr<ReconnectingSession> session_;
   wire::ShardProgress progress_;

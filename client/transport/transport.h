@@ -19,7 +19,7 @@ struct SlotRange {
   int64_t bytes = 0;
 };
 
-// It owns its session and its windows. One thread at a time, but for Window. It fails as its
+// It owns its session and its windows. One thread at a time, but for the windows. It fails as its
 // session does.
 class Transport {
  public:
@@ -43,6 +43,16 @@ class Transport {
   // made with the next Call, and until then its window must stay as it is.
   virtual Status Upload(const SlotRange& range, const char* window) = 0;
   virtual Status Download(const SlotRange& range, char* window) = 0;
+
+  // If so, a window stays valid after its buffer has gone to another bucket.
+  virtual bool WindowsAreSlots() const = 0;
+
+  // Maps the spare slots that the reply to an Expect lends, and unmaps those that are gone. It does
+  // without any that it cannot map.
+  virtual Status FollowSpares(const wire::Reply& reply) = 0;
+
+  // The spare slots of `slice`, or null if they are not mapped.
+  virtual char* SpareWindow(const SlotRange& slice) = 0;
 
  protected:
   struct PinnedMapping {

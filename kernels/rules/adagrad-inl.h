@@ -15,10 +15,10 @@ struct AdagradRule : RuleBase {
         initial_sum(static_cast<float>(s.initial_sum)),
         step_size(static_cast<float>(s.lr / (1 + (s.step - 1) * s.lr_decay))) {}
 
-  HWY_INLINE Vector Advance(Vector g, Vector* state) const {
+  HWY_INLINE Quotient Advance(Vector g, Vector* state) const {
     Vector& sum = state[0];
     sum = hn::MulAdd(g, g, first ? All(initial_sum) : sum);
-    return hn::Div(g, hn::Add(hn::Sqrt(sum), All(eps)));
+    return {g, hn::Add(hn::Sqrt(sum), All(eps))};
   }
 
   bool first;

@@ -23,12 +23,12 @@ struct AdamRule : RuleBase {
     return s.bias_correction ? 1 - std::pow(beta, s.step) : 1;
   }
 
-  HWY_INLINE Vector Advance(Vector g, Vector* state) const {
+  HWY_INLINE Quotient Advance(Vector g, Vector* state) const {
     Vector& m = state[0];
     Vector& v = state[1];
     m = hn::MulAdd(hn::Sub(g, m), All(rate1), m);
     v = hn::MulAdd(hn::Mul(g, All(rate2)), g, hn::Mul(v, All(beta2)));
-    return hn::Div(m, hn::MulAdd(hn::Sqrt(v), All(unbias2), All(eps)));
+    return {m, hn::MulAdd(hn::Sqrt(v), All(unbias2), All(eps))};
   }
 
   float rate1, beta2, rate2, eps, step_size, unbias2;

@@ -42,7 +42,9 @@ v1::Job JobOf(Shard& shard, const ShardSummary& summary, int recent_steps) {
   job.set_name(open.name());
   job.set_owner(shard.attachment().owner());
   job.set_world_size(open.world_size());
-  job.set_optimizer(RuleOf(open.algorithm()).name);
+  job.set_optimizer(RuleOf(open).name);
+  job.set_state_format(NameOf(RuleOf(open).format));
+  job.set_averaged(open.averaged());
   job.set_storage(std::array{"ram", "nvme", "auto"}[open.storage()]);
   job.set_loss_scale(summary.settings->loss_scale());
   job.set_max_grad_norm(summary.settings->max_grad_norm());
@@ -76,7 +78,9 @@ v1::GetStatusResponse GetStatus(const Registry& registry) {
   status.set_threads(resources.pool.threads());
   status.set_simd(SimdTargetName());
   status.set_memory_used_bytes(resources.budget.granted());
-  status.set_memory_available_bytes(available.bytes);
+  int64_t optional = 0;
+  for (const auto& shard : registry.All()) optional += shard->Summarize().optional_bytes;
+  status.set_memory_available_bytes(available.bytes + optional);
   status.set_memory_bound(available.bound);
   status.set_jobs(std::ssize(ShardsByJob(registry, Caller::Viewer())));
   status.set_nvme_dir(Printable(resources.disk.folder()));

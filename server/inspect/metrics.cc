@@ -56,6 +56,12 @@ void AddShardMetrics(Shard& shard, Families& out) {
   add("updates_total", "Updates that this daemon has run.", totals.updates);
   add("update_seconds_total", "Their time.", totals.update_seconds);
   add("update_bytes_total", "What they have read and written.", totals.update_bytes);
+  add("trainer_waited_seconds_total", "The trainer's time in the library's calls for steps.",
+      totals.waited_seconds);
+  for (const v1::StepEvent& last : shard.history()->After(0, 1)) {
+    add("early_share", "The share of the last step's weights that came from a forecast.",
+        last.early());
+  }
   if (!summary.grad_norm || summary.settings->groups().empty()) return;
   add("grad_norm", "The last step's global gradient norm, before clipping.", *summary.grad_norm);
   add("loss_scale", "The last step's loss scale.", summary.settings->loss_scale());

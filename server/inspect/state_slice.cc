@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/state_codec.h"
 #include "server/inspect/inspection.h"
 #include "server/inspect/job_snapshot.h"
 
@@ -72,8 +73,10 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
     const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
     for (size_t i = 0; i < states.size(); ++i) {
       v1::ReadStateResponse& piece = pieces[first_piece.at(&chunk) + i];
-      std::copy_n(page.plane(states[i]) + chunk.at + piece.offset() - first, piece.values_size(),
-                  piece.mutable_values()->begin());
+      const UpdateRule& rule = part.reader->rule();
+      DecodeState(rule, states[i],
+                  rule.schema.Advance(page.planes, chunk.at + piece.offset() - first),
+                  piece.values_size(), piece.mutable_values()->mutable_data());
     }
   });
 }
@@ -94,14 +97,14 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
     return Error(absl::StatusCode::kNotFound, "model-parallel rank ", request.model_parallel_rank(),
                  " of the job is not on this daemon");
   }
-  const StateSchema schema = RuleOf(shards[0]->identity().algorithm()).schema;
+  const StateSchema schema = RuleOf(shards[0]->identity()).states;
   ASSIGN_OR_RETURN(const auto states, PlanesNamed(request, schema));
   ASSIGN_OR_RETURN(const JobSnapshot job, SnapJob(std::move(shards)));
   RETURN_IF_ERROR(job.whole);
   std::vector<std::vector<int64_t>> chunks(job.parts.size());
   int64_t end = 0;
   for (size_t s = 0; s < chunks.size(); ++s) {
-    const StateSchema own = RuleOf(job.shards[s]->identity().algorithm()).schema;
+    const StateSchema own = RuleOf(job.shards[s]->identity()).states;
     if (std::ranges::any_of(states, [&](int p) { return own.Find(schema[p].name) != p; })) {
       return Invalid("the ranks' optimizers differ");
     }

@@ -12,6 +12,7 @@
 #include "proto/plane_figures.h"
 #include "server/inspect/inspection.h"
 #include "server/inspect/job_snapshot.h"
+#include "server/shard/chunk_update.h"
 
 namespace offloadd {
 namespace {
@@ -67,14 +68,20 @@ Status Tally(Reader& reader, const Layout& layout, std::map<int64_t, TensorTally
   }
   absl::Mutex adding;  // Guards the values of `tallies`.
   return reader.Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
-    for (int state = 0; state < reader.states(); ++state) {
+    for (int state = 0; state < reader.rule().states.size(); ++state) {
       StateTally& tally = tallies.at(layout.segments[chunk.segment].tensor)[state];
-      const float* values = page.plane(state) + chunk.at;
-      const double sum = SumSquares(values, DType::kFloat32, chunk.count);
-      const int64_t bad =
-          std::isfinite(sum) ? 0 : CountNonFinite(values, DType::kFloat32, chunk.count);
+      double sum = 0;
+      int64_t bad = 0;
       ExponentCounts counts = {};
-      if (tally.exponents) CountExponents(values, chunk.count, counts);
+      VisitDecoded(reader.rule(), state, page, chunk.at, chunk.count, false,
+                   [&](std::span<float> values, int64_t /*offset*/) {
+                     const double part =
+                         SumSquares(values.data(), DType::kFloat32, std::ssize(values));
+                     sum += part;
+                     if (!std::isfinite(part))
+                       bad += CountNonFinite(values.data(), DType::kFloat32, std::ssize(values));
+                     if (tally.exponents) CountExponents(values.data(), std::ssize(values), counts);
+                   });
       const absl::MutexLock lock(&adding);
       tally.sum_squares += sum;
       tally.non_finite += bad;
@@ -137,8 +144,7 @@ v1::InspectJobResponse AnswerOf(Shard& shard, const Snapshot& part, const Layout
       info.set_update_norm(std::sqrt(statistics.update_squares));
       info.set_non_finite_gradients(statistics.non_finite_gradients);
     }
-    if (tallies.contains(t))
-      Report(tallies.at(t), RuleOf(shard.identity().algorithm()).schema, info);
+    if (tallies.contains(t)) Report(tallies.at(t), RuleOf(shard.identity()).states, info);
   }
   return answer;
 }
@@ -168,7 +174,8 @@ Status InspectJob(const Registry& registry, const Caller& caller,
                      " tensors: give a pattern");
     }
     for (int64_t t = 0; reads && t < std::ssize(chosen[s]); ++t) {
-      for (int state = 0; chosen[s][t] && state < job.parts[s].reader->states(); ++state) {
+      for (int state = 0; chosen[s][t] && state < job.parts[s].reader->rule().states.size();
+           ++state) {
         tallies[s][t][state].exponents =
             request.histograms() ? std::make_unique<ExponentCounts>() : nullptr;
       }

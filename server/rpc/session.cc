@@ -26,7 +26,12 @@ StatusOr<Budget::Grant> Session::MakeRoom(int64_t bytes) const {
       shard && bytes <= shard->Summarize().admitted_request_bytes + 16) {
     return Budget::Grant();
   }
-  return registry_.resources().budget.Admit(2 * bytes, "a request", [] { return Status(); });
+  StatusOr<Budget::Grant> grant;
+  RETURN_IF_ERROR(registry_.admission().AdmitOverOptional(shard_.lock().get(), [&] {
+    grant = registry_.resources().budget.Admit(2 * bytes, "a request", [] { return Status(); });
+    return grant.status();
+  }));
+  return grant;
 }
 
 Session::Outcome Session::Handle(std::string_view request, wire::Reply& reply) {
@@ -113,6 +118,12 @@ Status Session::Open(const wire::Open& open, wire::Reply& reply, Outcome& outcom
   if (open.mode() == wire::MODE_ATTACH) {
     shard = registry_.Attach(open, caller_, number_, reply);
     if (!shard) return {};
+    const wire::Open& made = shard->identity();
+    if (open.version() < 5 && (made.state_format() != wire::STATE_FORMAT_FP32 || made.averaged())) {
+      registry_.Leave(*shard, number_, Registry::LeaveReason::kGone);
+      return Invalid(
+          "the job has a state_format or an average, which this library does not know: upgrade it");
+    }
   } else if (open.mode() == wire::MODE_RECONNECT) {
     ASSIGN_OR_RETURN(shard, registry_.Reconnect(open, caller_, number_));
   } else {

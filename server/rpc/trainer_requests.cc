@@ -20,7 +20,10 @@ Status WithAdmission(Shard& shard, Admission& admission,
     ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.trainer_mutex()) {
   return admission.AdmitShare(shard, [&](RamShare share) {
     shard.trainer_mutex()->AssertHeld();
-    return shard.AfterUpdate([&](ShardParts& parts) { return grow(parts, share); });
+    return shard.AfterUpdate([&](ShardParts& parts) {
+      parts.spares.Settle();
+      return grow(parts, share);
+    });
   });
 }
 
@@ -43,13 +46,48 @@ Status AddExtent(Shard& shard, Admission& admission, const Caller& caller, const
   return {};
 }
 
-Status ServeAfterUpdate(Shard& shard, ShardParts& parts, const wire::Request& request,
-                        wire::Reply& reply) {
+// Whether a request is served while chunks lag, or are moved or forecast. All others find the shard
+// as it would be without the early update.
+bool KnowsOfEarlyUpdate(const wire::Request& request) {
   switch (request.kind_case()) {
+    case wire::Request::kExpect:
+    case wire::Request::kShareSpare:
+    case wire::Request::kDeliver:
+    case wire::Request::kPrepare:
+    case wire::Request::kCommit:
+    case wire::Request::kRead:
+    case wire::Request::kWrite:
+    case wire::Request::kWrites:
+    case wire::Request::kDescribe:
+      return true;
+    case wire::Request::kCount:
+      return !request.count().set();
+    default:
+      return false;
+  }
+}
+
+Status ShareSpareSlots(ShardParts& parts, const wire::ShareSpare& share, UniqueFd& fd) {
+  ASSIGN_OR_RETURN(const int slots, parts.spares.Share(share));
+  // If this fails, the client finds no descriptor and does without.
+  fd = UniqueFd(fcntl(slots, F_DUPFD_CLOEXEC, 0));
+  return {};
+}
+
+Status ServeAfterUpdate(Shard& shard, ShardParts& parts, const wire::Request& request,
+                        wire::Reply& reply, UniqueFd& fd) {
+  if (!KnowsOfEarlyUpdate(request)) parts.spares.Settle();
+  switch (request.kind_case()) {
+    case wire::Request::kExpect:
+      return parts.spares.Expect(request.expect(), reply);
+    case wire::Request::kShareSpare:
+      return ShareSpareSlots(parts, request.share_spare(), fd);
+    case wire::Request::kWithdraw:
+      return {};  // Settling was all.
     case wire::Request::kPut:
       return parts.extents.Put(request.put());
     case wire::Request::kDeliver:
-      return parts.gradients.Deliver(request.deliver());
+      return DeliverGradients(parts, request.deliver());
     case wire::Request::kDiscard:
       parts.gradients.Discard(request.discard());
       return {};
@@ -60,12 +98,13 @@ Status ServeAfterUpdate(Shard& shard, ShardParts& parts, const wire::Request& re
     case wire::Request::kRetract:
       return RetractExtent(parts, request.retract());
     case wire::Request::kRead:
+      if (parts.spares.has_any()) parts.lagging.CatchUpAll();
       return parts.state.Read(request.read(), reply);
     case wire::Request::kWrite:
-      return parts.state.Write(std::array{&request.write()}, reply);
+      return WriteState(parts, std::array{&request.write()}, reply);
     case wire::Request::kWrites: {
       const auto& writes = request.writes().writes();
-      return parts.state.Write({writes.data(), static_cast<size_t>(writes.size())}, reply);
+      return WriteState(parts, {writes.data(), static_cast<size_t>(writes.size())}, reply);
     }
     case wire::Request::kCount:
       return parts.state.Count(request.count(), reply);
@@ -89,6 +128,8 @@ Status ServeAfterUpdate(Shard& shard, ShardParts& parts, const wire::Request& re
 
 Status ServeTrainer(Shard& shard, Admission& admission, const Caller& caller,
                     const wire::Request& request, wire::Reply& reply, UniqueFd& exchange_fd) {
+  // Over gRPC, a repeated Put could overwrite forecast weights.
+  if ((request.has_expect() || request.has_share_spare()) && !caller.takes_descriptors) return {};
   switch (request.kind_case()) {
     case wire::Request::kAwait:
       return shard.Await(request.await(), reply);
@@ -102,8 +143,12 @@ Status ServeTrainer(Shard& shard, Admission& admission, const Caller& caller,
     case wire::Request::KIND_NOT_SET:
       return UnknownRequest();
     default:
-      return shard.AfterUpdate(
-          [&](ShardParts& parts) { return ServeAfterUpdate(shard, parts, request, reply); });
+      return admission.AdmitOverOptional(&shard, [&] {
+        shard.trainer_mutex()->AssertHeld();
+        return shard.AfterUpdate([&](ShardParts& parts) {
+          return ServeAfterUpdate(shard, parts, request, reply, exchange_fd);
+        });
+      });
   }
 }
 

@@ -12,6 +12,7 @@ cc_unit(
     srcs = [
         "budget.cc",
         "descriptor_store.cc",
+        "idle_work.cc",
         "pool.cc",
         "process_limits.cc",
         "resources.cc",
@@ -21,6 +22,7 @@ cc_unit(
         "caller.h",
         "daemon_options.h",
         "descriptor_store.h",
+        "idle_work.h",
         "pool.h",
         "process_limits.h",
         "resources.h",

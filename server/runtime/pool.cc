@@ -5,6 +5,7 @@
 #include <tbb/task_arena.h>
 
 #include <algorithm>
+#include <deque>
 #include <optional>
 #include <thread>
 
@@ -83,6 +84,11 @@ struct Pool::Arena {
   bool pins = false;
   std::atomic<int> posted = 0;         // Functions that are queued or running.
   std::atomic<int> posted_to_all = 0;  // Of the whole pool: its parts' too.
+
+  absl::Mutex mutex;
+  int busy ABSL_GUARDED_BY(mutex) =
+      0;  // As `posted`, but it falls before a function is quite over.
+  std::deque<std::function<void()>> idle ABSL_GUARDED_BY(mutex);
 };
 
 Pool::Pool(int threads)
@@ -140,11 +146,40 @@ std::shared_ptr<Work> Pool::Start(int64_t count, std::function<Status(int64_t)> 
 }
 
 void Pool::Post(std::function<void()> function) {
+  {
+    const absl::MutexLock lock(&arena_->mutex);
+    ++arena_->busy;
+  }
+  Launch(std::move(function));
+}
+
+void Pool::PostWhenIdle(std::function<void()> function) {
+  {
+    const absl::MutexLock lock(&arena_->mutex);
+    arena_->idle.push_back(std::move(function));
+  }
+  LaunchIdleFunction(0);
+}
+
+// `ended` functions have just stopped being busy.
+void Pool::LaunchIdleFunction(int ended) {
+  absl::ReleasableMutexLock lock(&arena_->mutex);
+  arena_->busy -= ended;
+  if (arena_->idle.empty() || arena_->busy >= threads_) return;
+  ++arena_->busy;
+  std::function<void()> function = std::move(arena_->idle.front());
+  arena_->idle.pop_front();
+  lock.Release();
+  Launch(std::move(function));
+}
+
+void Pool::Launch(std::function<void()> function) {
   ++arena_->posted;
   ++whole_.arena_->posted_to_all;
   arena_->arena.enqueue([this, function = std::move(function)] {
     arena_->Enter();
     function();
+    LaunchIdleFunction(1);
     --whole_.arena_->posted_to_all;
     --arena_->posted;
   });

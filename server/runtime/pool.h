@@ -89,8 +89,13 @@ class Pool {
   // Runs one function on a worker.
   void Post(std::function<void()> function);
 
+  // The same, once a worker has nothing else to do. The function should be short.
+  void PostWhenIdle(std::function<void()> function);
+
  private:
   void Enqueue(std::shared_ptr<Work> work);
+  void Launch(std::function<void()> function);
+  void LaunchIdleFunction(int ended);
 
   struct Arena;
   const int threads_;

@@ -13,8 +13,33 @@ bool IsInGracePeriod(Shard& shard) {
   return shard.identity().name().empty() && shard.attachment().connection_lost();
 }
 
+int64_t Admission::optional_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& shard : shards_()) bytes += shard->Summarize().optional_bytes;
+  return bytes;
+}
+
+Status Admission::AdmitOverOptional(const Shard* own, absl::FunctionRef<Status()> admit) {
+  // Slots that are lent come back at the end of their step.
+  constexpr Seconds kPause(0.05), kTimeForAStep(60);
+  Status status = admit();
+  int64_t optional = absl::IsResourceExhausted(status) ? optional_bytes() : 0;
+  for (const Clock::time_point start = Clock::now();
+       optional > 0 && absl::IsResourceExhausted(status);) {
+    bool waits = false;
+    for (const auto& shard : shards_()) {
+      waits |= shard->GiveBackMemory() == SpareKeeper::GivenBack::kLater && shard.get() != own;
+    }
+    const int64_t left = optional_bytes();
+    if (std::exchange(optional, left) > left) status = admit();
+    if (!waits || shutdown_.begun() || Clock::now() - start > kTimeForAStep) break;
+    std::this_thread::sleep_for(kPause);
+  }
+  return status;
+}
+
 Status Admission::Admit(const wire::Open& open,
-                        absl::FunctionRef<Status(int64_t bytes_in_grace)> admit) {
+                        absl::FunctionRef<Status(int64_t bytes_in_grace)> admit, const Shard* own) {
   constexpr Seconds kPause(0.05), kTimeToFree(30);
   struct Awaited {
     std::weak_ptr<Shard> shard;
@@ -35,7 +60,8 @@ Status Admission::Admit(const wire::Open& open,
   for (const Clock::time_point start = Clock::now();;) {
     int64_t bytes = 0;
     for (const Awaited& each : awaited) bytes += each.bytes;
-    Status status = Budget::AdmitAmongDaemons([&] { return admit(bytes); });
+    Status status = AdmitOverOptional(
+        own, [&] { return Budget::AdmitAmongDaemons([&] { return admit(bytes); }); });
     if (!absl::IsResourceExhausted(status) || awaited.empty()) return status;
     Log("job ", JobIdText(open.job_id()),
         " waits for the room of jobs that lost their connections");
@@ -50,7 +76,12 @@ Status Admission::Admit(const wire::Open& open,
 
 Status Admission::AdmitShare(const Shard& shard, absl::FunctionRef<Status(RamShare)> admit) {
   const auto admit_among = [&](int sharers) {
-    return Admit(shard.identity(), [&](int64_t bytes) { return admit({sharers, bytes}); });
+    return Admit(
+        shard.identity(),
+        [&](int64_t bytes) {
+          return admit({sharers, bytes + optional_bytes()});
+        },
+        &shard);
   };
   if (shard.identity().storage() != wire::STORAGE_AUTO) return admit_among(1);
   const uint64_t job = shard.identity().job_id();

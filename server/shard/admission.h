@@ -32,11 +32,20 @@ class Admission {
 
   // `open` may be of the trainer that replaces a job in its grace period. So if `admit` finds no
   // room, it is called again as each of those is freed or comes back, until the period is over.
-  Status Admit(const wire::Open& open, absl::FunctionRef<Status(int64_t bytes_in_grace)> admit);
+  Status Admit(const wire::Open& open, absl::FunctionRef<Status(int64_t bytes_in_grace)> admit,
+               const Shard* own = nullptr);
 
   // The same for a shard that grows. With STORAGE_AUTO, a job's shards on this node take their RAM
   // one at a time, each knowing how many are still to come.
   Status AdmitShare(const Shard& shard, absl::FunctionRef<Status(RamShare)> admit);
+
+  // Calls `admit`. If that finds no room, the shards give back their optional memory, and it is
+  // called again. `own`, if any, is the shard whose trainer waits for this, and holds no lock of
+  // its parts.
+  Status AdmitOverOptional(const Shard* own, absl::FunctionRef<Status()> admit);
+
+  // What the shards would give back.
+  int64_t optional_bytes() const;
 
  private:
   const ListShards shards_;

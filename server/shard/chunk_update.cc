@@ -1,17 +1,18 @@
 #include "server/shard/chunk_update.h"
 
 #include <algorithm>
-#include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "kernels/gradient.h"
-#include "kernels/update.h"
+#include "kernels/state_codec.h"
 
 namespace offloadd {
-namespace {
 
-UpdateSettings SettingsFor(const UpdateRule& rule, const CommittedStep& step,
-                           const Tensor& tensor) {
-  const wire::Group& group = step.settings->groups(tensor.description->group());
+UpdateSettings SettingsFor(const UpdateRule& rule, const wire::Prepare& settings, double scale,
+                           const Tensor& tensor, int64_t steps) {
+  const wire::Group& group = settings.groups(tensor.description->group());
+  const auto& shape = tensor.description->shape();
   return {
       .algorithm = rule.algorithm,
       .lr = group.lr(),
@@ -20,51 +21,78 @@ UpdateSettings SettingsFor(const UpdateRule& rule, const CommittedStep& step,
       .eps = group.eps(),
       .weight_decay = group.weight_decay(),
       .decoupled = group.decoupled(),
-      .gradient_scale = group.maximize() ? -step.commit.scale() : step.commit.scale(),
-      .step = step.StepsOf(tensor),
+      .gradient_scale = group.maximize() ? -scale : scale,
+      .step = steps,
       .bias_correction = !group.no_bias_correction(),
       .nesterov = group.nesterov(),
       .dampening = group.dampening(),
       .lr_decay = group.lr_decay(),
       .initial_sum = group.initial_sum(),
+      .format = rule.format,
+      .averaged = rule.averaged,
+      .average_decay = settings.average_decay(),
+      .tensor_elements = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()),
   };
 }
 
-// The kernel writes weights over its gradient, so it gets a scratch copy of the slot.
-double UpdateSparingSlot(StateSchema schema, const UpdateSettings& settings,
-                         const UpdateArrays& whole) {
-  constexpr int64_t kStride = 4096;
-  alignas(64) char scratch[kStride * sizeof(float)];
-  double moved = 0;
-  for (int64_t at = 0; at < whole.count; at += kStride) {
-    UpdateArrays part = whole.Part(schema, at, std::min(kStride, whole.count - at));
-    part.slot = memcpy(scratch, part.slot, part.count * SizeOf(part.slot_dtype));
-    UndoRecord undo;
-    undo.tiles_begun = 0;
-    moved += ApplyUpdate(settings, part, undo);
-  }
-  return moved;
+UpdateSettings SettingsFor(const UpdateRule& rule, const CommittedStep& step,
+                           const Tensor& tensor) {
+  return SettingsFor(rule, *step.settings, step.commit.scale(), tensor, step.StepsOf(tensor));
 }
 
-}  // namespace
+UpdateArrays ArraysOf(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
+                      const Pages& pages) {
+  const Segment& segment = layout.segments[chunk.segment];
+  return {.planes = rule.schema.Advance(pages.state.planes, chunk.at),
+          .accumulator = pages.sums.plane(0) == nullptr ? nullptr : pages.sums.plane(0) + chunk.at,
+          .slot = SlotOf(segment, chunk),
+          .slot_dtype = segment.dtype,
+          .count = chunk.count,
+          .place = segment.offset + chunk.offset};
+}
 
 double UpdateChunk(const UpdateRule& rule, const CommittedStep& step, const Layout& layout,
-                   int64_t index, const Pages& pages) {
+                   int64_t index, UpdateArrays arrays, bool in_place) {
   const Chunk& chunk = layout.chunks[index];
-  const Segment& segment = layout.segments[chunk.segment];
-  const UpdateSettings settings = SettingsFor(rule, step, layout.tensors[segment.tensor]);
-  const bool summed = segment.record->state() == SlotState::kSummed;
-  const UpdateArrays arrays = {rule.schema.Advance(pages.state.planes, chunk.at),
-                               summed ? pages.sums.plane(0) + chunk.at : nullptr,
-                               SlotOf(segment, chunk), segment.dtype, chunk.count};
-  if (!pages.state.in_place) return UpdateSparingSlot(rule.schema, settings, arrays);
-  BlockRecord& block = *layout.blocks[chunk.block].record;
-  return ApplyUpdate(settings, arrays, block.Begin(index, step.commit.sequence()));
+  const int64_t tensor = layout.segments[chunk.segment].tensor;
+  const UpdateSettings settings = SettingsFor(rule, step, layout.tensors[tensor]);
+  UndoRecord unused;
+  unused.tiles_begun = 0;
+  UndoRecord& undo =
+      in_place ? layout.blocks[chunk.block].record->Begin(index, step.commit.sequence()) : unused;
+  if (!step.Updates(tensor)) {
+    AdvanceAverage(settings, arrays, undo);
+    return 0;
+  }
+  arrays.writes_weights &= in_place;
+  return ApplyUpdate(settings, arrays, undo);
 }
 
-void CopyWeightsToSlot(const Layout& layout, const Chunk& chunk, const Page& state) {
+void CopyWeightsToSlot(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
+                       const Page& state, bool average) {
   const Segment& segment = layout.segments[chunk.segment];
-  NarrowAll(state.plane(0) + chunk.at, chunk.count, SlotOf(segment, chunk), segment.dtype);
+  VisitDecoded(rule, average ? rule.states.size() - 1 : 0, state, chunk.at, chunk.count, false,
+               [&](std::span<float> master, int64_t offset) {
+                 NarrowAll(master.data(), std::ssize(master),
+                           SlotOf(segment, chunk) + offset * SizeOf(segment.dtype), segment.dtype);
+               });
+}
+
+void VisitDecoded(const UpdateRule& rule, int state, const Page& page, int64_t at, int64_t count,
+                  bool changes, absl::FunctionRef<void(std::span<float>, int64_t)> visit) {
+  if (const int plane = PlanesOfState(rule, state).first;
+      rule.schema[plane].encoding == kFloat32Encoding) {
+    return visit({page.plane(plane) + at, static_cast<size_t>(count)}, 0);
+  }
+  constexpr int64_t kStride = 4096;
+  float values[kStride];
+  for (int64_t done = 0; done < count; done += kStride) {
+    const int64_t length = std::min(kStride, count - done);
+    const PlanePointers planes = rule.schema.Advance(page.planes, at + done);
+    DecodeState(rule, state, planes, length, values);
+    visit({values, static_cast<size_t>(length)}, done);
+    if (changes) EncodeState(rule, state, values, length, planes);
+  }
 }
 
 }  // namespace offloadd

@@ -44,10 +44,27 @@ Status Check(const wire::Add& add, const Layout& layout) {
   return {};
 }
 
-Status WithAdvice(const Status& status, wire::Storage storage) {
+// It does so even though another process maps them.
+void FreePages(const Region& region) {
+  fallocate(region.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, region.size());
+}
+
+// Names the most precise format that saves `missing` bytes on so many elements, if any does.
+std::string FormatAdvice(const UpdateRule& rule, int64_t elements, int64_t missing) {
+  for (const StateFormat format : {StateFormat::kBFloat16, StateFormat::kCompact}) {
+    const int64_t saved = rule.schema.element_bytes() -
+                          RuleOf(rule.algorithm, format, rule.averaged).schema.element_bytes();
+    if (missing > 0 && saved * elements >= missing) {
+      return absl::StrCat(". With state_format=\"", NameOf(format), "\" it would fit");
+    }
+  }
+  return "";
+}
+
+Status WithAdvice(const Status& status, wire::Storage storage, const std::string& format_advice) {
   if (!absl::IsResourceExhausted(status) || storage != wire::STORAGE_RAM) return status;
   Status advised =
-      Error(status.code(), status.message(),
+      Error(status.code(), status.message(), format_advice,
             ". To keep state on NVMe, give the daemon --nvme-dir (or set OFFLOADD_NVME_DIR) and "
             "the job storage=\"auto\"");
   status.ForEachPayload([&](auto type, const auto& payload) { advised.SetPayload(type, payload); });
@@ -99,7 +116,7 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
   extent->Measure(add);
   int64_t bytes = extent->FixedBytes(add);
   // The sums come first for RAM, since every backward pass goes through them.
-  const StoreShape shape = {placement.schema, extent->elements_};
+  const StoreShape shape = {placement.rule->schema, extent->elements_};
   const Split sums = Array::Place({kGradientSumSchema, shape.elements}, placement.storage,
                                   placement.room - bytes - Disk::BufferBytes(shape));
   if (accumulate) bytes += Array::MemoryBytes(sums);
@@ -108,7 +125,13 @@ StatusOr<std::shared_ptr<Extent>> Extent::Create(const wire::Add& add, const Lay
       bytes + Array::MemoryBytes(state),
       absl::StrCat("the optimizer state of ", extent->parameters_, " parameters"),
       [&] { return extent->Allocate(add, state, accumulate ? &sums : nullptr, resources); });
-  RETURN_IF_ERROR(WithAdvice(grant.status(), placement.storage));
+  if (!grant.ok()) {
+    constexpr int64_t kStepRecordBytes = 3 << 20;  // They are admitted next.
+    const int64_t missing =
+        bytes + Array::MemoryBytes(state) + kStepRecordBytes - resources.budget.Available().bytes;
+    return WithAdvice(grant.status(), placement.storage,
+                      FormatAdvice(*placement.rule, extent->elements_, missing));
+  }
   extent->grant_ = *std::move(grant);
   return extent;
 }
@@ -142,7 +165,11 @@ Status Extent::AddSums(Placement& placement, Resources& resources) {
   auto grant =
       resources.budget.Admit(Array::MemoryBytes(split), "summing gradients over backward passes",
                              [&] { return CreateSums(split, resources); });
-  RETURN_IF_ERROR(WithAdvice(grant.status(), placement.storage));
+  if (!grant.ok()) {
+    const int64_t missing = Array::MemoryBytes(split) - resources.budget.Available().bytes;
+    return WithAdvice(grant.status(), placement.storage,
+                      FormatAdvice(*placement.rule, elements_, missing));
+  }
   sums_grant_ = *std::move(grant);
   placement.room -= Array::MemoryBytes(split);
   return {};
@@ -153,7 +180,7 @@ void Extent::DropSums() {
   sums_grant_.reset();
 }
 
-StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
+StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, const ShardRecord& shard,
                                                   const wire::Open& open, Resources& resources) {
   auto extent = std::make_shared<Extent>();
   Extent& e = *extent;
@@ -166,11 +193,14 @@ StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
   }
   e.Measure(e.description_);
   ASSIGN_OR_RETURN(e.exchange_, KeptRegion::Recover(record.exchange_id, resources));
-  ASSIGN_OR_RETURN(e.state_,
-                   Array::Recover({RuleOf(open.algorithm()).schema, e.elements_}, record.state,
-                                  e.FileIndexAt(e.offsets_.state_places), resources));
+  ASSIGN_OR_RETURN(e.state_, Array::Recover({RuleOf(open).schema, e.elements_}, record.state,
+                                            e.FileIndexAt(e.offsets_.state_places), resources));
   int64_t bytes = e.FixedBytes(e.description_) + Array::MemoryBytes(e.state_->split());
-  if (accumulate) {
+  if (shard.layout_version < 4) e.record().spare_id = 0;
+  if (record.spare_id != 0) {
+    ASSIGN_OR_RETURN(e.spare_, SpareMemory::Recover(record.spare_id, e.spare_size(), resources));
+  }
+  if (shard.accumulating != 0) {
     ASSIGN_OR_RETURN(e.sums_, Array::Recover({kGradientSumSchema, e.elements_}, record.sums,
                                              e.FileIndexAt(e.offsets_.sum_places), resources));
     bytes += Array::MemoryBytes(e.sums_->split());
@@ -179,9 +209,21 @@ StatusOr<std::shared_ptr<Extent>> Extent::Recover(int64_t id, bool accumulate,
   return extent;
 }
 
+Status Extent::AddSpare(Resources& resources) {
+  ASSIGN_OR_RETURN(spare_, SpareMemory::Create(spare_size(), resources));
+  Publish(record().spare_id, spare_->id());
+  return {};
+}
+
+void Extent::DropSpare() {
+  if (!spare_) return;
+  Publish(record().spare_id, 0);
+  FreePages(spare_->slots());
+  spare_.reset();
+}
+
 Status Extent::RenewExchange(Resources& resources) {
-  // This frees the pages even though another process maps them.
-  fallocate(exchange_.fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, exchange_.size());
+  FreePages(exchange_);
   ASSIGN_OR_RETURN(auto fresh,
                    KeptRegion::Create("offloadd-exchange", exchange_.size(), resources));
   Publish(record().exchange_id, fresh.id());
@@ -197,6 +239,7 @@ void Extent::Append(const std::shared_ptr<Extent>& extent, Layout& layout) {
   const Region& records = extent->records_;
   const Offsets& offsets = extent->offsets_;
   extent->number_ = std::ssize(layout.extents);
+  extent->wide_parameters_ = 0;
   layout.extents.push_back(extent);
   auto* steps = records.At<ByParity>(offsets.steps);
   for (const wire::Tensor& tensor : extent->description_.tensors()) {
@@ -221,6 +264,7 @@ void Extent::Append(const std::shared_ptr<Extent>& extent, Layout& layout) {
       layout.parameters += count;
     }
     const auto dtype = static_cast<DType>(layout.tensors[s.tensor()].description->slot_dtype());
+    if (dtype == DType::kFloat32) extent->wide_parameters_ += s.count();
     layout.segments.push_back({extent.get(), s.tensor(), dtype, s.offset(), s.count(),
                                s.slot_offset(), start, first_chunk, std::ssize(layout.chunks),
                                slot_record++});

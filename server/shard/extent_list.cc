@@ -18,7 +18,7 @@ bool LaidOutAlike(const wire::Add& ours, wire::Add theirs) {
 Status ExtentList::Recover() {
   while (const int64_t id = LinkAfter(size())) {
     ASSIGN_OR_RETURN(const auto extent,
-                     Extent::Recover(id, has_sums(), root_.identity(), root_.resources()));
+                     Extent::Recover(id, root_.record(), root_.identity(), root_.resources()));
     Extent::Append(extent, *layout_);
   }
   CountBytes();
@@ -51,7 +51,7 @@ Placement ExtentList::PlacementFor(RamShare share) const {
   // What is kept back is for the trainers, and for what the job asks for later.
   const int64_t left = resources.budget.Available().bytes + share.returning_bytes;
   const int64_t room = left / 5 * 4 / share.sharers - (16 << 20);
-  return {only_ram ? wire::STORAGE_RAM : open.storage(), room, open.job_id(), root_.rule().schema};
+  return {only_ram ? wire::STORAGE_RAM : open.storage(), room, open.job_id(), &root_.rule()};
 }
 
 StatusOr<int> ExtentList::Add(const wire::Add& add, RamShare share) {

@@ -23,22 +23,27 @@ BlockLoop::Use UseOfSums(const Layout& layout, const Block& block) {
 // Each of the three ways may be repeated after a kill. The first gradient overwrites the sum. A
 // copy is kept whole or not at all, and the loop's stamp says which. In place, the undo record
 // resumes a chunk that was begun, and `summed` marks one that was finished.
-void AddToSum(const Layout& layout, const Block& block, int64_t index, const Page& sums,
-              int64_t number) {
+void AddChunkToSum(const Layout& layout, const Block& block, int64_t index, const Page& sums,
+                   int64_t number, wire::Deliver::Source source) {
   const Chunk& chunk = layout.chunks[index];
   const Segment& segment = layout.segments[chunk.segment];
+  const char* slot = SlotOf(segment, chunk);
+  const Passes passes = {source == wire::Deliver::SOURCE_SLOTS ? slot : SpareSlotOf(segment, chunk),
+                         source == wire::Deliver::SOURCE_SPARES_THEN_SLOTS ? slot : nullptr,
+                         segment.dtype};
   float* sum = sums.plane(0) + chunk.at;
+  double& squares = chunk.record->sum_squares;
   if (segment.record->state() != SlotState::kSummed) {
-    WidenAll(SlotOf(segment, chunk), segment.dtype, chunk.count, sum);
+    squares = BeginSum(passes, chunk.count, sum);
   } else if (!sums.in_place) {
     UndoRecord undo = {};
-    Accumulate(SlotOf(segment, chunk), segment.dtype, chunk.count, sum, undo);
+    squares = AddToSum(passes, chunk.count, sum, undo);
   } else if (chunk.record->summed != number) {
-    Accumulate(SlotOf(segment, chunk), segment.dtype, chunk.count, sum,
-               block.record->Begin(index, -number));
+    squares = AddToSum(passes, chunk.count, sum, block.record->Begin(index, -number));
     Publish(chunk.record->summed, number);
+  } else {  // An older daemon took the norm only after that store.
+    squares = SumSquares(sum, DType::kFloat32, chunk.count);
   }
-  chunk.record->sum_squares = SumSquares(sum, DType::kFloat32, chunk.count);
 }
 
 // The delivery's number stays, so that a late repeat of it still does nothing.
@@ -63,6 +68,10 @@ Status GradientIntake::Deliver(const wire::Deliver& deliver) {
     if (is_new(segment) && segment.record->state() == SlotState::kGradient) {
       return OutOfOrder("a second gradient came before accumulators were reserved");
     }
+    if (is_new(segment) && deliver.source() != wire::Deliver::SOURCE_SLOTS &&
+        (!extents_.has_sums() || segment.extent->spare() == nullptr)) {
+      return OutOfOrder("a gradient came in spare slots that were not lent");
+    }
   }
   if (!any) return {};
   log_.CancelPrepare();
@@ -71,18 +80,19 @@ Status GradientIntake::Deliver(const wire::Deliver& deliver) {
   if (const int64_t step = log_.sequence() + 1; std::exchange(read_ahead_for_, step) != step) {
     for (const auto& extent : layout.extents) extent->state().ReadAhead(0);
   }
-  return TakeIn(deliver.begin(), deliver.end(), number, is_new);
+  return TakeIn(deliver.begin(), deliver.end(), number, deliver.source(), is_new);
 }
 
 Status GradientIntake::MoveSlotsToSums() {
-  return TakeIn(0, std::ssize(extents_.layout().segments), 0, [](const Segment& segment) {
-    return segment.record->state() == SlotState::kGradient;
-  });
+  return TakeIn(
+      0, std::ssize(extents_.layout().segments), 0, wire::Deliver::SOURCE_SLOTS,
+      [](const Segment& segment) { return segment.record->state() == SlotState::kGradient; });
 }
 
 // Takes the gradients in the chosen segments' slots into the norm, and into the sums if there are
 // any. A `number` of zero is for gradients that were delivered before there were sums.
 Status GradientIntake::TakeIn(int64_t begin, int64_t end, int64_t number,
+                              wire::Deliver::Source source,
                               absl::FunctionRef<bool(const Segment&)> chosen) {
   using Use = BlockLoop::Use;
   const Layout& layout = extents_.layout();
@@ -98,12 +108,13 @@ Status GradientIntake::TakeIn(int64_t begin, int64_t end, int64_t number,
     }
   }
   loop.body = [&](int64_t /*item*/, const Block& block, const Pages& pages) {
+    if (has_sums) lagging_.CatchUp(block);  // Its gradient is about to be overwritten.
     for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
       const Chunk& chunk = layout.chunks[c];
       const Segment& segment = layout.segments[chunk.segment];
       if (chunk.segment < begin || chunk.segment >= end || !chosen(segment)) continue;
       if (has_sums) {
-        AddToSum(layout, block, c, pages.sums, number);
+        AddChunkToSum(layout, block, c, pages.sums, number, source);
       } else {
         chunk.record->sum_squares = SumSquares(SlotOf(segment, chunk), segment.dtype, chunk.count);
       }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/state_codec.h"
+
 namespace offloadd {
 
 Status DescribeExtent(const Layout& layout, int64_t extent,
@@ -35,14 +37,18 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
   };
   const int64_t first =
       std::ranges::lower_bound(blocks, fetch.position(), {}, &Block::position) - blocks.begin();
-  if (fetch.states() < 1 || fetch.states() > states_ || fetch.position() < position_ ||
+  const StateSchema schema = fetch.stored() ? rule_.schema : rule_.states;
+  if (fetch.average() && (!rule_.averaged || fetch.stored() || fetch.states() != 1)) {
+    return Invalid("the job keeps no average: give its optimizer average_decay");
+  }
+  if (fetch.states() < 1 || fetch.states() > schema.size() || fetch.position() < position_ ||
       fetch.position() != position_of(first)) {
-    return Invalid("a fetch takes 1 to ", states_, " states, from where another ended");
+    return Invalid("a fetch takes 1 to ", schema.size(), " states, from where another ended");
   }
   const int64_t end = std::min(first + FetchElements(fetch.states()) / StoreShape::kBlockElements,
                                std::ssize(blocks));
   const int64_t count = position_of(end) - fetch.position();
-  if (window_.size() == 0) reply.mutable_data()->resize(fetch.states() * count * 4);
+  if (window_.size() == 0) reply.mutable_data()->resize(schema.BytesBefore(fetch.states()) * count);
   char* out = window_.size() == 0 ? reply.mutable_data()->data() : window_.At<char>(0);
 
   BlockLoop loop;
@@ -50,11 +56,18 @@ Status Reader::Fetch(const wire::Fetch& fetch, wire::Reply& reply) {
     loop.items.push_back({block, BlockLoop::Use::kRead});
   loop.body = [&](int64_t /*item*/, const Block& block, const Pages& pages) {
     for (int state = 0; state < fetch.states(); ++state) {
-      char* to = out + (state * count + block.position - fetch.position()) * 4;
+      const int64_t size = schema.BytesIn(state);
+      char* to =
+          out + schema.BytesBefore(state) * count + (block.position - fetch.position()) * size;
       for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
         const Chunk& chunk = layout->chunks[c];
-        memcpy(to, pages.state.plane(state) + chunk.at, chunk.count * 4);
-        to += chunk.count * 4;
+        const PlanePointers planes = rule_.schema.Advance(pages.state.planes, chunk.at);
+        if (fetch.stored()) {
+          memcpy(to, planes[state], chunk.count * size);
+        } else {
+          DecodeState(rule_, fetch.average() ? schema.size() - 1 : state, planes, chunk.count, to);
+        }
+        to += chunk.count * size;
       }
     }
   };

@@ -29,11 +29,12 @@ class Reader {
  public:
   // `tensors` are those of the leased step. Unless that is `whole`, Fetch fails so.
   Reader(std::shared_ptr<Leases> leases, std::shared_ptr<Leases::Lease> lease,
-         std::vector<TensorStatistics> tensors, int states, Status whole, Resources& resources)
+         std::vector<TensorStatistics> tensors, const UpdateRule& rule, Status whole,
+         Resources& resources)
       : leases_(std::move(leases)),
         lease_(std::move(lease)),
         tensors_(std::move(tensors)),
-        states_(states),
+        rule_(rule),
         whole_(std::move(whole)),
         resources_(resources) {}
   ~Reader() { leases_->End(*lease_, "it was over"); }
@@ -46,7 +47,7 @@ class Reader {
 
   StatusOr<std::shared_ptr<const Layout>> layout() { return leases_->Advance(*lease_, 0); }
   const std::vector<TensorStatistics>& tensors() const { return tensors_; }
-  int states() const { return states_; }
+  const UpdateRule& rule() const { return rule_; }
 
   // In place of Fetch, and once: shows the state of these chunks, which ascend. `visit` runs on
   // several threads. Changes are let onto all other blocks as early as their order allows.
@@ -57,7 +58,7 @@ class Reader {
   const std::shared_ptr<Leases> leases_;
   const std::shared_ptr<Leases::Lease> lease_;
   const std::vector<TensorStatistics> tensors_;
-  const int states_;
+  const UpdateRule& rule_;
   const Status whole_;
   Resources& resources_;
   Region window_;

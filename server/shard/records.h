@@ -35,8 +35,9 @@ struct AttachmentRecord {
 
 // Followed by the serialized Open.
 struct alignas(64) ShardRecord {
+  // Up to version 3, an ExtentRecord has padding in the place of `spare_id`, and all state is fp32.
   // Version 2 has padding in the place of `since_3`. In version 1 the Open also names no algorithm.
-  static constexpr int64_t kLayoutVersion = 3;
+  static constexpr int64_t kLayoutVersion = 4;
   int64_t layout_version;  // ShardRoot.
   AttachmentRecord attachment;
   int64_t open_bytes;  // ShardRoot.
@@ -86,6 +87,28 @@ struct alignas(64) ExtentRecord {
   ArrayRecord state;
   ArrayRecord sums;  // Counts only if the shard is accumulating.
   int64_t add_offset, add_bytes;
+  int64_t spare_id;  // Of a SpareRecord.
+};
+static_assert(sizeof(ExtentRecord) == 128,
+              "the BlockRecords follow at this offset in every version");
+
+// Followed by a StageRecord for each chunk, and then by the forecasts' lists, which no later daemon
+// reads. SpareMemory writes it.
+struct alignas(64) SpareRecord {
+  int64_t slots_id;
+  uint64_t token;  // Tells these slots from any that the extent had before.
+  int64_t required;
+};
+
+// How far a chunk has come on the way of the early update. LaggingState writes it.
+struct StageRecord {
+  enum Stage : int64_t {
+    kMoved = 0,     // The step's gradient is in the spare slot, and every earlier step is applied.
+    kReleased = 1,  // The step's weights have been put in the slot, from a forecast.
+  };
+  bool Is(int64_t sequence, Stage stage) const { return word == 2 * sequence + stage; }
+  void Set(int64_t sequence, Stage stage) { Publish(word, 2 * sequence + stage); }
+  int64_t word;
 };
 
 enum class SlotState : int64_t {
@@ -108,7 +131,7 @@ struct SlotRecord {
 struct ChunkRecord {
   double sum_squares;  // GradientIntake.
   int64_t summed;      // GradientIntake. The last delivery added in place to the accumulator.
-  int64_t updated;     // Updater. The last sequence number applied.
+  int64_t updated;     // Updater and LaggingState. The last sequence number applied.
 };
 
 // The change in place that a block is in the middle of.
@@ -125,7 +148,10 @@ struct BlockRecord {
   }
   UndoRecord undo;
   int64_t chunk;
-  int64_t change;  // The sequence number of an update, or minus the number of a delivery.
+  // The sequence number of an update, minus the number of a delivery, or kMove plus the sequence
+  // number of the step whose gradient is being moved to the spare slot.
+  int64_t change;
+  static constexpr int64_t kMove = int64_t{1} << 60;
 };
 
 }  // namespace offloadd

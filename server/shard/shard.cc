@@ -48,7 +48,12 @@ Shard::~Shard() {
   leases_->EndAll("the job was freed");
 }
 
+void Shard::ResumeIdleWork() {
+  if (parts_.updater.finished()) parts_.forecaster.Resume();
+}
+
 Status Shard::FinishUpdate() {
+  parts_.forecaster.Pause();
   if (parts_.updater.finished()) return {};
   RETURN_IF_ERROR(parts_.updater.Finish());
   RefreshSummary();
@@ -60,12 +65,30 @@ Status Shard::AfterUpdate(absl::FunctionRef<Status(ShardParts&)> use) {
   RETURN_IF_ERROR(FinishUpdate());
   Status status = use(parts_);
   RefreshSummary();
+  ResumeIdleWork();
   return status;
+}
+
+SpareKeeper::GivenBack Shard::GiveBackMemory() {
+  // Without the lock, which a shard that has nothing to give may hold for long.
+  if (Summarize().optional_bytes == 0) return SpareKeeper::GivenBack::kNothing;
+  const absl::MutexLock lock(&parts_mutex_);
+  if (!FinishUpdate().ok()) return SpareKeeper::GivenBack::kNothing;
+  if (attachment_.client().empty()) parts_.spares.EndLoan();
+  const SpareKeeper::GivenBack given = parts_.spares.GiveBack();
+  RefreshSummary();
+  ResumeIdleWork();
+  return given;
 }
 
 Status Shard::Await(const wire::Await& await, wire::Reply& reply) {
   ASSIGN_OR_RETURN(const bool over, PartsBesideUpdate().updater.Await(await, reply));
   if (!over) return {};
+  // The time until the next request is free to catch up in. Whoever has the lock sees to that too.
+  if (PartsBesideUpdate().updater.early() > 0 && parts_mutex_.TryLock()) {
+    if (FinishUpdate().ok()) ResumeIdleWork();
+    parts_mutex_.Unlock();
+  }
   const absl::MutexLock lock(&summary_mutex_);
   summary_.returned_sequence = summary_.sequence;
   summary_.update_seconds = reply.update_seconds();
@@ -92,7 +115,7 @@ wire::ShardProgress Shard::ProgressForNewTrainer() {
 
 void Shard::NoteCleanExit() {
   const absl::MutexLock lock(&parts_mutex_);
-  parts_.log.NoteCleanExit();
+  parts_.log.NoteCleanExit();  // It touches nothing that the idle work does.
 }
 
 StatusOr<std::unique_ptr<Reader>> Shard::OpenReader(bool for_trainer,
@@ -115,11 +138,13 @@ StatusOr<Snapshot> Shard::TakeSnapshot() {
 }
 
 StatusOr<std::unique_ptr<Reader>> Shard::NewReader(Leases::Holder holder) {
+  // From now on a block changes only in or after an update, which waits for the reader to pass it.
+  // The idle work stays paused until the trainer's next request.
+  parts_.lagging.CatchUpAll();
   std::vector<TensorStatistics> tensors = parts_.statistics.ByTensor();
   ASSIGN_OR_RETURN(auto lease, leases_->Take(parts_.extents.ShareLayout(), holder));
-  return std::make_unique<Reader>(leases_, std::move(lease), std::move(tensors),
-                                  root_.rule().schema.size(), parts_.state.load().CheckNone(),
-                                  root_.resources());
+  return std::make_unique<Reader>(leases_, std::move(lease), std::move(tensors), root_.rule(),
+                                  parts_.state.load().CheckNone(), root_.resources());
 }
 
 // It follows every request, so its cost must not grow with the shard.
@@ -129,7 +154,9 @@ void Shard::RefreshSummary() {
   const wire::Commit& commit = log.committed().commit;
   const absl::MutexLock lock(&summary_mutex_);
   summary_.parameters = extents.layout().parameters;
-  summary_.memory_bytes = root_.memory_bytes() + log.memory_bytes() + extents.memory_bytes();
+  summary_.memory_bytes = root_.memory_bytes() + log.memory_bytes() + extents.memory_bytes() +
+                          parts_.spares.memory_bytes();
+  summary_.optional_bytes = parts_.spares.optional_bytes();
   summary_.disk_bytes = extents.disk_bytes();
   summary_.steps = log.steps();
   summary_.skipped_steps = log.skipped_steps();

@@ -18,6 +18,7 @@ namespace offloadd {
 struct ShardSummary {
   int64_t parameters = 0;
   int64_t memory_bytes = 0;
+  int64_t optional_bytes = 0;  // The part of that which GiveBackMemory would free.
   int64_t disk_bytes = 0;
   int64_t steps = 0;
   int64_t skipped_steps = 0;
@@ -75,6 +76,9 @@ class Shard {
   StatusOr<std::unique_ptr<Reader>> OpenReader(bool for_trainer, wire::ShardProgress& progress);
   StatusOr<Snapshot> TakeSnapshot();
 
+  // Frees the memory that the early update does not require. It waits for the running update.
+  SpareKeeper::GivenBack GiveBackMemory();
+
   // A trainer's session holds this throughout each request, so that the last request of a trainer
   // that is fenced out ends before the first of the next one begins.
   absl::Mutex* trainer_mutex() ABSL_LOCK_RETURNED(trainer_mutex_) { return &trainer_mutex_; }
@@ -95,7 +99,10 @@ class Shard {
   void NoteCleanExit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(trainer_mutex_);
 
  private:
+  // The first comes before each use of the parts, and also pauses their idle work.
   Status FinishUpdate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(parts_mutex_);
+  void ResumeIdleWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(parts_mutex_);
+
   void RefreshSummary() ABSL_EXCLUSIVE_LOCKS_REQUIRED(parts_mutex_);
   StatusOr<std::unique_ptr<Reader>> NewReader(Leases::Holder holder)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(parts_mutex_);

@@ -17,7 +17,27 @@ Status RecoverParts(ShardParts& parts) {
   RETURN_IF_ERROR(parts.log.Recover());
   RETURN_IF_ERROR(parts.extents.Recover());
   parts.log.RecoverAdmission(parts.extents.layout());
+  parts.spares.Recover();
+  parts.lagging.Recover();
   return {};
+}
+
+Status DeliverGradients(ShardParts& parts, const wire::Deliver& deliver) {
+  RETURN_IF_ERROR(parts.gradients.Deliver(deliver));
+  parts.forecaster.NoteDelivery(deliver);
+  return {};
+}
+
+// An edit to one tensor costs only that tensor its forecast.
+Status WriteState(ShardParts& parts, std::span<const wire::Write* const> writes,
+                  wire::Reply& reply) {
+  if (parts.spares.has_any()) parts.lagging.CatchUpAll();
+  for (const wire::Write* write : writes) {
+    const int64_t segment = write->segment();
+    if (segment >= 0 && segment < std::ssize(parts.extents.layout().segments))
+      parts.forecaster.Drop(segment, segment + 1);
+  }
+  return parts.state.Write(writes, reply);
 }
 
 // After a kill between the two, the trainer sends the request again, and the second is repeated.
@@ -27,14 +47,19 @@ Status ReserveSums(ShardParts& parts, RamShare share) {
 }
 
 Status RetractExtent(ShardParts& parts, const wire::Retract& retract) {
-  return parts.extents.Retract(retract, NeededExtents(parts));
+  RETURN_IF_ERROR(parts.extents.Retract(retract, NeededExtents(parts)));
+  parts.spares.Count();
+  return {};
 }
 
 Status PrepareStep(ShardParts& parts, const wire::Prepare& prepare, wire::Reply& reply) {
   const Layout& layout = parts.extents.layout();
+  parts.spares.EndLoan();
   RETURN_IF_ERROR(parts.log.CheckIsNext(prepare));
+  RETURN_IF_ERROR(CheckBetas(prepare, parts.rule));
   RETURN_IF_ERROR(parts.state.load().CheckNone());
   RETURN_IF_ERROR(parts.log.Prepare(prepare, layout));
+  if (parts.spares.has_any()) parts.forecaster.FinishLagging(prepare);
   reply.mutable_sum_squares()->Reserve(static_cast<int>(layout.segments.size()));
   for (const Segment& segment : layout.segments) {
     reply.add_sum_squares(parts.gradients.SumSquaresOf(segment));
@@ -51,12 +76,14 @@ Status CommitStep(ShardParts& parts, const Attachment& attachment, const wire::C
     RETURN_IF_ERROR(parts.log.CheckPrepared(commit));
     RETURN_IF_ERROR(parts.state.load().CheckNone());
     RETURN_IF_ERROR(parts.gradients.CheckCommit(commit));
+    if (parts.spares.has_any()) parts.lagging.CatchUpAll();
     // The state changes only after the log has the step, so a later daemon can always finish it.
     RETURN_IF_ERROR(parts.log.Commit(commit, parts.extents.layout()));
     parts.updater.Start();
     parts.statistics.NoteStep(parts.gradients);
   }
   reply.set_steps(parts.log.steps());
+  reply.set_early(parts.updater.early());
   return {};
 }
 
@@ -68,14 +95,19 @@ Status RestoreStep(ShardParts& parts, const wire::Restore& restore) {
 
 Status RefillSlots(ShardParts& parts, Attachment& attachment, const wire::Open& identity,
                    const wire::RefillSlots& refill, wire::Reply& reply) {
+  if (refill.average() && !parts.rule.averaged) return Invalid("the job keeps no average");
   // First, so that no kill leaves weights in a slot that is recorded as holding a gradient.
   parts.gradients.DiscardAll();
-  if (refill.take_over()) parts.extents.Truncate(NeededExtents(parts));
+  parts.spares.EndLoan();
+  if (refill.take_over()) {
+    parts.spares.DropAll();
+    parts.extents.Truncate(NeededExtents(parts));
+  }
   if (refill.take_over() && attachment.exposed()) {
     RETURN_IF_ERROR(parts.extents.RenewExchangeBuffers());
     attachment.ClearExposed();  // Last, so that after a kill all of them are renewed again.
   }
-  RETURN_IF_ERROR(parts.state.CopyWeightsToSlots());
+  RETURN_IF_ERROR(parts.state.CopyWeightsToSlots(refill.average()));
   *reply.mutable_progress() = ProgressOf(parts, identity);
   parts.log.LoadLastPrepare(*reply.mutable_progress()->mutable_last());
   return {};

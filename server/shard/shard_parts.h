@@ -2,7 +2,9 @@
 // them. proto/session.proto says what each request means.
 //
 // In a step, GradientIntake takes the deliveries, StepLog the Prepare and the Commit, and Updater
-// then changes the state. Between steps, ExtentList adds tensors, and StateIo reads and writes.
+// then changes the state. For the early update, Forecaster works between the deliveries, on
+// LaggingState and in the memory that SpareKeeper finds. Between steps, ExtentList adds tensors,
+// and StateIo reads and writes.
 #ifndef SERVER_SHARD_SHARD_PARTS_H_
 #define SERVER_SHARD_SHARD_PARTS_H_
 
@@ -11,6 +13,7 @@
 #include "server/shard/gradient_intake.h"
 #include "server/shard/leases.h"
 #include "server/shard/shard_root.h"
+#include "server/shard/spare_keeper.h"
 #include "server/shard/state_io.h"
 #include "server/shard/step_history.h"
 #include "server/shard/step_log.h"
@@ -23,15 +26,23 @@ namespace offloadd {
 struct ShardParts {
   // All three outlive it.
   ShardParts(const ShardRoot& root, Leases& leases, StepHistory& history)
-      : log(root),
+      : rule(root.rule()),
+        log(root),
         extents(root, log),
-        gradients(root, log, extents),
+        lagging(root, log, extents),
+        forecaster(root, log, extents, lagging),
+        spares(root, extents, lagging, forecaster),
+        gradients(root, log, extents, lagging),
         state(root, log, extents, leases),
-        updater(root, log, extents, gradients, leases),
+        updater(root, log, extents, gradients, lagging, forecaster, leases),
         statistics(root, log, extents, updater, history) {}
 
+  const UpdateRule& rule;
   StepLog log;
   ExtentList extents;
+  LaggingState lagging;
+  Forecaster forecaster;
+  SpareKeeper spares;
   GradientIntake gradients;
   StateIo state;
   Updater updater;
@@ -43,6 +54,9 @@ struct ShardParts {
 Status RecoverParts(ShardParts& parts);
 
 // These need the last update to be finished. A refused request changes nothing.
+Status DeliverGradients(ShardParts& parts, const wire::Deliver& deliver);
+Status WriteState(ShardParts& parts, std::span<const wire::Write* const> writes,
+                  wire::Reply& reply);
 Status ReserveSums(ShardParts& parts, RamShare share);
 Status RetractExtent(ShardParts& parts, const wire::Retract& retract);
 Status PrepareStep(ShardParts& parts, const wire::Prepare& prepare, wire::Reply& reply);

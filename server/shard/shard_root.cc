@@ -14,7 +14,7 @@ Status CheckOpen(const wire::Open& open, const Resources& resources) {
     return Invalid("a shard needs a rank within its world and a short program name");
   }
   if (!wire::Storage_IsValid(open.storage())) return Invalid("unknown storage ", open.storage());
-  if (!IsAlgorithm(open.algorithm())) return Invalid("unknown algorithm");
+  if (!NamesKnownRule(open)) return Invalid("unknown algorithm or state format");
   if (open.storage() == wire::STORAGE_NVME && resources.disk.folder().empty()) {
     return Invalid(
         "storage=\"nvme\" needs a daemon with --nvme-dir. For one that the library starts, set "
@@ -71,7 +71,7 @@ StatusOr<ShardRoot> ShardRoot::Recover(int64_t id, Resources& machine) {
   if (!root.open_.ParseFromArray(&record + 1, static_cast<int>(record.open_bytes))) {
     return absl::DataLossError("its records are damaged");
   }
-  if (!IsAlgorithm(root.open_.algorithm())) {
+  if (!NamesKnownRule(root.open_)) {
     return absl::UnimplementedError("it has an optimizer of a later release");
   }
   root.resources_ = &machine.For(root.open_);

@@ -22,7 +22,7 @@ class ShardRoot {
 
   ShardRecord& record() const { return *region_.At<ShardRecord>(0); }
   const wire::Open& identity() const { return open_; }
-  const UpdateRule& rule() const { return RuleOf(open_.algorithm()); }
+  const UpdateRule& rule() const { return RuleOf(open_); }
   Resources& resources() const { return *resources_; }
   int64_t memory_bytes() const { return Budget::BytesOf(grant_); }
 

@@ -9,25 +9,23 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/gradient.h"
 #include "kernels/move.h"
+#include "kernels/state_codec.h"
 #include "server/shard/chunk_update.h"
 #include "server/shard/reader.h"
 
 namespace offloadd {
 namespace {
 
-// Elements of one plane in one segment.
+// Elements of one state in one segment.
 struct Range {
   int64_t segment;
-  int64_t plane;
+  int state;  // An index into the rule's states, or -1.
   int64_t offset, count;
 };
 
-int64_t PlaneOf(wire::State state) { return int64_t{state} - wire::STATE_MASTER; }
-
-Status CheckRange(const Range& r, const Layout& layout, int planes) {
-  if (r.segment < 0 || r.segment >= std::ssize(layout.segments) || r.plane < 0 ||
-      r.plane >= planes || r.offset < 0 || r.count < 0 ||
-      r.offset > layout.segments[r.segment].count - r.count) {
+Status CheckRange(const Range& r, const Layout& layout) {
+  if (r.segment < 0 || r.segment >= std::ssize(layout.segments) || r.state < 0 || r.offset < 0 ||
+      r.count < 0 || r.offset > layout.segments[r.segment].count - r.count) {
     return Invalid("no such state, segment or range");
   }
   return {};
@@ -76,19 +74,54 @@ BlockLoop LoopOverRanges(std::span<const Range> ranges, const Layout& layout, Bl
   return loop;
 }
 
+const char* DataOf(const wire::Write& write, int64_t element) {
+  return write.data().data() + element * SizeOf(static_cast<DType>(write.dtype()));
+}
+
+// Returns how many values it has replaced.
+int64_t MergePart(const UpdateRule& rule, int state, const wire::Write& write,
+                  const RangePart& part, const Page& page) {
+  int64_t replaced = 0;
+  VisitDecoded(
+      rule, state, page, part.at, part.count, true, [&](std::span<float> values, int64_t offset) {
+        replaced +=
+            MergeWeights(DataOf(write, part.done + offset), static_cast<DType>(write.dtype()),
+                         std::ssize(values), values.data());
+      });
+  return replaced;
+}
+
+// Returns whether the format could hold the values.
+bool WritePart(const UpdateRule& rule, int state, const wire::Write& write, const RangePart& part,
+               const Page& page) {
+  constexpr int64_t kStride = 4096;
+  float values[kStride];
+  bool fits = true;
+  for (int64_t done = 0; done < part.count; done += kStride) {
+    const int64_t count = std::min(kStride, part.count - done);
+    const PlanePointers planes = rule.schema.Advance(page.planes, part.at + done);
+    WidenAll(DataOf(write, part.done + done), static_cast<DType>(write.dtype()), count, values);
+    fits &= EncodeState(rule, state, values, count, planes);
+  }
+  return fits;
+}
+
 bool IsStepCount(int64_t steps) { return steps >= 0 && steps <= kMaxSteps; }
 
 }  // namespace
 
 Status StateIo::Read(const wire::Read& read, wire::Reply& reply) const {
   const Layout& layout = extents_.layout();
-  const Range range = {read.segment(), PlaneOf(read.state()), read.offset(), read.count()};
-  RETURN_IF_ERROR(CheckRange(range, layout, root_.rule().schema.size()));
+  const UpdateRule& rule = root_.rule();
+  const Range range = {read.segment(), IndexOfState(rule, read.state()), read.offset(),
+                       read.count()};
+  RETURN_IF_ERROR(CheckRange(range, layout));
   if (read.count() > kMaxPieceBytes / 4) return Invalid("the range is too long for one read");
   reply.mutable_data()->resize(read.count() * 4);
   char* to = reply.mutable_data()->data();
   const auto copy = [&](const RangePart& part, const Page& state) {
-    memcpy(to + part.done * 4, state.plane(range.plane) + part.at, part.count * 4);
+    DecodeState(rule, range.state, rule.schema.Advance(state.planes, part.at), part.count,
+                to + part.done * 4);
   };
   return RunLoop(root_.resources().pool, layout,
                  LoopOverRanges({&range, 1}, layout, BlockLoop::Use::kRead, copy));
@@ -113,8 +146,9 @@ Status StateIo::Write(std::span<const wire::Write* const> writes, wire::Reply& r
         std::ssize(writes) > kMaxBatchWrites) {
       return Invalid("a write needs a known dtype and whole elements, and must not be too long");
     }
-    ranges.push_back({write->segment(), PlaneOf(write->state()), write->offset(), bytes / size});
-    RETURN_IF_ERROR(CheckRange(ranges.back(), layout, root_.rule().schema.size()));
+    ranges.push_back({write->segment(), IndexOfState(root_.rule(), write->state()), write->offset(),
+                      bytes / size});
+    RETURN_IF_ERROR(CheckRange(ranges.back(), layout));
     // An extent that no step has used is only getting its first weights, and a take-over drops it.
     overwrites |=
         !write->merge() && layout.segments[write->segment()].extent->number() < log_.used_extents();
@@ -125,20 +159,28 @@ Status StateIo::Write(std::span<const wire::Write* const> writes, wire::Reply& r
   if (!writes.empty() && writes[0]->merge()) Publish(record.merged, log_.sequence() + 1);
   Publish(record.writes, record.writes + 1);
   std::atomic<int64_t> replaced = 0;
+  std::atomic<bool> fits = true;
   const auto change = [&](const RangePart& part, const Page& state) {
     const wire::Write& write = *writes[part.range];
-    const auto dtype = static_cast<DType>(write.dtype());
-    const char* from = write.data().data() + part.done * SizeOf(dtype);
-    float* values = state.plane(ranges[part.range].plane) + part.at;
     if (write.merge()) {
-      replaced += MergeWeights(from, dtype, part.count, values);
-    } else {
-      WidenAll(from, dtype, part.count, values);
+      replaced += MergePart(root_.rule(), ranges[part.range].state, write, part, state);
+    } else if (!WritePart(root_.rule(), ranges[part.range].state, write, part, state)) {
+      fits = false;
+    }
+    const UpdateRule& rule = root_.rule();
+    if (rule.averaged && ranges[part.range].state == 0 && (!write.merge() || log_.steps() == 0)) {
+      const PlanePointers planes = rule.schema.Advance(state.planes, part.at);
+      DecodeState(rule, 0, planes, part.count, planes[rule.schema.size() - 1]);
     }
   };
   BlockLoop loop = LoopOverRanges(ranges, layout, BlockLoop::Use::kChange, change);
   RETURN_IF_ERROR(leases_.StartChange(layout, std::move(loop))->AwaitAll());
   reply.set_replaced(replaced);
+  if (!fits && !load_.exists()) {
+    return absl::DataLossError(
+        "an exp_avg was too large for the compact format, which measures it by exp_avg_sq: write "
+        "that first");
+  }
   return {};
 }
 
@@ -203,7 +245,7 @@ Status StateIo::Restore(const wire::Restore& restore) {
   return {};
 }
 
-Status StateIo::CopyWeightsToSlots() {
+Status StateIo::CopyWeightsToSlots(bool average) {
   const Layout& layout = extents_.layout();
   BlockLoop loop;
   for (int64_t b = 0; b < std::ssize(layout.blocks); ++b) {
@@ -211,7 +253,7 @@ Status StateIo::CopyWeightsToSlots() {
   }
   loop.body = [&](int64_t /*item*/, const Block& block, const Pages& pages) {
     for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
-      CopyWeightsToSlot(layout, layout.chunks[c], pages.state);
+      CopyWeightsToSlot(root_.rule(), layout, layout.chunks[c], pages.state, average);
     }
   };
   return RunLoop(root_.resources().pool, layout, std::move(loop));

@@ -42,8 +42,8 @@ class StateIo {
   Status Restore(const wire::Restore& restore);
   const OpenLoad& load() const { return load_; }
 
-  // Overwrites every slot with its rounded master weights. No slot may hold a gradient.
-  Status CopyWeightsToSlots();
+  // Overwrites every slot with its rounded master, or average. No slot may hold a gradient.
+  Status CopyWeightsToSlots(bool average = false);
 
   // Whether the shard has stepped or was restored.
   bool has_state() const { return log_.sequence() > 0 || root_.record().restored != 0; }

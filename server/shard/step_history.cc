@@ -12,6 +12,7 @@ void StepHistory::RecordIfOver() {
   totals_.updates += running_.skipped() ? 0 : 1;
   totals_.update_bytes += running_.update_bytes();
   totals_.update_seconds += running_.update_seconds();
+  totals_.waited_seconds += running_.waited_seconds();
   events_.push_back(std::move(running_));
   if (events_.size() > kMostSteps) events_.pop_front();
 }

@@ -19,7 +19,7 @@ class StepHistory {
 
   struct Totals {
     int64_t updates = 0, update_bytes = 0;
-    double update_seconds = 0;
+    double update_seconds = 0, waited_seconds = 0;
   };
 
   // The event shows once `update` is over. The one before must be.

@@ -22,6 +22,7 @@ std::shared_ptr<const wire::Prepare> SettingsIn(const wire::Prepare& prepare) {
   *settings->mutable_groups() = prepare.groups();
   settings->set_loss_scale(prepare.loss_scale());
   settings->set_max_grad_norm(prepare.max_grad_norm());
+  settings->set_average_decay(prepare.average_decay());
   return settings;
 }
 

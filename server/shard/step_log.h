@@ -27,7 +27,7 @@ struct CommittedStep {
   // How many steps the tensor has had, with this one. It holds until two more are committed.
   int64_t StepsOf(const Tensor& tensor) const { return tensor.steps[commit.sequence() & 1]; }
 
-  std::shared_ptr<const wire::Prepare> settings;  // Only groups, loss scale and clipping.
+  std::shared_ptr<const wire::Prepare> settings;  // Only groups, loss scale, clipping and decay.
   wire::Commit commit;                            // Empty before the first step, and after a load.
 };
 

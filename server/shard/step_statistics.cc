@@ -78,7 +78,11 @@ v1::StepEvent StepStatistics::EventOfStep() const {
   event.set_loss_scale(step.settings->loss_scale());
   event.set_lr(step.settings->groups().empty() ? 0 : step.settings->groups(0).lr());
   event.set_unix_time(UnixTime());
-  event.set_update_bytes(BytesMovedByUpdate());
+  // Little is moved for a forecast weight between the commit and its release.
+  event.set_update_bytes(
+      std::llround(static_cast<double>(BytesMovedByUpdate()) * (1 - updater_.early())));
+  event.set_early(updater_.early());
+  event.set_waited_seconds(step.commit.waited_seconds());
   int64_t named = -1;
   for (size_t s = 0; s < layout.segments.size(); ++s) {
     const int64_t tensor = layout.segments[s].tensor;

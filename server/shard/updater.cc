@@ -11,10 +11,33 @@ Updater::~Updater() {
   if (work_) work_->AwaitAll().IgnoreError();
 }
 
+// Without a gradient, a chunk is due only for the sake of its average.
 bool Updater::IsDue(const Chunk& chunk) const {
   const CommittedStep& step = log_.committed();
-  return step.Updates(extents_.layout().segments[chunk.segment].tensor) &&
-         chunk.record->updated != step.commit.sequence();
+  const bool has_work = root_.rule().averaged
+                            ? !step.commit.skip()
+                            : step.Updates(extents_.layout().segments[chunk.segment].tensor);
+  return has_work && chunk.record->updated != step.commit.sequence() && !lagging_.Lags(chunk);
+}
+
+void Updater::UpdateBlock(const Block& block, const Pages& pages) {
+  const Layout& layout = extents_.layout();
+  const CommittedStep& step = log_.committed();
+  for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
+    const Chunk& chunk = layout.chunks[c];
+    if (!IsDue(chunk)) continue;
+    const Segment& segment = layout.segments[chunk.segment];
+    UpdateArrays arrays = ArraysOf(root_.rule(), layout, chunk, pages);
+    if (forecaster_.Holds(c)) {
+      forecaster_.Complete(c, arrays);
+      continue;
+    }
+    if (segment.record->state() != SlotState::kSummed) arrays.accumulator = nullptr;
+    if (lagging_.IsMoved(chunk, step.commit.sequence())) arrays.spare = SpareSlotOf(segment, chunk);
+    squared_changes_[c] = UpdateChunk(root_.rule(), step, layout, c, arrays, pages.state.in_place);
+    // At once, since the block's next chunk takes over the undo record.
+    if (pages.state.in_place) Publish(chunk.record->updated, step.commit.sequence());
+  }
 }
 
 void Updater::Start() {
@@ -24,20 +47,19 @@ void Updater::Start() {
   BlockLoop loop = {.stamp = step.commit.sequence()};
   blocks_.clear();
   squared_changes_.assign(layout.chunks.size(), 0);
+  lagging_.BeginStep();
+  const int64_t forecast = forecaster_.Judge();
+  int64_t updated = 0;
   for (const Chunk& chunk : layout.chunks) {
+    if (step.Updates(layout.segments[chunk.segment].tensor)) updated += chunk.count;
     if (!IsDue(chunk) || loop.EndsWith(chunk.block)) continue;
     blocks_.push_back(chunk.block);
     loop.items.push_back(
         {chunk.block, Use::kChange, extents_.has_sums() ? Use::kRead : Use::kNone});
   }
-  loop.body = [this, &layout, &step](int64_t /*item*/, const Block& block, const Pages& pages) {
-    for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
-      const Chunk& chunk = layout.chunks[c];
-      if (!IsDue(chunk)) continue;
-      squared_changes_[c] = UpdateChunk(root_.rule(), step, layout, c, pages);
-      // At once, since the block's next chunk takes over the undo record.
-      if (pages.state.in_place) Publish(chunk.record->updated, step.commit.sequence());
-    }
+  early_ = forecast == 0 ? 0 : static_cast<double>(forecast) / static_cast<double>(updated);
+  loop.body = [this](int64_t /*item*/, const Block& block, const Pages& pages) {
+    UpdateBlock(block, pages);
   };
   // A copy's weights may take the gradient's place only now. A kill before the store has kept the
   // copy needs the gradient again, and one after it finds the stamp and repeats only this part.
@@ -46,7 +68,8 @@ void Updater::Start() {
     for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
       const Chunk& chunk = layout.chunks[c];
       if (!IsDue(chunk)) continue;
-      CopyWeightsToSlot(layout, chunk, pages.state);
+      if (step.Updates(layout.segments[chunk.segment].tensor))
+        CopyWeightsToSlot(root_.rule(), layout, chunk, pages.state);
       Publish(chunk.record->updated, step.commit.sequence());
     }
   };
@@ -75,8 +98,10 @@ StatusOr<bool> Updater::Await(const wire::Await& await, wire::Reply& reply) cons
 Status Updater::Finish() {
   if (finished()) return {};
   RETURN_IF_ERROR(work_->AwaitAll());
-  // A kill between these two leaves a step with no chunk due, which the next daemon finishes again.
-  // In the other order it would leave weights in slots that are recorded as holding gradients.
+  // A kill between the last two leaves a step with no chunk due, which the next daemon finishes
+  // again. In the other order it would leave weights in slots that are recorded as holding
+  // gradients.
+  forecaster_.DropAll();
   gradients_.ReleaseSlots();
   Publish(root_.record().finished, log_.sequence());
   return {};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/shard/extent_list.h"
+#include "server/shard/forecaster.h"
 #include "server/shard/gradient_intake.h"
 #include "server/shard/leases.h"
 #include "server/shard/shard_root.h"
@@ -15,7 +16,8 @@ namespace offloadd {
 
 // Applies the committed step to the state in the background, block by block in the order of the
 // tensors, and leaves the new weights in the slots. It decides which chunks are updated and
-// when; chunk_update.h has the arithmetic.
+// when; chunk_update.h has the arithmetic. A chunk whose forecast holds only gets its weights here,
+// and then lags.
 //
 // A chunk's record takes the step's number once its state and its slot are both done, and the
 // gradients stay recorded until all chunks are. So after a kill, Start does just what is left.
@@ -27,8 +29,14 @@ class Updater {
  public:
   // All of these outlive it.
   Updater(const ShardRoot& root, const StepLog& log, const ExtentList& extents,
-          GradientIntake& gradients, Leases& leases)
-      : root_(root), log_(log), extents_(extents), gradients_(gradients), leases_(leases) {}
+          GradientIntake& gradients, LaggingState& lagging, Forecaster& forecaster, Leases& leases)
+      : root_(root),
+        log_(log),
+        extents_(extents),
+        gradients_(gradients),
+        lagging_(lagging),
+        forecaster_(forecaster),
+        leases_(leases) {}
 
   // Waits for the workers. End the leases first, or a reader can hold them up.
   ~Updater();
@@ -52,17 +60,27 @@ class Updater {
   bool has_blocks() const { return !blocks_.empty(); }
   double seconds() const { return work_ ? work_->seconds() : 0; }  // Zero while it runs.
 
-  // The sum of the squares of its changes to a chunk's master. Only once it is finished.
-  double SquaredChangeOf(int64_t chunk) const { return squared_changes_[chunk]; }
+  // The sum of the squares of its changes to a chunk's master. Only once it is finished, and
+  // nothing lags.
+  double SquaredChangeOf(int64_t chunk) const {
+    return squared_changes_[chunk] + lagging_.SquaredChangeOf(chunk);
+  }
+
+  // The share of its updated elements whose weights come from a forecast.
+  double early() const { return early_; }
 
  private:
   bool IsDue(const Chunk& chunk) const;
+  void UpdateBlock(const Block& block, const Pages& pages);
 
   const ShardRoot& root_;
   const StepLog& log_;
   const ExtentList& extents_;
   GradientIntake& gradients_;
+  LaggingState& lagging_;
+  Forecaster& forecaster_;
   Leases& leases_;
+  double early_ = 0;
   std::shared_ptr<Work> work_;
   std::vector<int64_t> blocks_;          // One for each task of the work.
   std::vector<double> squared_changes_;  // By chunk. Each is written by its block's worker.

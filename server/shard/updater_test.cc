@@ -47,7 +47,8 @@ TEST_P(UpdaterTest, AnUpdateThatAKillCutShortIsAppliedOnce) {
   // As a kill leaves it just before the last chunk is marked. On NVMe its block is already kept.
   layout().chunks.back().record->updated = 0;
   if (GetParam() == wire::STORAGE_NVME) Slot(1)[kLongTensor - 1] = 2;
-  Updater next(root_, parts_.log, parts_.extents, parts_.gradients, leases_);
+  Updater next(root_, parts_.log, parts_.extents, parts_.gradients, parts_.lagging,
+               parts_.forecaster, leases_);
   next.Start();
   EXPECT_EQ(next.work()->count(), 1);
   EXPECT_OK(next.Finish());

@@ -27,6 +27,7 @@ cc_unit(
         "writer.h",
     ],
     deps = [
+        "//kernels:state_codec",
         "//proto:checks",
         "//storage/io:files",
         "@sys//:json",

@@ -1,5 +1,6 @@
 #include "storage/checkpoint/manifest.h"
 
+#include <algorithm>
 #include <charconv>
 #include <set>
 
@@ -130,7 +131,11 @@ RankFiles FilesOf(const Json& json, StateSchema schema) {
 
 Stage StageOf(const Json& json, std::span<const UpdateRule> rules) {
   Stage stage = {.settings = SettingsOf(json.at("settings"))};
-  const auto rule = std::ranges::find(rules, json.value("optimizer", "Adam"), &UpdateRule::name);
+  const auto rule = std::ranges::find_if(rules, [&](const UpdateRule& each) {
+    return json.value("optimizer", "Adam") == each.name &&
+           json.value("state_format", "fp32") == NameOf(each.format) &&
+           json.value("averaged", false) == each.averaged;
+  });
   Require(rule != rules.end(), "its optimizer is unknown");
   stage.rule = &*rule;
   std::set<std::string> names;
@@ -157,13 +162,21 @@ bool Manifest::Seal(std::string& text) {
 
 // Written piece by piece, so that the keys keep their order and a line holds one tensor or rank.
 std::string Manifest::ToString() const {
-  std::string text = absl::StrFormat(
-      R"(%s%016x","version":%d,%s%s","steps":%d,"skipped_steps":%d,"stages":[)",
-      std::string(kOpening), 0, kVersion, std::string(kFolderKey), folder, steps, skipped_steps);
+  const bool is_new = std::ranges::any_of(stages, [](const Stage& stage) {
+    return stage.rule->format != StateFormat::kFloat32 || stage.rule->averaged;
+  });
+  std::string text =
+      absl::StrFormat(R"(%s%016x","version":%d,%s%s","steps":%d,"skipped_steps":%d,"stages":[)",
+                      std::string(kOpening), 0, is_new ? kVersion : 2, std::string(kFolderKey),
+                      folder, steps, skipped_steps);
   for (const Stage& stage : stages) {
     absl::StrAppend(&text, &stage == stages.data() ? "" : ",", "\n{\"optimizer\":\"",
-                    stage.rule->name, "\",\"settings\":", ToJson(stage.settings).dump(),
-                    ",\n\"tensors\":[");
+                    stage.rule->name, "\",");
+    if (is_new) {
+      absl::StrAppendFormat(&text, R"("state_format":"%s","averaged":%s,)",
+                            NameOf(stage.rule->format), stage.rule->averaged ? "true" : "false");
+    }
+    absl::StrAppend(&text, "\"settings\":", ToJson(stage.settings).dump(), ",\n\"tensors\":[");
     for (size_t t = 0; t < stage.tensors.size(); ++t) {
       absl::StrAppend(&text, t == 0 ? "\n" : ",\n",
                       ToJson(stage.tensors[t], stage.tensor_steps[t]).dump());

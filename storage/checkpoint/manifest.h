@@ -30,12 +30,13 @@ struct Stage {
 };
 
 struct Manifest {
-  static constexpr int kVersion = 2;
+  // Only a checkpoint that needs it has version 3, so that older releases can read the others.
+  static constexpr int kVersion = 3;
 
   // Takes any bytes. `path` is for messages. Each stage must name one of `rules`, which outlive
   // the result.
   static StatusOr<Manifest> Parse(std::string text, const std::string& path,
-                                  std::span<const UpdateRule> rules = kUpdateRules);
+                                  std::span<const UpdateRule> rules = kRuleVariants);
   std::string ToString() const;
 
   // Writes the checksum of a manifest's text into it. False if the text has no place for one.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "kernels/state_codec.h"
 
 namespace offloadd {
 namespace {
@@ -165,6 +166,21 @@ Status CheckpointReader::Read(int64_t tensor, int plane, int64_t offset, int64_t
     to += length * size;
     offset += length;
   }
+  return {};
+}
+
+Status CheckpointReader::ReadState(int64_t tensor, int state, int64_t offset, int64_t count,
+                                   char* to) {
+  const auto [first, end] = PlanesOfState(*stage().rule, state);
+  if (schema()[first].encoding == kFloat32Encoding) return Read(tensor, first, offset, count, to);
+  std::vector<uint32_t> stored[kMaxPlanes];
+  PlanePointers planes = {};
+  for (int plane = first; plane < end; ++plane) {
+    stored[plane].resize(count);
+    planes[plane] = stored[plane].data();
+    RETURN_IF_ERROR(Read(tensor, plane, offset, count, static_cast<char*>(planes[plane])));
+  }
+  DecodeState(*stage().rule, state, planes, count, to);
   return {};
 }
 

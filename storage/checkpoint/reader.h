@@ -16,7 +16,7 @@ class CheckpointReader {
  public:
   // Reads the manifest only. It must name some of `rules`, which outlive the reader.
   static StatusOr<CheckpointReader> Open(const std::string& folder,
-                                         std::span<const UpdateRule> rules = kUpdateRules);
+                                         std::span<const UpdateRule> rules = kRuleVariants);
 
   // The folder itself or, of those directly in it, the one with a checkpoint of the most steps.
   // Empty if there is none.
@@ -31,6 +31,8 @@ class CheckpointReader {
   // `tensor` indexes the stage's list, and the range lies within it. `plane` indexes the schema of
   // the stage's rule, and `to` receives the elements in that plane's encoding.
   Status Read(int64_t tensor, int plane, int64_t offset, int64_t count, char* to);
+  // The same for one of the rule's states, which `to` receives as fp32.
+  Status ReadState(int64_t tensor, int state, int64_t offset, int64_t count, char* to);
   // Reads that range of the first `planes` planes, and keeps nothing.
   Status Verify(int64_t tensor, int planes, int64_t offset, int64_t count);
   StatusOr<std::string> ReadExtra(int64_t rank);

@@ -12,8 +12,9 @@ namespace {
 
 // Negative if the dtype is unknown or the size is out of range.
 int64_t BytesOf(const SafetensorsEntry& entry) {
-  if (entry.dtype != "F32" && entry.dtype != "BF16" && entry.dtype != "F16") return -1;
-  int64_t bytes = entry.dtype == "F32" ? 4 : 2;
+  constexpr std::string_view kKnown[] = {"F32", "U32", "BF16", "F16", "U16"};
+  if (std::ranges::count(kKnown, entry.dtype) == 0) return -1;
+  int64_t bytes = entry.dtype.ends_with("32") ? 4 : 2;
   for (const int64_t size : entry.shape) {
     if (__builtin_mul_overflow(bytes, size, &bytes)) return -1;
   }

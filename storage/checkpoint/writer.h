@@ -30,7 +30,7 @@ class CheckpointWriter {
   // `timeout` bounds each wait for other ranks. Every stage's rule is one of `rules`, which outlive
   // the writer.
   CheckpointWriter(std::string folder, Position position, Seconds timeout,
-                   std::span<const UpdateRule> rules = kUpdateRules)
+                   std::span<const UpdateRule> rules = kRuleVariants)
       : folder_(std::move(folder)),
         position_(std::move(position)),
         timeout_(timeout),

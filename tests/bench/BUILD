@@ -1,5 +1,3 @@
-load("@cuda//:defs.bzl", "REQUIRES_CUDA")
-
 package(default_testonly = True)
 
 cc_library(
@@ -7,6 +5,7 @@ cc_library(
     hdrs = [
         "bare_shard.h",
         "common.h",
+        "recorded_finetune.h",
     ],
     deps = [
         "//client/capi",
@@ -42,22 +41,10 @@ cc_binary(
 )
 
 cc_binary(
-    name = "stall",
-    srcs = ["stall.cc"],
+    name = "busy",
+    srcs = ["busy.cc"],
     deps = [
         ":common",
         "//tests/sim:paced_device",
-    ],
-)
-
-cc_binary(
-    name = "stall_cuda",
-    srcs = ["stall.cc"],
-    local_defines = ["WITH_CUDA"],
-    target_compatible_with = REQUIRES_CUDA,
-    deps = [
-        ":common",
-        "//client/device:cuda_device",
-        "//kernels:move_cuda",
     ],
 )

@@ -158,31 +158,6 @@ def engine(_writes):
     return table(titles, rows)
 
 
-def stall(_writes):
-    rows = []
-    for name, sizes in (("Llama: 297M", LLAMA), ("GPT-2: 124M", gpt2())):
-        ours, peers = native("stall", tensors=listed(sizes)), script("host_work", sum(sizes))
-        found = interleave(21, ours=ours, peers=peers)
-        times = found["ours"] | found["peers"]
-        keys = ("forward", "stall", "stall without overlap", "deepspeed")
-        rows.append(
-            [
-                name,
-                *(ms(times[k]) for k in keys),
-                figure(times["stall"] / times["deepspeed"], ".3f"),
-            ]
-        )
-    titles = [
-        "Simulated",
-        "Forward, ms",
-        "Stall, ms",
-        "Without overlap, ms",
-        "DeepSpeed's host work, ms",
-        "Stall over that",
-    ]
-    return table(titles, rows)
-
-
 def small(_writes):
     fixed = interleave(21, ours=native("fixed_cost"))["ours"]
     steps = {
@@ -218,7 +193,7 @@ def machine(_writes):
 
 
 def main(named):
-    parts = {part.__name__: part for part in (machine, update, engine, stall, small)}
+    parts = {part.__name__: part for part in (machine, update, engine, small)}
     if unknown := set(named) - parts.keys():
         sys.exit(f"there is no part {unknown.pop()!r}, only {', '.join(parts)}")
     let_deepspeed_compile()

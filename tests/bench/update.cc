@@ -1,7 +1,8 @@
 // A step's work in the daemon, beside the memory limit: a loop that only reads and writes the same
 // bytes, in the same kind of memory and threads.
 //
-// Also takes ranks=N, passes=N, simd=NAME, nvme=FOLDER, and limit=0 to leave the limit out.
+// Also takes ranks=N, passes=N, format=N, simd=NAME, nvme=FOLDER, and limit=0 to leave the limit
+// out.
 #include "kernels/update.h"
 
 #include <cmath>
@@ -119,6 +120,7 @@ Status MeasureUpdate(Bench& bench) {
   wire::Open open;
   open.set_world_size(static_cast<int>(shards.size()));
   open.set_accumulate(bench.Number("passes", 1) > 1);
+  open.set_state_format(static_cast<wire::StateFormat>(bench.Number("format", 0)));
   open.set_storage(bench.Text("nvme").empty() ? wire::STORAGE_RAM : wire::STORAGE_NVME);
   for (int rank = 0; rank < open.world_size(); ++rank) {
     open.set_rank(rank);

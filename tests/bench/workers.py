@@ -39,6 +39,26 @@ def _answer(process):
     raise RuntimeError(f"{process.args} has failed")
 
 
+class Worker:
+    """One process, which answers each line with one of JSON."""
+
+    def __init__(self, command):
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def __enter__(self):
+        _answer(self._process)
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def ask(self, line=""):
+        print(line, file=self._process.stdin, flush=True)
+        return _answer(self._process)
+
+
 def interleave(rounds, **workers):
     """Returns each worker's figures by name, as arrays over the rounds. Of ranks, the first's."""
     found = {name: [] for name in workers}

@@ -6,7 +6,7 @@
 #   python   the tests that are marked cuda
 #   engine1  half of the tests that are marked ranks_device: initialize, Trainer and FSDP2
 #   engine2  the other half
-#   bench    the update, the GPU's stall, and a transformer's step
+#   bench    the update, a transformer's step, and how busy the GPU is by the tokens in a step
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 parts=(cpp python engine1 engine2 bench)
@@ -61,7 +61,7 @@ for part; do
     engine?) try "${pytest[@]}" "${parallel[@]}" -m 'ranks_device and not cuda' --half="${part#engine}" ;;
     bench)
       on_gpu "$python" train_step.py
-      on_gpu "${native[@]}" bin/stall_cuda $large threads=$((cores > 2 ? cores - 2 : 1))
+      on_gpu "$python" busy_grid.py
       try "${native[@]}" bin/update $large
       ;;
   esac

@@ -5,10 +5,10 @@ set -euo pipefail
 out=$1
 rm -rf "$out"
 mkdir -p "$out"/{bin,wheels}
-install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/{stall_cuda,update},examples/train_cuda} "$out/bin"
+install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/update,examples/train_cuda} "$out/bin"
 git ls-files --cached --others --exclude-standard tests/python examples deploy proto/'*.proto' \
   client/include/'*.h' docs/'*.md' README.md pyproject.toml | xargs cp --parents -t "$out"
-cp tests/gpu/{check.sh,train_step.py} "$out"
+cp tests/gpu/{check.sh,train_step.py,busy_grid.py} "$out"
 cp build/dist/*.whl "$out/wheels"
 "$PYTHON" -m pip download -q --only-binary=:all: -d "$out/wheels" hjson pytest pytest-timeout pytest-xdist
 tar -C "$(dirname "$out")" -czf "$out.tar.gz" "$(basename "$out")"

@@ -43,10 +43,10 @@ def make_certificate(folder):
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.0005
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause := min(2 * pause, 0.02))
     return result
 
 

@@ -4,6 +4,8 @@ import contextlib
 import os
 import pickle
 import signal
+import time
+from typing import NamedTuple
 
 import offloadd
 import torch
@@ -14,6 +16,13 @@ SHAPES = [(3_000_001,), (7,), (300, 1001), (1025,), (2_500_000,)]
 SAVE_EVERY = 5
 
 
+class Variant(NamedTuple):
+    early: bool = False
+    passes: int = 2
+    state_format: str = "fp32"
+    average_decay: float | None = None
+
+
 class Model(nn.Module):
     """Its gradients depend on its weights, and cost little beside the daemon's work."""
 
@@ -22,12 +31,10 @@ class Model(nn.Module):
         self.weights = nn.ParameterList(torch.randn(shape).bfloat16() for shape in SHAPES)
 
     def forward(self, step, turn, rank):
+        """Most steps have about the norm of the last ones, and some have a far larger one."""
         used = [w for i, w in enumerate(self.weights) if i != 3 or step % 3 == rank]
-        factor = (
-            torch.inf
-            if (step % 11, turn, rank) == (4, 1, 1)
-            else 1e-3 * (1 + step % 5 + turn - 3 * rank)
-        )
+        factor = 1e-3 * (5 + step % 2 + turn - 3 * rank) * (4 if step % 7 == 5 else 1)
+        factor = torch.inf if (step % 11, turn, rank) == (4, 0, 1) else factor
         return sum(Square.apply(w) for w in used) * factor
 
 
@@ -63,12 +70,14 @@ class CtrlC:
 
 
 class Trainer:
-    def __init__(self, rank, address, storage, name, folder):
+    def __init__(self, rank, address, storage, name, variant, folder):
         torch.manual_seed(0)
         self.rank, self.model, self.checkpoint = rank, Model(), folder / f"{name} checkpoint"
         self.optimizer = offloadd.AdamW(
             self.model.named_parameters(),
             lr=0.01,
+            state_format=variant.state_format,
+            average_decay=variant.average_decay,
             max_grad_norm=1.0,
             storage=storage,
             job=name,
@@ -76,7 +85,10 @@ class Trainer:
             address=address,
             loss_scale={"initial": 8, "window": 4, "hysteresis": 1},
         )
-        self.wrapped = offloadd.DataParallel(self.model, self.optimizer, bucket_size=1_000_000)
+        self.wrapped = offloadd.DataParallel(
+            self.model, self.optimizer, bucket_size=1_000_000, early_update=variant.early
+        )
+        self._variant = variant
         self._beat = os.open(folder / "beat", os.O_RDWR | os.O_NONBLOCK)
         self._save_tried = self._saved = None
 
@@ -101,20 +113,25 @@ class Trainer:
             self._saved = None
             self._tell(b"l")
             return optimizer.load(self.checkpoint)
-        optimizer.param_groups[0]["lr"] = 0.01 * 0.97**last.number
+        optimizer.param_groups[0]["lr"] = 3e-4 * 0.97**last.number
         optimizer.zero_grad()
-        for turn in range(2):
+        for turn in range(self._variant.passes):
             optimizer.scale(self.wrapped(step, turn, self.rank)).backward()
+        if self._variant.early:  # As a slower backward pass would, this leaves time for forecasts.
+            self._tell(b"f")
+            time.sleep(0.004 * (step % 4))
         norm = None if step % SAVE_EVERY == 2 else last.grad_norm  # A checkpoint has none.
         optimizer.step(extra=pickle.dumps([*history, (last.number, norm, last.loss_scale)]))
+        if optimizer.last_step.early:
+            os.write(2, b"stepped early\n")
         return self._tell(b".")
 
 
-def train(rank, address, storage, name, steps, folder):
+def train(rank, address, storage, name, steps, variant, folder):
     os.dup2(os.open(folder / "trainers.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     ctrl_c = CtrlC()
     (folder / f"ready-{os.getpid()}").touch()
-    trainer = Trainer(rank, address, storage, name, folder)
+    trainer = Trainer(rank, address, storage, name, variant, folder)
     while len(trainer.history()) < steps:
         try:
             ctrl_c.run(trainer.advance)
@@ -123,4 +140,7 @@ def train(rank, address, storage, name, steps, folder):
         except offloadd.ConfigError as error:  # The other rank has caught one.
             if not any(words in str(error) for words in ("together", "discarded", "cut short")):
                 raise
-    return snapshot(trainer.optimizer, trainer.model.parameters()), repr(trainer.history())
+    state = snapshot(trainer.optimizer, trainer.model.parameters())
+    if variant.average_decay:
+        state += [trainer.optimizer.read(param, "average") for param in trainer.model.parameters()]
+    return state, repr(trainer.history())

@@ -6,6 +6,8 @@ usage: kill_loop.py [EVENTS [SEED]]
 
 import collections
 import contextlib
+import functools
+import itertools
 import os
 import random
 import re
@@ -19,7 +21,7 @@ from pathlib import Path
 
 import offloadd
 from daemons import free_port, wait_until
-from disturbed_trainer import train
+from disturbed_trainer import Variant, train
 from forked import Ranks, succeed
 from reference import same_bits
 from resetting_proxy import ResettingProxy
@@ -37,22 +39,32 @@ EVENTS = {
     ("SIGINT", "trainers"): 4,
     ("SIGSTOP", "trainers"): 1,
 }
+# Each kind of run goes round these. The early update is used only in RAM, and without TCP.
+VARIANTS = [
+    Variant(early=True, passes=1),
+    Variant(early=True, passes=3, state_format="compact", average_decay=0.9),
+    Variant(),
+    Variant(early=True, passes=1, state_format="bf16", average_decay=0.5),
+    Variant(early=True, passes=2),
+    Variant(early=True, passes=1, state_format="compact"),
+]
+MOMENTS = {b".": "after a commit", b"s": "in a save", b"l": "in a load", b"f": "in a forecast"}
 RESET = {("a reset", "the connections"): 16}
 
 
-def await_moment(dice, fifo):
-    """Any moment; or one just after a commit, or in a save or a load, which are short."""
+def await_moment(dice, fifo, forecasts):
+    """Any moment; or one just after a commit, or in a save, a load or a forecast."""
     if dice.random() < 0.4:
         time.sleep(dice.uniform(0, dice.choice([0.02, 0.3])))
         return "at any moment"
-    wanted = dice.choice([b"."] * 4 + [b"s", b"l"])
+    wanted = dice.choice([b"."] * 4 + [b"s", b"l"] + [b"f"] * 3 * forecasts)
     with open(os.open(fifo, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as beat:
         beat.read()
         while select.select([beat], [], [], 2)[0]:
             if wanted in beat.read():
-                most = dice.choice([0, 0.002, 0.02]) if wanted == b"." else 0.15
+                most = dice.choice([0, 0.002, 0.02]) if wanted in b".f" else 0.15
                 time.sleep(dice.uniform(0, most))
-                return {b".": "after a commit", b"s": "in a save", b"l": "in a load"}[wanted]
+                return MOMENTS[wanted]
     return "at any moment"
 
 
@@ -91,7 +103,7 @@ def disturbed_run(daemon, proxy, arguments, dice, counts, most_events):
         ranks = Ranks(2, train, *arguments, timeout=60)
         ended_a_rank = False
         while counts["events"] < most_events and not ended_a_rank:
-            moment = await_moment(dice, folder / "beat")
+            moment = await_moment(dice, folder / "beat", arguments[-2].early)
             if not all(process.is_alive() for process in ranks.processes):
                 break
             counts.update(["events", f"events {moment}"])
@@ -115,15 +127,24 @@ def kill_loop(events, seed, steps=STEPS):
     ):
         folder = Path(name)
         os.mkfifo(folder / "beat")
-        expected = succeed(2, train, daemon.address, "ram", "calm", steps, folder)
-        daemon.ask("drop", "calm", "--force")
-        for share, storage, proxy in ((0.4, "ram", None), (0.75, "nvme", None), (1, "ram", tcp)):
+
+        @functools.cache
+        def expected(variant):
+            results = succeed(2, train, daemon.address, "ram", "calm", steps, variant, folder)
+            daemon.ask("drop", "calm", "--force")
+            return results
+
+        for share, storage, proxy in ((0.55, "ram", None), (0.8, "nvme", None), (1, "ram", tcp)):
+            variants = itertools.cycle(VARIANTS if share < 0.6 else VARIANTS[1:])
             while counts["events"] < share * events:
+                variant = next(variants)
                 counts["runs"] += 1
                 job = f"run {counts['runs']}"
-                arguments = ((proxy or daemon).address, storage, job, steps, folder)
+                arguments = ((proxy or daemon).address, storage, job, steps, variant, folder)
                 results = disturbed_run(daemon, proxy, arguments, dice, counts, share * events)
-                for (state, history), right in zip(results, expected, strict=True):
+                for (state, history), right in zip(
+                    results, expected(variant._replace(early=False)), strict=True
+                ):
                     assert history == right[1], f"seed {seed}, {job}"
                     assert same_bits(state, right[0]), f"seed {seed}, {job}"
                 daemon.restart()
@@ -133,6 +154,7 @@ def kill_loop(events, seed, steps=STEPS):
         counts["updates left unfinished"] = sum("being finished" in start for start in starts)
         counts["shards rolled forward"] = log.count("had voted on")
         counts["loads made again"] = log.count("finishes the load")
+        counts["early steps of a rank"] = log.count("stepped early")
         counts["interrupts caught"] = log.count("caught Ctrl-C")
         daemon.restart()
         assert daemon.store == []

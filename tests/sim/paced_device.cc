@@ -8,6 +8,11 @@
 namespace offloadd {
 namespace {
 
+std::vector<std::span<char>>& Pinned() {
+  static std::vector<std::span<char>> pinned;
+  return pinned;
+}
+
 class PacedDevice final : public Device {
  public:
   StatusOr<Owned> Allocate(int64_t bytes) override { return host_->Allocate(bytes); }
@@ -17,7 +22,7 @@ class PacedDevice final : public Device {
   std::optional<int> NearestNode() override { return std::nullopt; }
 
   Owned Pin(void* host, int64_t bytes) override {
-    pinned_.emplace_back(static_cast<char*>(host), bytes);
+    Pinned().emplace_back(static_cast<char*>(host), bytes);
     return {};
   }
 
@@ -55,18 +60,19 @@ class PacedDevice final : public Device {
     PaceOf(stream).Queue(sim::kLaunchSeconds + seconds);
     return {};
   }
-  bool IsPinned(const void* pointer) const {
-    return std::ranges::any_of(pinned_, [&](std::span<char> range) {
+  static bool IsPinned(const void* pointer) {
+    return std::ranges::any_of(Pinned(), [&](std::span<char> range) {
       return pointer >= range.data() && pointer < range.data() + range.size();
     });
   }
 
   const std::unique_ptr<Device> host_ = NewHostDevice();
-  std::vector<std::span<char>> pinned_;
   sim::Pace default_stream_;
 };
 
 }  // namespace
+
+std::vector<std::span<char>> sim::PinnedMemory() { return Pinned(); }
 
 StatusOr<std::unique_ptr<Device>> NewCudaDevice(int /*index*/, bool /*pins*/) {
   return std::make_unique<PacedDevice>();

@@ -5,6 +5,8 @@
 #define TESTS_SIM_PACED_DEVICE_H_
 
 #include <mutex>
+#include <span>
+#include <vector>
 
 #include "base/clock.h"
 
@@ -35,6 +37,9 @@ class Pace {
   std::mutex mutex_;
   Clock::time_point over_;
 };
+
+// All that the devices have pinned, oldest first. A benchmark puts there what copies would have.
+std::vector<std::span<char>> PinnedMemory();
 
 }  // namespace offloadd::sim
 

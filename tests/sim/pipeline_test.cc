@@ -68,6 +68,7 @@ const char* const kSafeguards[] = {
     sim::kUnpinning,
     "a gradient to be packed",
     "a bucket to be reduced",
+    "a buffer's gradients to be copied",
     "gradients to reach the host",
     "the caller's use of the weights",
     "a buffer's last weights to be unpacked",

@@ -105,6 +105,11 @@ _HONOURED = {
     "offloadd.save_on_sigterm": Key(flag_or_text, False),
     "offloadd.address": Key(text),
     "offloadd.weights": Key(text),
+    "offloadd.early_update": Key(flag),
+    "offloadd.accumulate_on_device": Key(flag, False),
+    "offloadd.state_format": Key(choice("fp32", "bf16", "compact"), "fp32"),
+    "offloadd.average_decay": Key(number(0, 1)),
+    "bf16.bf16_optimizer_states": Key(flag, False),
 }
 
 _BLOCKS = "FSDP2 gathers one block at a time, and the next one ahead"
@@ -130,7 +135,7 @@ _IDLE = {
     **_idle("the norm is always taken", ZERO, "compute_grad_norm"),
     **_idle("unused parameters are always allowed", ZERO, "ignore_unused_parameters"),
     **_loud(
-        "offloadd always updates in its own way, after the backward pass and with exact clipping",
+        "offloadd has an early update of its own, which offloadd.early_update sets",
         ZERO + "reflow",
     ),
     **_idle(
@@ -146,6 +151,7 @@ _IDLE = {
         "buffer_count pipeline pipeline_read pipeline_write fast_init super_offload "
         "cpuadam_cores_perc",
     ),
+    **_idle("the master stays in fp32", "", "bf16.bf16_master_weights_and_grads", flag),
     **_idle("all of the state is offloaded", STATE, "ratio"),
     **_idle("the files are mapped, and need no buffers", WEIGHTS, "buffer_count buffer_size"),
     **_idle("the daemon sizes its own buffers, queues and threads", "", "aio"),
@@ -201,10 +207,9 @@ _REFUSED = {
         "zeropp_loco_param",
     ),
     **_refused(
-        "the master and moments are always fp32: remove it, and use NVMe if they do not fit",
+        "the master never has only 16 bits: remove it, and save memory with offloadd.state_format",
         "",
-        "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads "
-        "bf16.bf16_optimizer_states",
+        "fp16.fp16_master_weights_and_grads",
     ),
     **_refused("Apex's AMP is not supported: use fp16, bf16 or torch_autocast", "", "amp"),
     **_refused(

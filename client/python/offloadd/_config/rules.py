@@ -34,6 +34,15 @@ def bucket_size(config: Reading) -> int:
     return min(max(asked, keys.SMALLEST_BUCKET), keys.LARGEST_BUCKET)
 
 
+def state_format(config: Reading) -> str:
+    return "bf16" if config["bf16.bf16_optimizer_states"] else str(config["offloadd.state_format"])
+
+
+def early_update(config: Reading) -> bool | str:
+    setting = config["offloadd.early_update"]
+    return "auto" if setting is None else bool(setting)
+
+
 def sigterm_folder(config: Reading) -> str | None:
     """Where an engine saves on SIGTERM. Trainer has a folder of its own."""
     setting = config["offloadd.save_on_sigterm"]
@@ -80,6 +89,8 @@ def _check_precision(config: Reading) -> None:
     for path in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
         if config["fp16.enabled"] and not config["fp16.loss_scale"] and not config[path]:
             config.say("refused", path, "must be positive for a dynamic loss scale")
+    if config.values.get("offloadd.state_format", state_format(config)) != state_format(config):
+        config.say("refused", "offloadd.state_format", "differs from bf16.bf16_optimizer_states")
     if config["communication_data_type"] not in (None, "float32"):
         config.say("no effect", "communication_data_type", "ranks reduce in the model's dtype")
 

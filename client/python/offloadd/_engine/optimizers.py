@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import _internals
+from .._config import rules
 from .._config.config import Config
 from .._config.keys import STATE
 from .._errors import ConfigError
@@ -31,6 +32,11 @@ _BY_CLASS = {
     "SGD": SGD,
 }
 _MAKERS = ("torch", "deepspeed", "apex", "lion_pytorch", "offloadd")
+_SMALL_STATE_MAKERS = ("bitsandbytes.", "torchao.")
+_SMALL_STATE = (
+    '. For small state, choose plain AdamW (Trainer\'s optim="adamw_torch"), and put '
+    '"offloadd": {"state_format": "compact"} in the config'
+)
 
 
 class Managed(Optimizer):
@@ -129,6 +135,7 @@ def from_caller(theirs: Any) -> OptimizerSpec:
         raise ConfigError(
             f"{type(theirs).__module__}.{type(theirs).__name__} has no counterpart here: offloadd "
             "has Adam, AdamW, SGD, Adagrad and Lion"
+            + (_SMALL_STATE if type(theirs).__module__.startswith(_SMALL_STATE_MAKERS) else "")
         )
     kind = _BY_CLASS[classes[at].__name__]
     if kind is Adam and getattr(theirs, "adam_w_mode", False):
@@ -175,13 +182,20 @@ def _options(spec: OptimizerSpec, config: Config, placement: Placement) -> dict[
         "storage": "nvme" if config[STATE + "device"] == "nvme" else "ram",
         "job": config["offloadd.job"],
         "address": config["offloadd.address"],
+        "state_format": rules.state_format(config),
+        "average_decay": config["offloadd.average_decay"],
     }
     if isinstance(own := spec.theirs, Optimizer):
         if "gradient_clipping" not in config.values and own.max_grad_norm is not None:
             options["max_grad_norm"] = own.max_grad_norm
         if config[STATE + "device"] == "none":
             options["storage"] = core_of(own).link.settings.storage
-        options["address"] = options["address"] or core_of(own).link.settings.address
+        settings = core_of(own).link.settings
+        options["address"] = options["address"] or settings.address
+        if options["state_format"] == "fp32" and "offloadd.state_format" not in config.values:
+            options["state_format"] = settings.state_format
+        if options["average_decay"] is None:
+            options["average_decay"] = settings.average_decay
     return options
 
 
@@ -213,7 +227,7 @@ def build(spec: OptimizerSpec, config: Config, placement: Placement, accumulates
     core_of(ours).start_from(0, _loss_scale(config))
     folder = together(lambda: nvme_folder(config, STATE))
     core_of(ours).link.configure(
-        accumulate=accumulates,
+        accumulate=accumulates and not config["offloadd.accumulate_on_device"],
         pageable=not config[STATE + "pin_memory"],
         nvme_dir=os.fsencode(folder) if folder else None,
     )

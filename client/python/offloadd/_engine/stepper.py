@@ -59,7 +59,12 @@ class Stepper:
         found = resume.arrange(engine, folder)
         bucket = rules.bucket_size(engine.config)
         meet()
-        wrapped = DataParallel(engine.placement.model, optimizer, bucket, broadcast_buffers=False)
+        model, early = engine.placement.model, rules.early_update(engine.config)
+        wrapped = DataParallel(
+            model, optimizer, bucket, broadcast_buffers=False, early_update=early
+        )
+        if engine.streamer and engine.config["offloadd.accumulate_on_device"]:
+            engine.streamer.keeps_sum = lambda: not self._is_at_boundary()
         self.run_model = wrapped.__call__
         core_of(optimizer).on_commit = self._count_step
         optimizer.register_step_pre_hook(self._before_update)
@@ -107,6 +112,9 @@ class Stepper:
     def is_at_boundary(self) -> bool:
         """Whether the coming step() updates the weights."""
         self._engine.catch_up()
+        return self._is_at_boundary()
+
+    def _is_at_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
         accumulates = self._engine.config["managed_gradient_accumulation"]

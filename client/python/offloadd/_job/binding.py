@@ -104,6 +104,12 @@ class Binding:
             return _is_usable(held)
         return held.data_ptr() != self._address or not held.is_contiguous()
 
+    def round_to_24_bits(self) -> None:
+        """As the compact format has rounded the master, from which a resumed run takes them."""
+        if self.weights.dtype == torch.float32:
+            self.weights.data.view(torch.int32).add_(0x80).bitwise_and_(~0xFF)
+            self.copy_out()
+
     def copy_in(self) -> None:
         if self.copied:
             self.weights.copy_(shards.local(self.param))

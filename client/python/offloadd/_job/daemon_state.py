@@ -58,7 +58,7 @@ class DaemonState:
         self._handle.call("set_steps", index, count)
 
     def _number_of(self, state: str) -> int:
-        return 1 + self._states.index(state)
+        return capi.AVERAGE if state == "average" else 1 + self._states.index(state)
 
     def room_for(self, binding: Binding) -> torch.Tensor:
         """For one state of a parameter. For a DTensor, a DTensor."""

@@ -71,6 +71,10 @@ class Handle:
             pageable=settings.pageable,
             presharded=self._sharded,
             cancel=ctypes.pointer(self.calls.cancelled),
+            early_update=capi.EARLY_UPDATES[settings.early_update],
+            state_format=capi.STATE_FORMATS[settings.state_format],
+            average=settings.average_decay is not None,
+            average_decay=settings.average_decay or 0,
         )
 
     @property
@@ -80,6 +84,7 @@ class Handle:
     def open(self, tensors: "ctypes.Array[capi.Tensor]") -> None:
         self._check(self._library.offload_open(self._options, tensors, len(tensors), self._pointer))
         self.call("private_watch_abandoned", self.calls.abandoned)
+        self.call("private_expect_only_when_told")
 
     def refuse_open(self, error: Exception) -> None:
         """Takes this rank's part in opening, so that the others get its error."""

@@ -12,6 +12,7 @@ from .._library.call_thread import CallThread
 from .._tensors import shards
 from .binding import Binding
 from .daemon_state import DaemonState
+from .device_sums import DeviceSums
 from .handle import Handle
 from .parameters import Parameters, Wanted, weights_arrived
 from .returns import Returns
@@ -30,6 +31,9 @@ class Job:
         self.settings = settings
         self.sharded = any(spec.part for _, spec in wanted)
         self.sent: list[torch.Tensor] = []  # Parameters with a gradient since the last step.
+        self.sums_on_device = False  # This pass's gradients wait there for a later pass.
+        self.shows_average = False
+        self._sums = DeviceSums()
         self.handle = Handle(settings, device, self.sharded, calls)
         self.state = DaemonState(self.handle, settings.algorithm)
         self._parameters = Parameters(self.handle, settings.data_group, self.sharded)
@@ -53,6 +57,11 @@ class Job:
         self.state.note_open()
         if self.state.is_whole:
             weights_arrived(new)
+        self._adopt(new)
+
+    def _adopt(self, new: list[Binding]) -> None:
+        for binding in new if self.settings.has_short_master else ():
+            binding.round_to_24_bits()
         self._parameters.adopt(new)
 
     @property
@@ -81,7 +90,7 @@ class Job:
         with self.handle.agreeing(capi.ADD):
             new, tensors = self._parameters.describe(wanted)
         self.handle.call("add", tensors, len(new), self.handle.stream())
-        self._parameters.adopt(new)
+        self._adopt(new)
 
     def follow_moves(self) -> None:
         """Waits for the weights, and finds those that the script has moved."""
@@ -106,17 +115,36 @@ class Job:
         if self.sharded and self.handle.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.
             torch.cuda.current_stream().synchronize()
+        if self.sums_on_device:
+            self._sums.add(binding, grad)
+        else:
+            self._send_now(binding, self._sums.total_with(binding, grad))
+        self.sent.append(binding.param)
+
+    def _send_now(self, binding: Binding, grad: torch.Tensor) -> None:
         dtype = capi.DTYPES.get(grad.dtype, 0)
         arguments = (binding.index, grad.data_ptr(), dtype, self.handle.stream())
         self.handle.try_call("private_try_send", "send", *arguments, keeping=grad)
-        self.sent.append(binding.param)
+        self._sums.drop(binding)
+
+    def send_sums(self) -> None:
+        """Sends those sums on the device to which no later pass has added."""
+        for binding, total in self._sums.last_first():
+            self._send_now(binding, total)
+
+    def end_pass(self) -> None:
+        if not self.sums_on_device:
+            self.send_sums()
+            self.handle.call("end_pass")
 
     def discard(self, binding: Binding) -> None:
         self.handle.call("discard", binding.index)
+        self._sums.drop(binding)
 
     def discard_all(self) -> None:
         self.handle.call("discard", capi.ALL)
         self.sent = []
+        self._sums.clear()
 
     def step(self, options: capi.StepOptions, committed: Callable[[capi.StepResult], None]) -> None:
         """Calls `committed` at the commit, since waiting for the weights may still fail."""
@@ -154,10 +182,19 @@ class Job:
         self._parameters.skip_unwritten_files()
         self.handle.call("refresh", self.handle.stream())
 
+    def show_average(self, average: bool) -> None:
+        """Gives the parameters the moving average, or the master's weights again."""
+        self.follow_moves()
+        self._parameters.forget_files()
+        self.handle.call("show_average", average, self.handle.stream())
+        self.shows_average = average
+        weights_arrived(self.bindings.values())
+
     def load(self, folder: bytes) -> None:
         self._parameters.forget_files()
         self.handle.call("load", folder, self.handle.stream())
         self.sent = []
+        self._sums.clear()
         self.state.note_load()
         weights_arrived(self.bindings.values())
 

@@ -16,6 +16,9 @@ READ, ADD, SAVE, LOAD, RELEASE = 2, 3, 4, 5, 6  # What ranks announce to each ot
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 STORAGES = {"ram": 0, "nvme": 1, "auto": 2}
+STATE_FORMATS = {"fp32": 0, "bf16": 1, "compact": 2}
+EARLY_UPDATES: dict[bool | str, int] = {"auto": 0, True: 1, False: 2}
+AVERAGE = 7  # An offload_state.
 FRESH, LIVE, CHECKPOINT = 0, 1, 2
 
 ReduceScatter = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int32, c_void_p)
@@ -61,6 +64,10 @@ class Options(_Sized):
         ("pageable", c_int32),
         ("presharded", c_int64),
         ("cancel", POINTER(ctypes.c_int)),
+        ("early_update", c_int32),
+        ("state_format", c_int32),
+        ("average", c_int64),
+        ("average_decay", c_double),
     )
 
 
@@ -120,12 +127,14 @@ class StepResult(_Sized):
         ("send_seconds", c_double),
         ("update_seconds", c_double),
         ("wait_seconds", c_double),
+        ("early", c_double),
     )
 
 
 # The arguments after the job.
 _CALLS: dict[str, tuple[Any, ...]] = {
     "add": (POINTER(Tensor), c_int64, c_void_p),
+    "expect": (POINTER(StepOptions),),
     "send": (c_int64, c_void_p, c_int32, c_void_p),
     "end_pass": (),
     "discard": (c_int64,),
@@ -137,6 +146,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "rebind": (c_int64, c_void_p),
     "release": (c_int32, c_void_p),
     "reacquire": (c_void_p,),
+    "show_average": (c_int32, c_void_p),
     "read": (c_int64, c_int32, c_void_p),
     "write": (c_int64, c_int32, c_void_p),
     "get_steps": (c_int64, POINTER(c_int64)),
@@ -152,6 +162,7 @@ _CALLS: dict[str, tuple[Any, ...]] = {
     "private_await": (c_int64,),
     "private_watch_abandoned": (POINTER(ctypes.c_int),),
     "private_skip_scan": (c_int64,),
+    "private_expect_only_when_told": (),
     "private_begin_writes": (),
     "private_end_writes": (POINTER(StepOptions),),
     "private_left_cleanly": (POINTER(c_int32),),
@@ -170,6 +181,7 @@ def library() -> ctypes.CDLL:
         getattr(loaded, f"offload_{name}").argtypes = (c_void_p, *arguments)
     loaded.offload_open.argtypes = (POINTER(Options), POINTER(Tensor), c_int64, POINTER(c_void_p))
     loaded.offload_private_refuse_open.argtypes = (POINTER(Options), c_int32, c_char_p)
+    loaded.offload_private_check_betas.argtypes = (c_int32, c_int32, POINTER(StepOptions))
     loaded.offload_last_error.restype = loaded.offload_version.restype = c_char_p
     return loaded
 

@@ -30,6 +30,7 @@ def load(core: Core, folder: object) -> None:
     if (job := core.job_between_passes()) is None:
         raise ConfigError("there is nothing to load into: no parameter is trainable")
     with job.handle.agreeing(capi.LOAD, spans_model=True):
+        core.check_not_averaged("load()")
         path = path_of(folder, "folder")
         job.follow_moves()
     job.load(path)

@@ -93,6 +93,8 @@ class Core:
     def job(self) -> Job | None:
         """The job, opened or brought up to date; None while nothing trains."""
         self.memory.need()
+        if self.link.job and self.link.job.shows_average:  # A new job would start from that.
+            return self.link.job
         self.gradients.notice_zero_grad()
         job = self.link.current(self._groups)
         if job is None:
@@ -156,7 +158,27 @@ class Core:
         job.meet("calls the optimizer")
         return job.handle.agreeing(intent, spans_model)
 
+    def check_not_averaged(self, what: str) -> None:
+        if self.link.job and self.link.job.shows_average:
+            raise ConfigError(f"{what} cannot be called inside averaged(): call it after the block")
+
+    def show_average(self) -> None:
+        self.check_not_averaged("averaged()")
+        if self.link.settings.average_decay is None:
+            raise ConfigError("the optimizer keeps no average: give it average_decay=")
+        if job := self.job_between_passes():
+            with job.handle.agreeing(capi.RELEASE, spans_model=True):
+                if job.sent:
+                    raise ConfigError("averaged() cannot be called while gradients wait for a step")
+            job.show_average(True)
+
+    def hide_average(self) -> None:
+        if (job := self.link.job) and job.shows_average and job.handle.healthy:
+            job.meet("ends averaged()")
+            job.show_average(False)
+
     def release_weights(self) -> None:
+        self.check_not_averaged("released()")
         job, model = self.job_between_passes(), self.link.model()
         others = () if model is None else (*model.parameters(), *model.buffers())
         self.memory.release_weights(job, [*params_of(self._optimizer), *others])
@@ -171,6 +193,7 @@ class Core:
         send_rest = self.gradients.begin_step()
         try:
             try:
+                self.check_not_averaged("step()")
                 extra = _bytes_of(extra)
                 if self._opens_itself:  # An engine counts its passes itself.
                     accelerate_checks.check_not_accumulating()
@@ -202,15 +225,29 @@ class Core:
             if self.on_commit:
                 self.on_commit()
 
-    def step_options(self, extra: bytes | None, stepping: bool) -> capi.StepOptions:
+    def announce_step(self, job: Job) -> None:
+        """Gives the early update the settings as they are now. The step reports any bad ones."""
+        if job.settings.early_update is True or (
+            job.settings.early_update and job.handle.device.type == "cuda"
+        ):
+            with contextlib.suppress(ConfigError):
+                job.handle.call("expect", capi.StepOptions(**self._update_settings()))
+
+    def _update_settings(self) -> dict[str, Any]:
         groups = [self.algorithm.encode(group, number) for number, group in enumerate(self._groups)]
+        divisor = 1 if self.grad_scale is None else float(self.grad_scale)
+        return {
+            "groups": (capi.Group * len(groups))(*groups),
+            "group_count": len(groups),
+            "max_grad_norm": clip_norm(self._optimizer.max_grad_norm),
+            "loss_scale": self.record.scale.scale * divisor,
+        }
+
+    def step_options(self, extra: bytes | None, stepping: bool) -> capi.StepOptions:
         scale, start = self.record.scale, self.link.start.fingerprints
         noted = not stepping or self.link.settings.name is not None
         return capi.StepOptions(
-            groups=(capi.Group * len(groups))(*groups),
-            group_count=len(groups),
-            max_grad_norm=clip_norm(self._optimizer.max_grad_norm),
-            loss_scale=scale.scale * (1 if self.grad_scale is None else float(self.grad_scale)),
+            **self._update_settings(),
             extra=ctypes.cast(ctypes.c_char_p(extra), ctypes.POINTER(ctypes.c_char)),
             extra_bytes=len(extra or b""),
             overflowed=bool(getattr(self._optimizer, "found_inf", False)),
@@ -230,6 +267,7 @@ class Core:
             if job := self.link.job:
                 if job.handle.healthy:
                     self.memory.reacquire_weights()  # Only the job has their values.
+                    self.hide_average()
                     job.synchronize()
                 self.last_step()
         finally:

@@ -33,3 +33,4 @@ class LastStep:
     loss_scale: float = 1.0  # What scale() multiplies by from now on.
     extra: bytes | None = None
     seconds: Seconds = field(default_factory=Seconds)
+    early: float = 0.0  # The share of this rank's new weights that came from the early update.

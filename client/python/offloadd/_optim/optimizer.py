@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -58,6 +59,20 @@ def _check_job(storage: object, job: object, resume: object) -> bool | bytes:
     return path_of(resume, "resume, unless True or False,")
 
 
+def _check_format(state_format: object) -> str:
+    if not isinstance(state_format, str) or state_format not in capi.STATE_FORMATS:
+        raise ConfigError(f'state_format must be "fp32", "bf16" or "compact", not {state_format!r}')
+    return state_format
+
+
+def _check_decay(decay: Any) -> float | None:
+    if decay is None:
+        return None
+    if isinstance(decay, bool) or not isinstance(decay, numbers.Real) or not 0 <= float(decay) < 1:
+        raise ConfigError(f"average_decay must be None or a number in [0, 1), not {decay!r}")
+    return float(decay)
+
+
 class Optimizer(StepProtocol):
     """An optimizer on fp32 master weights, held and updated by the daemon.
 
@@ -73,6 +88,8 @@ class Optimizer(StepProtocol):
         resume: True goes on with the named job if the daemon has it, and sets the weights. A folder
             takes the newest of that and the checkpoints there.
         address: "unix:PATH" or "HOST:PORT".
+        state_format: "fp32", or "bf16" or "compact" for smaller state that is rounded at random.
+        average_decay: keeps a moving average of the master with this decay. See averaged().
 
     `foreach` and `fused` are accepted and have no effect.
     """
@@ -95,6 +112,8 @@ class Optimizer(StepProtocol):
         job: str | None = None,
         resume: bool | str | os.PathLike[str] | None = False,
         address: str | None = None,
+        state_format: str = "fp32",
+        average_decay: float | None = None,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -119,6 +138,8 @@ class Optimizer(StepProtocol):
             storage=storage,
             name=job,
             resume=_check_job(storage, job, resume),
+            state_format=_check_format(state_format),
+            average_decay=_check_decay(average_decay),
         )
         self._core = Core(
             self,
@@ -147,7 +168,7 @@ class Optimizer(StepProtocol):
         try:
             with self._core.agreeing(capi.ADD):
                 super().add_param_group(param_group)
-                self._algorithm.encode(param_group, count)
+                self._core.link.settings.check_groups(self.param_groups)
             if self._core.link.job:
                 self._core.job()
         except Exception:
@@ -158,7 +179,7 @@ class Optimizer(StepProtocol):
     @property
     @_whole
     def last_step(self) -> LastStep:
-        """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra` and `seconds`."""
+        """`number`, `grad_norm`, `skipped`, `loss_scale`, `extra`, `seconds` and `early`."""
         return self._core.last_step()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -217,6 +238,23 @@ class Optimizer(StepProtocol):
         finally:
             core.calls.run(core.memory.reacquire_weights)
 
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside the block, the parameters that train hold their moving average. Collective.
+
+        When it ends they are as they were, whatever was done to them. step() is refused meanwhile.
+        """
+        core = self._core
+        try:
+            core.calls.run(core.show_average)
+        except (KeyboardInterrupt, SystemExit):  # The call goes on to its end.
+            core.calls.run(core.hide_average)
+            raise
+        try:
+            yield
+        finally:
+            core.calls.run(core.hide_average)
+
     def close(self) -> None:
         """Waits for the weights and for a save, then frees the daemon's state."""
         self._core.link.close(lambda: self._core.wind_up())
@@ -245,13 +283,13 @@ class Optimizer(StepProtocol):
         """
         job = self._core.job_between_passes()
         with self._core.agreeing(capi.READ):
-            if state not in (states := self._algorithm.states):
+            if state not in (states := self._core.link.settings.states):
                 raise ConfigError(f"there is no state {state!r}, only {', '.join(states)}")
             if job is None or id(param) not in job.bindings:
                 raise ConfigError(
                     "the optimizer has no state for this parameter: it is frozen, or not in it"
                 )
-            if state == "master":
+            if state in ("master", "average"):
                 job.refresh()
             values = job.state.room_for(job.bindings[id(param)])
         values = shards.whole(job.state.read(job.bindings[id(param)], state, values))
@@ -259,7 +297,7 @@ class Optimizer(StepProtocol):
 
     @_whole
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict in fp32, plus "master". Collective, as read() is."""
+        """torch's state dict in fp32, plus "master" and any "average". Collective."""
         self._core.check_resumed()
         link, record = self._core.link, self._core.record
         stepped = record.last.number or link.carried or link.closed
@@ -271,7 +309,8 @@ class Optimizer(StepProtocol):
             packed = super().state_dict()
         finally:
             self.state = placeholders
-        packed["offloadd"] = {"version": state_dicts.FORMAT_VERSION, "number": record.last.number}
+        version = state_dicts.version_for(link.settings)
+        packed["offloadd"] = {"version": version, "number": record.last.number}
         if record.scale.dynamic:
             packed["offloadd"]["loss_scale"] = record.scale.state()
         return packed
@@ -281,11 +320,11 @@ class Optimizer(StepProtocol):
         """Takes its own state dict or torch's. As in torch, weights are loaded separately."""
         self._core.check_resumed()
         with self._core.agreeing(capi.LOAD, spans_model=True):
+            self._core.check_not_averaged("load_state_dict()")
             entries, number = state_dicts.unpack(
                 state_dict, self.param_groups, self._core.link.name_of, self._algorithm
             )
-            for index, group in enumerate(state_dict["param_groups"]):
-                self._algorithm.encode(group, index)
+            self._core.link.settings.check_groups(state_dict["param_groups"])
             saved_scale = state_dict.get("offloadd", {}).get("loss_scale")
             scale = self._core.record.scale.loaded(saved_scale)
         self._core.link.load(self.param_groups, entries, number)

@@ -1,5 +1,6 @@
 """Moving per-parameter state between a job and torch's state dict entries."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from .._errors import ConfigError
 from .._job.algorithms import ADAM, Algorithm
 from .._job.job import Job
+from .._job.settings import Settings
 from .._library import capi
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no "average".
 
 Groups = list[dict[str, Any]]
 
@@ -18,9 +20,14 @@ Groups = list[dict[str, Any]]
 Entries = dict[int, Mapping[str, Any]]
 
 
+def version_for(settings: Settings) -> int:
+    """The lowest that will do, so that older releases can read it if they can use it."""
+    return 1 if settings.average_decay is None else FORMAT_VERSION
+
+
 def collect(job: Job, refresh: bool = False) -> Entries:
     """As in torch, a parameter that was never updated has no entry."""
-    states, found = job.settings.algorithm.states, []
+    states, found = job.settings.states, []
     with job.handle.agreeing(capi.READ):  # One rank alone may lack the memory.
         if refresh:
             job.refresh()
@@ -76,9 +83,9 @@ def unpack(
 def _check_entry(entry: object, param: torch.Tensor, name: str, algorithm: Algorithm) -> None:
     if not isinstance(entry, Mapping):
         raise ConfigError(f"the state of {name!r} is not a dict")
-    for state in algorithm.states:
+    for state in (*algorithm.states, "average"):
         values = entry.get(state)
-        if values is None and state == "master":
+        if values is None and state in ("master", "average"):
             continue
         if not isinstance(values, torch.Tensor) or not values.is_floating_point() or values.is_meta:
             raise ConfigError(f"the state of {name!r} has no {state}")
@@ -98,11 +105,24 @@ def _check_count(count: Any, what: str) -> None:
         raise ConfigError(f"{what} is {count!r}, not a count")
 
 
+def _warn_of_average(is_averaged: bool, entries: Entries) -> None:
+    if any(("average" in entry) != is_averaged for entry in entries.values()):
+        lacks = "has no moving average, so that starts from the weights as they are now"
+        has = "has a moving average, which is left out since the optimizer has no average_decay"
+        logging.getLogger("offloadd").warning(
+            "offloadd: the state dict %s", lacks if is_averaged else has
+        )
+
+
 def restore(job: Job, entries: Entries, number: int) -> None:
     """Parameters without an entry start afresh. The job takes no step until its end_writes()."""
     if not (entries or number or job.state.is_whole or job.state.half_written):
         return
     states, was_half_written = job.settings.algorithm.states, job.state.half_written
+    is_averaged = job.settings.average_decay is not None
+    _warn_of_average(is_averaged, entries)
+    # Writing the master sets the average, and exp_avg may be measured by exp_avg_sq.
+    order = (*reversed(states), *job.settings.states[len(states) :])
     job.state.begin_writes()
     with job.handle.agreeing(capi.LOAD):
         for key, binding in job.bindings.items():
@@ -110,9 +130,10 @@ def restore(job: Job, entries: Entries, number: int) -> None:
             if was_half_written or job.state.steps(binding.index):
                 zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
                 entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}
-            elif job.settings.name is not None:  # The next trainer's weights come from the master.
+            elif job.settings.name is not None or is_averaged:
+                # The next trainer's weights come from the master, and so does a missing average.
                 entry = {"master": binding.param, **entry}
-            for state in states:
+            for state in order:
                 if entry.get(state) is not None:
                     job.state.write(binding, state, entry[state])
             job.state.set_steps(binding.index, int(entry.get("step", 0)))

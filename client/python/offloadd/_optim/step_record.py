@@ -56,8 +56,8 @@ class StepRecord:
             _log.warning("offloadd: loss_scale is set, but no loss went through optimizer.scale()")
 
     def _note(self, result: capi.StepResult, extra: bytes | None) -> None:
-        skipped = bool(result.skipped)
-        self.last = LastStep(result.number, result.grad_norm, skipped, self.scale.scale, extra)
+        outcome = result.number, result.grad_norm, bool(result.skipped), self.scale.scale
+        self.last = LastStep(*outcome, extra, early=result.early)
 
     def note_times(self, result: capi.StepResult) -> None:
         seconds = Seconds(result.send_seconds, result.update_seconds, result.wait_seconds)

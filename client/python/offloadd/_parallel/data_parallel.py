@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,6 +45,10 @@ class DataParallel(torch.nn.Module):
     Args:
         bucket_size: elements in each of the four buckets on the device.
         overlap: step() returns once the update has started, and each weight's first use waits.
+        early_update: the daemon works out new weights during the backward pass, which changes no
+            result. "auto" does so where it helps and the memory is free; True requires the memory.
+        accumulate_on_device: passes inside no_sync() are summed on the device, as under DDP, and
+            sent with the next pass outside it.
     """
 
     def __init__(
@@ -54,6 +59,8 @@ class DataParallel(torch.nn.Module):
         overlap: bool = True,
         *,
         broadcast_buffers: bool = True,
+        early_update: bool | str = "auto",
+        accumulate_on_device: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(optimizer, Optimizer):
@@ -74,6 +81,8 @@ class DataParallel(torch.nn.Module):
             raise ConfigError(
                 f"bucket_size must be a positive number of elements, not {bucket_size!r}"
             )
+        if not isinstance(early_update, bool) and early_update != "auto":
+            raise ConfigError(f'early_update must be "auto", True or False, not {early_update!r}')
         if apart := launcher.training_apart():
             _log.warning("offloadd: %s", apart)
         self.module = module
@@ -81,9 +90,15 @@ class DataParallel(torch.nn.Module):
         self._syncing = True
         size = next((param.element_size() for param in params_of(optimizer)), 1)
         self._bucket_bytes = int(bucket_size or _DEFAULT_BUCKET_ELEMENTS) * size
-        self._core.calls.run(lambda: self._start(int(bucket_size or 0), overlap, broadcast_buffers))
+        choices = int(bucket_size or 0), overlap, broadcast_buffers, early_update
+        self._core.calls.run(lambda: self._start(*choices))
+        if accumulate_on_device:
+            own = weakref.ref(self)
+            self._streamer.keeps_sum = lambda: not getattr(own(), "_syncing", True)
 
-    def _start(self, bucket_size: int, overlap: bool, broadcast_buffers: bool) -> None:
+    def _start(
+        self, bucket_size: int, overlap: bool, broadcast_buffers: bool, early_update: bool | str
+    ) -> None:
         module, optimizer, link = self.module, self._optimizer, self._core.link
         self._group = link.settings.data_group
         shard = next((p for p in params_of(optimizer) if shards.is_sharded(p)), None)
@@ -96,11 +111,12 @@ class DataParallel(torch.nn.Module):
             module,
             data_group=self._group if groups.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=bucket_size,
+            early_update=early_update,
             overlapped=module if overlap and (shard is None or shards.rows_of(shard)) else None,
         )
         self._core.job()
         listed = functools.partial(params_of, optimizer)
-        self._streamer = self._core.gradients = Streamer(listed, self._core.memory)
+        self._streamer = self._core.gradients = Streamer(listed, self._core)
         self._core.job()
         self._align_ranks()
         if broadcast_buffers and groups.size_of(self._group) > 1:
@@ -158,7 +174,7 @@ class DataParallel(torch.nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For loops written for DDP. Gradients are still sent in each pass, and summed in fp32."""
+        """For loops written for DDP. Without accumulate_on_device, each pass is still sent."""
         before, self._syncing = self._syncing, False
         try:
             yield

@@ -4,7 +4,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -14,7 +14,7 @@ from .._errors import CapacityError, ConfigError
 from .._internals import plainly
 from .._job.job import Job
 from .._library.call_thread import in_backward
-from .._optim.device_memory import DeviceMemory
+from .._optim.core import Core
 from .._optim.gradients import GradientSource, claim
 from .._tensors import shards
 from .buffer_broadcast import BufferBroadcast
@@ -120,8 +120,11 @@ class Streamer(GradientSource):
     # The backward pass that an engine has begun, and its loss scale. It may reach other engines.
     announced: tuple[int, float] = (-1, 1)
 
-    def __init__(self, listed: Callable[[], list[torch.Tensor]], memory: DeviceMemory) -> None:
-        self._listed, self._memory = listed, memory
+    def __init__(self, listed: Callable[[], list[torch.Tensor]], core: Core) -> None:
+        self._listed, self._core = listed, cast(Core, weakref.proxy(core))
+        self.keeps_sum: Callable[[], bool] = (
+            lambda: False
+        )  # Of the pass that begins, on its device.
         self._job: Job | None = None
         self._hooks: dict[int, list[shards.Removable]] = {}
         self._stand_ins: dict[int, SentGradient] = {}
@@ -199,10 +202,12 @@ class Streamer(GradientSource):
 
     def _begin(self, job: Job, sending: bool, scale: float | None) -> None:
         def begin() -> None:
-            self._memory.need()
+            self._core.memory.need()
             self.drop_broken_pass()
             job.synchronize()
             self._follow_script(job)
+            self._core.announce_step(job)
+            job.sums_on_device = self.keeps_sum()
             self._sending, self._scale = sending, scale
             self._in_pass, self._pass_end = True, lambda: None
             self._refused = job.handle.has_shared_error = False
@@ -219,7 +224,7 @@ class Streamer(GradientSource):
             try:
                 if self._sending:
                     self.scales.add(self._scale)
-                    job.handle.call("end_pass")
+                    job.end_pass()
             finally:
                 if self._sending or job.sent:
                     self._place_stand_ins(job)
@@ -342,12 +347,14 @@ class Streamer(GradientSource):
         if self._job is None:
             raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
         self._follow_script(job)
+        job.sums_on_device = False
         listed = {id(param) for param in self._listed()}
         for key, binding in reversed(job.bindings.items()):
             if key in listed:
                 self._send(binding.param)  # One that the script has set itself.
             else:
                 job.discard(binding)
+        job.send_sums()
 
     def step_committed(self) -> None:
         if self.buffers:

@@ -110,6 +110,9 @@ def tell_winners(config: Config, args: Any, own_optimizer: bool, own_scheduler: 
         level = level if same or config.optimizer == "adamw" else logging.WARNING
         told = "offloadd: the config's optimizer, %s, is used, and not the arguments' optim=%r"
         _log.log(level, told, config["optimizer.type"], optim)
+    if optim.endswith(("8bit", "4bit")) and rules.state_format(config) == "fp32":
+        told = "offloadd: optim=%r keeps fp32 state here. For small state, put %s in the config"
+        _log.warning(told, optim, '"offloadd": {"state_format": "compact"}')
     if config.scheduler and own_scheduler:
         _log.warning("offloadd: the script's scheduler is used, and not the config's")
     elif config.scheduler and not _is_default(args, ("lr_scheduler_type",)):

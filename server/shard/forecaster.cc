@@ -1,0 +1,183 @@
+#include "server/shard/forecaster.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "server/shard/chunk_update.h"
+
+namespace offloadd {
+
+Forecaster::Forecaster(const ShardRoot& root, const StepLog& log, const ExtentList& extents,
+                       LaggingState& lagging)
+    : root_(root),
+      log_(log),
+      extents_(extents),
+      lagging_(lagging),
+      idle_(
+          root.resources().pool, [this] { return NextTask(); },
+          [this](int64_t task) { RunTask(task); }) {}
+
+void Forecaster::Resume() {
+  if (!queue_.empty() || !behind_.empty()) idle_.Resume();
+}
+
+void Forecaster::Expect(const wire::Expect& expect) {
+  if (expected_ && expected_->SerializeAsString() == expect.SerializeAsString()) return;
+  DropAll();
+  const Layout& layout = extents_.layout();
+  const bool has_window = expect.least_scale() > 0 && expect.least_scale() <= expect.most_scale();
+  if (!has_window || !CheckPrepare(expect.settings(), layout.groups).ok()) return;
+  expected_ = expect;
+  is_last_.assign(layout.segments.size(), 0);
+  list_words_.assign(layout.chunks.size(), kNone);
+  is_queued_.assign(layout.blocks.size(), 0);
+}
+
+void Forecaster::NoteDelivery(const wire::Deliver& deliver) {
+  if (!expected_) return;
+  Drop(deliver.begin(), deliver.end());
+  const Layout& layout = extents_.layout();
+  // The last ones first, since the forward pass can best do without the first ones' forecasts.
+  for (int64_t s = deliver.end(); deliver.last() && s-- > deliver.begin();) {
+    const Segment& segment = layout.segments[s];
+    is_last_[s] = segment.extent->spare() != nullptr && SizeOf(segment.dtype) == 2 ? 1 : 0;
+    for (int64_t c = segment.end_chunk; is_last_[s] != 0 && c-- > segment.first_chunk;) {
+      const int64_t block = layout.chunks[c].block;
+      if (std::exchange(is_queued_[block], 1) == 0) queue_.push_back(block);
+    }
+  }
+}
+
+void Forecaster::Drop(int64_t begin_segment, int64_t end_segment) {
+  if (!expected_) return;
+  for (int64_t s = begin_segment; s < end_segment; ++s) {
+    const Segment& segment = extents_.layout().segments[s];
+    is_last_[s] = 0;
+    std::fill(list_words_.begin() + segment.first_chunk, list_words_.begin() + segment.end_chunk,
+              kNone);
+  }
+}
+
+void Forecaster::DropAll() {
+  expected_.reset();
+  list_words_.clear();
+  queue_.clear();
+}
+
+// A task is twice its block's number, and one more for a forecast.
+std::optional<int64_t> Forecaster::NextTask() {
+  if (!queue_.empty()) {
+    behind_.clear();  // So that no two tasks have one block. The backward pass now leads the way.
+    const int64_t block = queue_.front();
+    queue_.pop_front();
+    is_queued_[block] = 0;
+    return 2 * block + 1;
+  }
+  if (behind_.empty()) return std::nullopt;
+  // With sums, the next pass needs the last blocks first. Without, the first ones are those that
+  // the next forecast may not reach.
+  const bool from_end = extents_.has_sums();
+  const int64_t block = from_end ? behind_.back() : behind_.front();
+  from_end ? behind_.pop_back() : behind_.pop_front();
+  return 2 * block;
+}
+
+void Forecaster::RunTask(int64_t task) {
+  const std::vector<Block>& blocks = extents_.layout().blocks;
+  if (task / 2 >= std::ssize(blocks)) return;  // Its extent has been dropped.
+  task % 2 == 1 ? ForecastBlock(blocks[task / 2]) : lagging_.CatchUp(blocks[task / 2]);
+}
+
+bool Forecaster::MayForecast(int64_t index) const {
+  const Layout& layout = extents_.layout();
+  const Chunk& chunk = layout.chunks[index];
+  const Segment& segment = layout.segments[chunk.segment];
+  const int group = layout.tensors[segment.tensor].description->group();
+  // A dampening above 1 would make SGD's result other than monotone.
+  return is_last_[chunk.segment] != 0 && !Holds(index) &&
+         std::isfinite(chunk.record->sum_squares) &&
+         segment.record->state() ==
+             (extents_.has_sums() ? SlotState::kSummed : SlotState::kGradient) &&
+         !lagging_.IsMoved(chunk, log_.sequence() + 1) &&
+         expected_->settings().groups(group).dampening() <= 1;
+}
+
+std::span<uint32_t> Forecaster::ListOf(const Chunk& chunk) const {
+  const Block& block = extents_.layout().blocks[chunk.block];
+  return block.extent->spare()->ListOf(block.extent->IndexOf(chunk),
+                                       block.index * StoreShape::kBlockElements + chunk.at,
+                                       chunk.count);
+}
+
+void Forecaster::ForecastBlock(const Block& block) {
+  const Layout& layout = extents_.layout();
+  for (int64_t c = block.first_chunk; c < block.end_chunk; ++c) {
+    if (!MayForecast(c)) continue;
+    const Tensor& tensor = layout.tensors[layout.segments[layout.chunks[c].segment].tensor];
+    const UpdateSettings near =
+        SettingsFor(root_.rule(), expected_->settings(), expected_->least_scale(), tensor,
+                    log_.StepsOf(tensor) + 1);
+    Forecast forecast = {near, std::copysign(expected_->most_scale(), near.gradient_scale),
+                         ListOf(layout.chunks[c])};
+    lagging_.RunForecast(c, forecast);
+    if (!forecast.overflowed) list_words_[c] = static_cast<int32_t>(forecast.list_words);
+  }
+}
+
+bool Forecaster::AssumedSettingsOf(const wire::Prepare& settings, int group) const {
+  const wire::Prepare& assumed = expected_->settings();
+  return group < settings.groups_size() && assumed.average_decay() == settings.average_decay() &&
+         assumed.groups(group).SerializeAsString() == settings.groups(group).SerializeAsString();
+}
+
+void Forecaster::FinishLagging(const wire::Prepare& settings) {
+  const std::vector<Block>& blocks = extents_.layout().blocks;
+  behind_.clear();
+  if (expected_ && !queue_.empty() && AssumedSettingsOf(settings, 0)) {
+    std::erase_if(queue_, [&](int64_t block) { return !lagging_.Lags(blocks[block]); });
+    const auto forecast = [&](int64_t index) {
+      ForecastBlock(blocks[queue_[index]]);
+      return Status();
+    };
+    root_.resources().pool.Run(std::ssize(queue_), forecast).IgnoreError();
+  }
+  queue_.clear();
+  std::ranges::fill(is_queued_, 0);
+  lagging_.CatchUpAll();
+}
+
+int64_t Forecaster::Judge() {
+  const CommittedStep& step = log_.committed();
+  const double scale = step.commit.scale();
+  if (!expected_ || step.commit.skip() || scale < expected_->least_scale() ||
+      scale > expected_->most_scale()) {
+    DropAll();
+    return 0;
+  }
+  const Layout& layout = extents_.layout();
+  std::vector<bool> as_assumed(layout.groups);
+  for (int group = 0; group < layout.groups; ++group)
+    as_assumed[group] = AssumedSettingsOf(*step.settings, group);
+  int64_t elements = 0;
+  for (int64_t c = 0; c < std::ssize(layout.chunks); ++c) {
+    const Chunk& chunk = layout.chunks[c];
+    const int64_t tensor = layout.segments[chunk.segment].tensor;
+    if (!step.Updates(tensor) || !as_assumed[layout.tensors[tensor].description->group()])
+      list_words_[c] = kNone;
+    if (!Holds(c)) continue;
+    elements += chunk.count;
+    if (behind_.empty() || behind_.back() != chunk.block) behind_.push_back(chunk.block);
+  }
+  return elements;
+}
+
+void Forecaster::Complete(int64_t index, const UpdateArrays& arrays) const {
+  const Layout& layout = extents_.layout();
+  const Chunk& chunk = layout.chunks[index];
+  const Tensor& tensor = layout.tensors[layout.segments[chunk.segment].tensor];
+  CompleteForecast(SettingsFor(root_.rule(), log_.committed(), tensor),
+                   ListOf(chunk).first(list_words_[index]), arrays);
+  lagging_.MarkReleased(chunk);
+}
+
+}  // namespace offloadd

@@ -1,0 +1,127 @@
+"""A SIMULATION of how busy a GPU is under offloadd, beside DeepSpeed's default path and Reflow.
+
+offloadd's library and daemon really run. The peers' kernels are timed in the same run, and their
+steps are worked out from those times. It takes about 18 GiB of RAM.
+"""
+
+import argparse
+import contextlib
+import statistics
+
+import early_finetune
+from chart import draw_busy
+from daemons import ROOT
+from peers import LLAMA, let_deepspeed_compile, listed, table
+from workers import Worker, native, script
+
+# The forward pass over an ordinary update, the passes in a step, those that are sent, and the aim.
+SINGLE = [(0.22, 1, 1, 0.52), (0.4, 1, 1, 0.80), (0.7, 1, 1, 0.94), (0.08, 16, 1, 0.80)]
+SUMMED = [(0.11, 4, 4, 0.55), (0.22, 4, 4, 0.80), (0.08, 16, 16, 0.65)]
+COMPACT = [(0.22, 1, 1, 0.64), (0.4, 1, 1, 0.92)]
+PEER_ELEMENTS = 1 << 26
+
+
+def peer_steps(forward, passes, kernels):
+    """The seconds of a step. Copies, norms and the embedding's late gradient cost the peers nothing."""
+    ready, persist, add = (kernels[key] for key in ("ready", "persist", "add"))
+    compute, sums = 3 * forward * passes, (passes - 1) * add
+
+    def reflow(again):
+        last_backward = max(2 * forward, ready + (add if passes > 1 else 0))
+        return max(compute - 2 * forward + last_backward + again, sums + ready + again + persist)
+
+    return {
+        "DeepSpeed": compute + kernels["deepspeed"],
+        "Reflow": reflow(ready),
+        "Reflow, unclipped": reflow(0),
+    }
+
+
+class Grid:
+    def __init__(self, stack, rounds, steps):
+        self._rounds, self._steps = rounds, steps
+        self._ordinary = stack.enter_context(self.trainer(early=0))
+        works = ("host_work", "reflow_work")
+        self._peers = [stack.enter_context(Worker(script(w, PEER_ELEMENTS)[0])) for w in works]
+
+    @staticmethod
+    def trainer(**options):
+        return Worker(
+            native("busy", tensors=listed(LLAMA), recording=early_finetune.RECORDING, **options)[0]
+        )
+
+    def _round(self, trainer, f, passes, sent):
+        """Each side's busy, and the share of early weights."""
+        forward = f * self._ordinary.ask("0 1 1 1 2")["update"]
+        kernels = {
+            k: v * sum(LLAMA) / PEER_ELEMENTS for p in self._peers for k, v in p.ask().items()
+        }
+        seconds = peer_steps(forward, passes, kernels)
+        row, early = f"{forward} {passes} {sent}", 0
+        for name, clips, steps in (
+            ("unclipped", 0, self._steps // 2),
+            ("offloadd", 1, self._steps),
+        ):
+            trainer.ask(f"{row} {clips} 2")  # It learns the passes and the norm.
+            answer = trainer.ask(f"{row} {clips} {steps}")
+            seconds[name], early = answer["seconds"], answer["early"]
+        if sent == 1:
+            seconds["not early"] = self._ordinary.ask(f"{row} 1 2")["seconds"]
+        return {name: 3 * forward * passes / each for name, each in seconds.items()} | {
+            "early": early
+        }
+
+    def measure(self, trainer, f, passes, sent):
+        rounds = [self._round(trainer, f, passes, sent) for _ in range(self._rounds)]
+        return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=6, help="in each round")
+    arguments = parser.parse_args()
+    if not early_finetune.RECORDING.exists():
+        early_finetune.main(["--passes", "1"])
+    let_deepspeed_compile()
+    rows, curves = [], {}
+    columns = (
+        "offloadd",
+        "early",
+        "not early",
+        "DeepSpeed",
+        "Reflow",
+        "unclipped",
+        "Reflow, unclipped",
+    )
+    with contextlib.ExitStack() as stack:
+        grid = Grid(stack, arguments.rounds, arguments.steps)
+        # A job keeps its sums once it has them, so those rows come last.
+        for state_format, cases in enumerate((SINGLE + SUMMED, [], COMPACT)):
+            with (
+                Grid.trainer(format=state_format) if cases else contextlib.nullcontext() as trainer
+            ):
+                for f, passes, sent, aim in cases:
+                    found = grid.measure(trainer, f, passes, sent)
+                    note = ", compact" * bool(state_format) + ", on the device" * (sent < passes)
+                    figures = (f"{found[key]:.2f}" if key in found else "-" for key in columns)
+                    rows.append([f"{f}", f"{passes}{note}", f"{aim:.2f}", *figures])
+                    print(*rows[-1], sep="\t", flush=True)
+                    if passes == 1 and not state_format:
+                        curves[f] = found
+    titles = [
+        "f",
+        "Passes",
+        "Aim",
+        "offloadd",
+        "Share early",
+        "Without the early update",
+        "DeepSpeed",
+        "Reflow",
+    ]
+    print(table([*titles, "offloadd, unclipped", "Reflow, unclipped"], rows))
+    draw_busy(curves, ROOT / "docs/busy.png")
+
+
+if __name__ == "__main__":
+    main()

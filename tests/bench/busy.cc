@@ -15,6 +15,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/handles.h"
 #include "offload_cpp.h"
 #include "tests/bench/common.h"
 #include "tests/bench/recorded_finetune.h"

@@ -22,7 +22,7 @@ PEER_ELEMENTS = 1 << 26
 
 
 def peer_steps(forward, passes, kernels):
-    """The seconds of a step. Copies, norms and the embedding's late gradient cost the peers nothing."""
+    """The seconds of a step. The peers get copies, norms and the late embedding for nothing."""
     ready, persist, add = (kernels[key] for key in ("ready", "persist", "add"))
     compute, sums = 3 * forward * passes, (passes - 1) * add
 

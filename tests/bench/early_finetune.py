@@ -29,7 +29,7 @@ def text_batches(tokenizer, length, seed):
 
 
 class InFloat32(torch.nn.Module):
-    """Has the weights of `model` in bf16. Each becomes fp32 at its use, so gradients come in turn."""
+    """Keeps the weights in bf16. Each becomes fp32 at its use, so gradients come in turn."""
 
     class Widen(torch.nn.Module):
         def forward(self, weight):
@@ -99,10 +99,8 @@ def fine_tune(arguments, passes):
         param.register_hook(lambda gradient, twin=twin: gradients.__setitem__(twin, gradient))
     recorder, shares, norms, losses = Recorder(twins, arguments.lr), [], [], []
     for step in range(arguments.steps):
-        for optimizer in (
-            early,
-            ordinary,
-        ):  # A warm-up, and then a rate that changes in every step.
+        # A warm-up, and then a rate that changes in every step.
+        for optimizer in (early, ordinary):
             optimizer.param_groups[0]["lr"] = arguments.lr * min((step + 1) / 10, 1 - step / 1000)
         kept = []
         for turn in range(passes):

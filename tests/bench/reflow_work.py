@@ -1,4 +1,4 @@
-"""A worker: the host work of DeepSpeed's Reflow for one step of N parameters, by its own kernels."""
+"""A worker: the host work of DeepSpeed's Reflow for a step of N parameters, by its own kernels."""
 
 import os
 import sys

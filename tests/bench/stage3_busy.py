@@ -5,6 +5,7 @@ OFFLOADD_TRACE to a folder to get each run's trace.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import time
@@ -76,7 +77,7 @@ def measure(_rank, stage, only_fsdp, forward_seconds, steps):
         in_step.append(time.perf_counter() - before)
         early.append(optimizer.last_step.early)
     engine.destroy()
-    step = statistics.median(b - a for a, b in zip(starts[3:], starts[4:], strict=False))
+    step = statistics.median(b - a for a, b in itertools.pairwise(starts[3:]))
     return 3 * forward_seconds / step, statistics.median(in_step[3:]), statistics.mean(early[3:])
 
 

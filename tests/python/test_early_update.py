@@ -1,4 +1,4 @@
-"""The early update, and sums that are kept on the device. Each run has a twin without the feature."""
+"""The early update, and sums on the device. Each run has a twin without the feature."""
 
 import contextlib
 import functools

@@ -97,6 +97,22 @@ TEST_P(CApi, SgdHasOneStateAndPartsMustMakeUpTheirTensor) {
   EXPECT_EQ(offload_read(job.get(), 0, OFFLOAD_EXP_AVG_SQ, weights_), OFFLOAD_INVALID);
 }
 
+TEST_P(CApi, TheAverageIsShownAndNeverBecomesTheMaster) {
+  offload_options options = Options();
+  options.average = 1;
+  options.average_decay = 0.75;
+  offload::Job job(options, {Weights()});
+  job.Expect({kGroup});
+  job.Send(0, ones_, OFFLOAD_FLOAT32);
+  job.Step({kGroup});
+  offload::Check(offload_show_average(job.get(), 1, nullptr));
+  EXPECT_THAT(weights_, Each(FloatNear(0.875, 1e-6)));
+  EXPECT_EQ(offload_send(job.get(), 0, ones_, OFFLOAD_FLOAT32, nullptr), OFFLOAD_INVALID);
+  offload::Check(offload_refresh(job.get(), nullptr));
+  offload::Check(offload_show_average(job.get(), 0, nullptr));
+  EXPECT_THAT(weights_, Each(FloatNear(0.5, 1e-6)));
+}
+
 TEST_P(CApi, RefreshAndRebindFollowTheCaller) {
   offload::Job job(Options(), {Weights()});
   float moved[kCount] = {3, 3, 3, 3};

@@ -43,6 +43,20 @@ def test_data_parallel():
     assert same_bits(*succeed(2, train_with_data_parallel))
 
 
+def test_accumulating_on_the_device():
+    model, code = Model(), blocks("busy-gpu")[0]
+    optimizer = offloadd.AdamW(model.parameters())
+    run_block(code, model=model, optimizer=optimizer, loader=[{"batch": torch.ones(8)}] * 2)
+    assert optimizer.last_step.number == 2
+
+
+def test_the_moving_average():
+    model, batch = Model(torch.float32), {"batch": torch.ones(8)}
+    first = model(**batch).loss
+    names = run_block(blocks("state-formats")[1], model=model, loader=[batch] * 5)
+    assert model(**batch).loss < names["loss"] < first
+
+
 def write_on_one_rank(_rank, folder):
     os.chdir(folder)
     return run_block(blocks("stage3")[0])["model"].weight.full_tensor()

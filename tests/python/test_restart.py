@@ -178,8 +178,26 @@ def test_jobs_kept_in_layout_2_are_taken_over(tmp_path):
             optimizer.close()
 
 
+def compact_job(address, **options):
+    (param,) = parameters((3, 40), dtype=torch.bfloat16)
+    settings = {"lr": 1e-5, "weight_decay": 0, "state_format": "compact", "average_decay": 0.5, **options}
+    return param, offloadd.AdamW([("w", param)], address=address, **settings)
+
+
+def test_a_job_kept_in_layout_4_is_taken_over_with_its_lagging_step(tmp_path):
+    """It had the early update, weights that began at 1, and gradients of 2 in three steps."""
+    with SupervisedDaemon(inherited=inherit(tmp_path, 4)) as daemon:
+        param, optimizer = compact_job(daemon.address, job="early", resume=True)
+        assert optimizer.last_step.number == 3
+        for state, value in (("exp_avg", 2 * (1 - 0.9**3)), ("exp_avg_sq", 4 * (1 - 0.999**3))):
+            assert optimizer.read(param, state).mean() == pytest.approx(value, rel=0.01)
+        for state, steps in (("master", 3), ("average", 2.125)):
+            assert 1 - optimizer.read(param, state).mean() == pytest.approx(steps * 1e-5, rel=0.1)
+        optimizer.close()
+
+
 def test_a_later_layout_is_left_for_the_release_that_made_it(tmp_path):
-    inherited = list(inherit(tmp_path, claimed=4))
+    inherited = list(inherit(tmp_path, claimed=5))
     with SupervisedDaemon(inherited=inherited) as daemon:
-        assert "layout 4, of a later release" in daemon.log
+        assert "layout 5, of a later release" in daemon.log
         assert (daemon.ask("jobs")["jobs"], daemon.store) == ([], inherited)

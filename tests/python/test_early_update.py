@@ -212,7 +212,7 @@ def test_a_restart_loses_neither_a_lagging_step_nor_a_moved_gradient(passes):
                 daemon.restart()
             early.optimizer.step()
             assert (early.optimizer.last_step.early > 0) == (step not in (0, 3))
-            if step == 5:  # Nothing has asked for the weights, so nothing has caught up.
+            if step == 5:  # This races with the catching up. The C++ tests restart at each stage.
                 daemon.restart()
             assert same_bits(early.weights(), ordinary.weights())
         assert same_bits(early.close(), ordinary.close())

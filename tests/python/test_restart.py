@@ -184,7 +184,7 @@ def compact_job(address, **options):
     return param, offloadd.AdamW([("w", param)], address=address, **settings)
 
 
-def test_a_job_kept_in_layout_4_is_taken_over_with_its_lagging_step(tmp_path):
+def test_a_job_kept_in_layout_4_is_taken_over(tmp_path):
     """It had the early update, weights that began at 1, and gradients of 2 in three steps."""
     with SupervisedDaemon(inherited=inherit(tmp_path, 4)) as daemon:
         param, optimizer = compact_job(daemon.address, job="early", resume=True)

@@ -15,8 +15,10 @@ import pytest
 import torch
 from daemons import Daemon
 from forked import succeed
+from raw_session import RawSession
 from reference import same_bits
 from supervisor import SupervisedDaemon
+from test_kept_loads import WRITE_TWO, add, attach, master, restore
 from torch import nn
 
 SHAPES = [(30, 1001), (7,), (110_000,), (33, 65), (9_001,)]
@@ -201,7 +203,7 @@ def test_a_save_after_a_forecast_holds_the_committed_step(tmp_path):
 
 
 @pytest.mark.parametrize("passes", [1, 2])
-def test_a_restart_loses_neither_a_lagging_step_nor_a_moved_gradient(passes):
+def test_a_restart_before_or_after_the_commit_loses_nothing(passes):
     with SupervisedDaemon() as daemon:
         early, ordinary = (Run(e, address=daemon.address) for e in (True, False))
         for step in range(7):
@@ -212,10 +214,36 @@ def test_a_restart_loses_neither_a_lagging_step_nor_a_moved_gradient(passes):
                 daemon.restart()
             early.optimizer.step()
             assert (early.optimizer.last_step.early > 0) == (step not in (0, 3))
-            if step == 5:  # This races with the catching up. The C++ tests restart at each stage.
+            if step == 5:
                 daemon.restart()
             assert same_bits(early.weights(), ordinary.weights())
         assert same_bits(early.close(), ordinary.close())
+
+
+def test_a_daemon_that_is_killed_while_a_block_lags_applies_its_step_once():
+    """Nothing catches up until the trainer asks for the weights, which this one never does."""
+    settings = "loss_scale: 1 groups { lr: 0.25 }"
+    with SupervisedDaemon() as daemon:
+        with RawSession(daemon, 'name: "job" job_id: 1 algorithm: ALGORITHM_SGD') as trainer:
+            for request in (
+                add(0).replace("dtype: 1", "dtype: 2"),
+                WRITE_TWO,
+                restore(1),
+                "refill_slots {}",  # So the gradient is 2, like the weight.
+                f"expect {{ required: true least_scale: 1 most_scale: 1 settings {{{settings}}} }}",
+                "deliver { end: 1 number: 1 last: true }",
+            ):
+                trainer.call(request)
+            await_idle(daemon.address)
+            trainer.call(f"prepare {{ sequence: 1 {settings} }}")
+            commit = f'epoch: {trainer.greeting.epoch} sequence: 1 scale: 1 updated: "\\1"'
+            assert trainer.call(f"commit {{ {commit} }}").early == 1
+            await_idle(daemon.address)
+            daemon.restart()
+        for _ in range(2):
+            with attach(daemon) as trainer:
+                assert master(trainer) == 1.5
+            daemon.restart()
 
 
 def test_it_takes_at_most_three_and_a_half_bytes_which_true_requires():

@@ -30,20 +30,18 @@ void Forecaster::Expect(const wire::Expect& expect) {
   expected_ = expect;
   is_last_.assign(layout.segments.size(), 0);
   list_words_.assign(layout.chunks.size(), kNone);
-  is_queued_.assign(layout.blocks.size(), 0);
 }
 
 void Forecaster::NoteDelivery(const wire::Deliver& deliver) {
   if (!expected_) return;
   Drop(deliver.begin(), deliver.end());
   const Layout& layout = extents_.layout();
-  // The last ones first, since the forward pass can best do without the first ones' forecasts.
-  for (int64_t s = deliver.end(); deliver.last() && s-- > deliver.begin();) {
+  for (int64_t s = deliver.begin(); deliver.last() && s < deliver.end(); ++s) {
     const Segment& segment = layout.segments[s];
-    is_last_[s] = segment.extent->spare() != nullptr && SizeOf(segment.dtype) == 2 ? 1 : 0;
-    for (int64_t c = segment.end_chunk; is_last_[s] != 0 && c-- > segment.first_chunk;) {
-      const int64_t block = layout.chunks[c].block;
-      if (std::exchange(is_queued_[block], 1) == 0) queue_.push_back(block);
+    if (segment.extent->spare() == nullptr || SizeOf(segment.dtype) != 2) continue;
+    is_last_[s] = 1;
+    for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
+      queue_.insert(layout.chunks[c].block);
     }
   }
 }
@@ -68,17 +66,11 @@ void Forecaster::DropAll() {
 std::optional<int64_t> Forecaster::NextTask() {
   if (!queue_.empty()) {
     behind_.clear();  // So that no two tasks have one block. The backward pass now leads the way.
-    const int64_t block = queue_.front();
-    queue_.pop_front();
-    is_queued_[block] = 0;
-    return 2 * block + 1;
+    return 2 * queue_.extract(queue_.begin()).value() + 1;
   }
   if (behind_.empty()) return std::nullopt;
-  // With sums, the next pass needs the last blocks first. Without, the first ones are those that
-  // the next forecast may not reach.
-  const bool from_end = extents_.has_sums();
-  const int64_t block = from_end ? behind_.back() : behind_.front();
-  from_end ? behind_.pop_back() : behind_.pop_front();
+  const int64_t block = behind_.back();
+  behind_.pop_back();
   return 2 * block;
 }
 
@@ -130,19 +122,9 @@ bool Forecaster::AssumedSettingsOf(const wire::Prepare& settings, int group) con
          assumed.groups(group).SerializeAsString() == settings.groups(group).SerializeAsString();
 }
 
-void Forecaster::FinishLagging(const wire::Prepare& settings) {
-  const std::vector<Block>& blocks = extents_.layout().blocks;
+void Forecaster::FinishLagging() {
   behind_.clear();
-  if (expected_ && !queue_.empty() && AssumedSettingsOf(settings, 0)) {
-    std::erase_if(queue_, [&](int64_t block) { return !lagging_.Lags(blocks[block]); });
-    const auto forecast = [&](int64_t index) {
-      ForecastBlock(blocks[queue_[index]]);
-      return Status();
-    };
-    root_.resources().pool.Run(std::ssize(queue_), forecast).IgnoreError();
-  }
   queue_.clear();
-  std::ranges::fill(is_queued_, 0);
   lagging_.CatchUpAll();
 }
 
@@ -168,6 +150,9 @@ int64_t Forecaster::Judge() {
     elements += chunk.count;
     if (behind_.empty() || behind_.back() != chunk.block) behind_.push_back(chunk.block);
   }
+  // With sums, the next pass needs the last blocks first. Without, the last in this order are those
+  // that the next forecasts may not reach.
+  if (!extents_.has_sums()) std::ranges::sort(behind_, Spread());
   return elements;
 }
 

@@ -2,8 +2,8 @@
 #define SERVER_SHARD_FORECASTER_H_
 
 #include <cstdint>
-#include <deque>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "server/runtime/idle_work.h"
@@ -36,8 +36,8 @@ class Forecaster {
   void Drop(int64_t begin_segment, int64_t end_segment);
   void DropAll();
 
-  // Leaves no chunk lagging. Where one lags, its forecast comes almost free in the same pass.
-  void FinishLagging(const wire::Prepare& settings);
+  // Makes no more forecasts in this step, and leaves no chunk lagging.
+  void FinishLagging();
 
   // Call it after each commit. It keeps only the forecasts that hold for that step, and returns how
   // many elements they have.
@@ -52,6 +52,14 @@ class Forecaster {
 
  private:
   static constexpr int32_t kNone = -1;
+
+  // An order in which any first part is spread evenly over the model. Where time allows only some
+  // forecasts, every layer so gets its share, and the update keeps pace with the forward pass to
+  // its end. They are also the same blocks in each step, so that catching up shares their pass.
+  struct Spread {
+    static uint32_t RankOf(int64_t block) { return static_cast<uint32_t>(block) * 0x9E3779B1; }
+    bool operator()(int64_t a, int64_t b) const { return RankOf(a) < RankOf(b); }
+  };
 
   bool AssumedSettingsOf(const wire::Prepare& settings, int group) const;
   std::optional<int64_t> NextTask();
@@ -68,9 +76,8 @@ class Forecaster {
   std::optional<wire::Expect> expected_;
   std::vector<char> is_last_;        // By segment: its slot has been promised to the daemon.
   std::vector<int32_t> list_words_;  // By chunk: the length of its forecast's list, or kNone.
-  std::vector<char> is_queued_;      // By block.
-  std::deque<int64_t> queue_;        // Blocks to forecast, in the order of their deliveries.
-  std::deque<int64_t> behind_;       // Blocks that may lag, ascending.
+  std::set<int64_t, Spread> queue_;  // Blocks to forecast.
+  std::vector<int64_t> behind_;      // Blocks that may lag. The last one catches up first.
   IdleWork idle_;                    // Last, so that it stops first.
 };
 

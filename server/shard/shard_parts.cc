@@ -59,7 +59,7 @@ Status PrepareStep(ShardParts& parts, const wire::Prepare& prepare, wire::Reply&
   RETURN_IF_ERROR(CheckBetas(prepare, parts.rule));
   RETURN_IF_ERROR(parts.state.load().CheckNone());
   RETURN_IF_ERROR(parts.log.Prepare(prepare, layout));
-  if (parts.spares.has_any()) parts.forecaster.FinishLagging(prepare);
+  if (parts.spares.has_any()) parts.forecaster.FinishLagging();
   reply.mutable_sum_squares()->Reserve(static_cast<int>(layout.segments.size()));
   for (const Segment& segment : layout.segments) {
     reply.add_sum_squares(parts.gradients.SumSquaresOf(segment));

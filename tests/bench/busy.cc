@@ -3,9 +3,9 @@
 // embedding, which takes none. The library looks for edits to the weights, as it does under
 // PyTorch.
 //
-// The GPU is SIMULATED too. The values are those of a recorded
-// fine-tune, repeated to the size of the model. While a step's gradients are put in place, the
-// clock and the daemon are stopped.
+// The GPU is SIMULATED too. The values are those of a recorded fine-tune, repeated to the size of
+// the model. Between steps, while the gradients are put in place, the clock and the daemon are
+// stopped.
 //
 // It takes recording=FILE, early=0|1, format=0|1|2 and threads=N. Each line of its input is
 // "FORWARD_SECONDS PASSES SENT_PASSES CLIPS STEPS", and gets a line of JSON.
@@ -65,11 +65,8 @@ class ChildDaemon {
 
   const char* address() const { return address_; }
 
-  void WhileStopped(absl::FunctionRef<void()> work) const {
-    kill(pid_, SIGSTOP);
-    work();
-    kill(pid_, SIGCONT);
-  }
+  void Stop() const { kill(pid_, SIGSTOP); }
+  void Continue() const { kill(pid_, SIGCONT); }
 
  private:
   [[noreturn]] void Serve(int threads) {
@@ -119,8 +116,8 @@ class Trainer {
     const std::vector<offload_group> groups = {
         {.lr = recording_.lr, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}};
     const offload_step_options options = OptionsFor(row, gradient);
-    job_.Synchronize();
-    daemon_.WhileStopped([&] { Gpu::SetGradients(gradient); });
+    Gpu::SetGradients(gradient);
+    daemon_.Continue();
     const Clock::time_point start = Clock::now();
     job_.Expect(groups, options);
     for (int left = row.passes; left-- > 0;) {
@@ -131,11 +128,16 @@ class Trainer {
     Clock::time_point end;
     gpu_.Mark(end);
     gpu_.Synchronize();
+    job_.Synchronize();
+    last_step_ = job_.LastStep();
+    daemon_.Stop();
     ++step_;
     return Seconds(end - start).count();
   }
 
-  offload_step_result last_step() { return job_.LastStep(); }
+  ~Trainer() { daemon_.Continue(); }
+
+  const offload_step_result& last_step() const { return last_step_; }
 
  private:
   // Long enough for any tensor, from wherever in the recording it starts.
@@ -209,6 +211,7 @@ class Trainer {
   Gpu gpu_;
   std::vector<BFloat16> weights_;
   offload::Job job_;
+  offload_step_result last_step_ = {};
   int64_t step_ = 0;
   double limit_ = 0;
 };

@@ -180,7 +180,13 @@ def test_jobs_kept_in_layout_2_are_taken_over(tmp_path):
 
 def compact_job(address, **options):
     (param,) = parameters((3, 40), dtype=torch.bfloat16)
-    settings = {"lr": 1e-5, "weight_decay": 0, "state_format": "compact", "average_decay": 0.5, **options}
+    settings = {
+        "lr": 1e-5,
+        "weight_decay": 0,
+        "state_format": "compact",
+        "average_decay": 0.5,
+        **options,
+    }
     return param, offloadd.AdamW([("w", param)], address=address, **settings)
 
 

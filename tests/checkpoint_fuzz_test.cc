@@ -105,9 +105,9 @@ TEST_F(CheckpointFuzz, EveryFlippedBitOfTheManifestIsCaught) {
 
 TEST_F(CheckpointFuzz, ALaterFormatAsksForAnUpgrade) {
   std::string text = manifest_.ToString();
-  text.replace(text.find("\"version\":2"), 11, "\"version\":3");
+  text.replace(text.find("\"version\":2"), 11, "\"version\":4");
   Manifest::Seal(text);
-  EXPECT_THAT(std::string(ReadAll(text).message()), testing::HasSubstr("format 3: upgrade"));
+  EXPECT_THAT(std::string(ReadAll(text).message()), testing::HasSubstr("format 4: upgrade"));
 }
 
 }  // namespace

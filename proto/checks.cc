@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "proto/limits.h"
 
@@ -91,12 +92,15 @@ Status CheckBetas(const wire::Prepare& prepare, const UpdateRule& rule) {
   for (int i = 0; i < prepare.groups_size() && rule.format != StateFormat::kFloat32; ++i) {
     const double beta1 = prepare.groups(i).beta1(), beta2 = prepare.groups(i).beta2();
     const auto refuse = [&](const char* why, StateFormat instead) {
+      const std::string what = rule.algorithm == Algorithm::kSgd
+                                   ? absl::StrCat("a momentum of ", beta1)
+                                   : absl::StrCat("betas (", beta1, ", ", beta2, ")");
       return Invalid("group ", i, ": state_format \"", NameOf(rule.format),
-                     "\" cannot hold the moments of betas (", beta1, ", ", beta2, "), since ", why,
-                     ": use \"", NameOf(instead), "\"");
+                     "\" cannot hold the state for ", what, ", since ", why, ": use \"",
+                     NameOf(instead), "\"");
     };
     if (std::max(beta1, beta2) > kLargestNarrowBeta) {
-      return refuse("one is above 0.9999", StateFormat::kFloat32);
+      return refuse("its limit is 0.9999", StateFormat::kFloat32);
     }
     // By the Cauchy-Schwarz inequality, this bounds the square of exp_avg / sqrt(exp_avg_sq).
     const double bound = std::pow(1 - beta1, 2) * beta2 / ((1 - beta2) * (beta2 - beta1 * beta1));

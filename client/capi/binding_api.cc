@@ -36,6 +36,7 @@ offload_status offload_private_try_send(offload_job* job, int64_t tensor, const 
   if (!offloadd::IsDType(dtype)) return OFFLOAD_PRIVATE_WOULD_BLOCK;
   return offloadd::TryJob(job, [&](Job& j) -> offloadd::Status {
     RETURN_IF_ERROR(j.memory().CheckHeld());
+    RETURN_IF_ERROR(j.average().CheckNotShown());
     return j.stepper().Send(tensor, grad, static_cast<offloadd::DType>(dtype), stream);
   });
 }

@@ -181,7 +181,7 @@ StatusOr<int> Command::Number(const std::string& flag, int least, int fallback) 
   int number = fallback;
   if (!Has(flag) || (absl::SimpleAtoi(Text(flag), &number) && number >= least && number <= kMost))
     return number;
-  return Invalid("--", flag, ": ", Quoted(Text(flag)), " is not a number from ", least, " to ",
+  return Invalid("--", flag, ": ", Quoted(Text(flag)), " is not a whole number from ", least, " to ",
                  kMost);
 }
 

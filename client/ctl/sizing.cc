@@ -177,7 +177,7 @@ StatusOr<std::optional<double>> BusyOf(const Command& command, const Setup& s, c
   ASSIGN_OR_RETURN(const int tflops, command.Number("tflops", 1, 400));
   ASSIGN_OR_RETURN(const int64_t bandwidth,
                    command.Has("bandwidth") ? command.Bytes("bandwidth") : 100'000'000'000);
-  if (bandwidth <= 0) return Invalid("--bandwidth must be positive");
+  if (bandwidth < 100'000'000) return Invalid("--bandwidth is too low: give a unit, as in 100GB");
   if (tokens == 0 || needs.nvme > 0) return std::nullopt;
   const int64_t early_bytes = EarlyBytesOf(s, 0);
   return EstimateBusy(

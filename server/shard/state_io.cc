@@ -91,6 +91,21 @@ int64_t MergePart(const UpdateRule& rule, int state, const wire::Write& write,
   return replaced;
 }
 
+// The same for the master, but an average that is still the master stays so.
+int64_t MergePartWithAverage(const UpdateRule& rule, const wire::Write& write,
+                             const RangePart& part, const Page& page) {
+  const PlanePointers planes = rule.schema.Advance(page.planes, part.at);
+  std::vector<float> before(part.count), after(part.count);
+  DecodeState(rule, 0, planes, part.count, before.data());
+  const int64_t replaced = MergePart(rule, 0, write, part, page);
+  DecodeState(rule, 0, planes, part.count, after.data());
+  auto* average = static_cast<float*>(planes[rule.schema.size() - 1]);
+  for (int64_t i = 0; i < part.count; ++i) {
+    if (average[i] == before[i]) average[i] = after[i];
+  }
+  return replaced;
+}
+
 // Returns whether the format could hold the values.
 bool WritePart(const UpdateRule& rule, int state, const wire::Write& write, const RangePart& part,
                const Page& page) {
@@ -162,13 +177,18 @@ Status StateIo::Write(std::span<const wire::Write* const> writes, wire::Reply& r
   std::atomic<bool> fits = true;
   const auto change = [&](const RangePart& part, const Page& state) {
     const wire::Write& write = *writes[part.range];
+    const UpdateRule& rule = root_.rule();
+    const int index = ranges[part.range].state;
+    const bool has_average = rule.averaged && index == 0;
+    // A script may load its weights after the optimizer's state, up to its first step.
+    const bool is_starting = log_.sequence() == 0 && log_.steps() > 0;
     if (write.merge()) {
-      replaced += MergePart(root_.rule(), ranges[part.range].state, write, part, state);
-    } else if (!WritePart(root_.rule(), ranges[part.range].state, write, part, state)) {
+      replaced += has_average && is_starting ? MergePartWithAverage(rule, write, part, state)
+                                             : MergePart(rule, index, write, part, state);
+    } else if (!WritePart(rule, index, write, part, state)) {
       fits = false;
     }
-    const UpdateRule& rule = root_.rule();
-    if (rule.averaged && ranges[part.range].state == 0 && (!write.merge() || log_.steps() == 0)) {
+    if (has_average && (!write.merge() || log_.steps() == 0)) {
       const PlanePointers planes = rule.schema.Advance(state.planes, part.at);
       DecodeState(rule, 0, planes, part.count, planes[rule.schema.size() - 1]);
     }

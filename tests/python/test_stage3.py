@@ -402,3 +402,22 @@ def play(_rank, function):
 def test_stage_3(function, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     succeed(SCENARIOS[function], play, function)
+
+
+def edit_rows_before_backward(_rank, reuse_distance):
+    torch.manual_seed(0)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "AdamW"},
+        "zero_optimization": {"stage": 3, "stage3_max_reuse_distance": reuse_distance},
+    }
+    engine, optimizer, _, _ = offloadd.initialize(model=layers(), config=config)
+    loss = squares(engine, 0, 0)
+    engine.module[2].weight.to_local().mul_(3)
+    engine.backward(loss)
+    engine.step()
+    return optimizer.last_step.grad_norm
+
+
+def test_a_weight_that_is_kept_for_backward_follows_a_write_to_its_rows():
+    assert succeed(1, edit_rows_before_backward, 1e9) == succeed(1, edit_rows_before_backward, 0)

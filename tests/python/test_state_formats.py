@@ -257,9 +257,17 @@ def use_the_average(_rank, stage, folder):
                     )
                     weight.zero_()
                     engine.save_checkpoint(folder)
-                    for call in (optimizer.step, optimizer.averaged().__enter__):
+                    for call in (
+                        optimizer.step,
+                        optimizer.averaged().__enter__,
+                        lambda: engine.load_checkpoint(folder, load_module_only=True),
+                    ):
                         with pytest.raises(offloadd.ConfigError, match=r"inside averaged\(\)"):
                             call()
+        if stage == 3:
+            refused = pytest.raises(offloadd.ConfigError, match="inside GatheredParameters")
+            with offloadd.zero.GatheredParameters(weight), refused, optimizer.averaged():
+                pass
         moment = optimizer.read(weight, "exp_avg")
         assert torch.equal(moment, moment.bfloat16().float())
         state = [engine(data).detach(), *all_of(optimizer, [weight])[1:]]
@@ -283,3 +291,74 @@ def test_averaged_needs_an_average():
         make("fp32")[1].averaged(),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [(torch.float32, torch.float16), (torch.bfloat16, torch.float32)]
+)
+def test_a_cast_inside_averaged_is_as_one_after_it(first, then):
+    def run(inside):
+        params, optimizer = make("fp32", first, average_decay=0.9)
+        train(params, optimizer, range(3))
+        optimizer.zero_grad()
+        with optimizer.averaged():
+            if inside:
+                nn.ParameterList(params).to(then)
+                optimizer.state_dict()
+        nn.ParameterList(params).to(then)
+        weights = [param.detach().clone() for param in params]
+        train(params, optimizer, [3])
+        return weights + all_of(optimizer, params)
+
+    assert same_bits(run(True), run(False))
+
+
+def test_a_backward_pass_inside_averaged_is_refused_and_leaves_no_trace():
+    def run(errs):
+        torch.manual_seed(0)
+        model = nn.Linear(5, 3)
+        optimizer = offloadd.AdamW(model.named_parameters(), average_decay=0.9)
+        wrapped = offloadd.DataParallel(model, optimizer)
+        for _ in range(3):
+            wrapped(torch.eye(5)).square().sum().backward()
+            optimizer.step()
+            if errs:
+                with optimizer.averaged(), pytest.raises(offloadd.ConfigError, match="averaged"):
+                    wrapped(torch.eye(5)).sum().backward()
+            optimizer.zero_grad()
+        return all_of(optimizer, list(model.parameters()))
+
+    assert same_bits(run(True), run(False))
+
+
+@pytest.mark.parametrize("has_average", [False, True])
+def test_weights_that_are_loaded_after_the_state_dict_give_the_same_average(has_average):
+    params, optimizer = make("fp32", torch.float32, average_decay=0.5)
+    train(params, optimizer, range(3), unused=2)
+    saved = optimizer.state_dict()
+    for entry in () if has_average else saved["state"].values():
+        del entry["average"], entry["master"]
+    averages = [optimizer.read(param, "average") for param in params] if has_average else params
+    others, other = make("fp32", torch.float32, average_decay=0.5)
+    for param in others:
+        param.data.normal_()
+    other.load_state_dict(saved)
+    for ours, theirs in zip(others, params, strict=True):
+        ours.data.copy_(theirs)
+    assert same_bits([other.read(param, "average") for param in others], averages)
+
+
+def test_compact_takes_a_state_dict_of_fp32_unless_it_would_cut_a_moment(capfd):
+    params, optimizer = make("fp32", torch.float32)
+    train(params, optimizer, range(3))
+    saved = optimizer.state_dict()
+    others, other = make("compact", torch.float32)
+    for ours, theirs in zip(others, params, strict=True):
+        ours.data.copy_(theirs)
+    other.load_state_dict(saved)
+    before = snapshot(other, others)
+    saved["state"][1]["exp_avg"][3] = 40 * saved["state"][1]["exp_avg_sq"][3].sqrt()
+    with pytest.raises(offloadd.ConfigError, match=r'cannot hold this state dict.*"bf16"'):
+        other.load_state_dict(saved)
+    assert same_bits(snapshot(other, others), before)
+    assert "warning" not in capfd.readouterr().err

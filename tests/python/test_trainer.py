@@ -270,3 +270,25 @@ def test_meta_models_load_under_the_names_of_their_files(tmp_path, kind, sizes):
     assert (generation.eos_token_id, generation.max_new_tokens) == ([2, 5], 9)
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before
+
+
+def test_sums_on_the_device_are_sent_with_each_steps_last_pass(tmp_path):
+    boundaries = []
+
+    class Watch(transformers.TrainerCallback):
+        def on_substep_end(self, *_, **__):
+            boundaries.append(trainers[0].model_wrapped.is_gradient_accumulation_boundary())
+
+        on_pre_optimizer_step = on_substep_end
+
+    trainers = [
+        make(tmp_path, gradient_accumulation_steps=2, deepspeed={**AUTO, "offloadd": own})
+        for own in ({"accumulate_on_device": True}, {})
+    ]
+    trainers[0].add_callback(Watch())
+    norms = []
+    for trainer in trainers:
+        trainer.train()
+        norms.append(logged(trainer, "grad_norm"))
+    assert boundaries == [False, True] * 5 + [True]  # The epoch's last step has one pass.
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)

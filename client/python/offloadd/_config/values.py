@@ -113,3 +113,11 @@ def texts(value: object) -> list[str]:
 
 def flag_or_text(value: object) -> bool | str:
     return flag(value) if word(value) in ("true", "false") else text(value)
+
+
+def flag_or_auto(value: object) -> bool:
+    """The reader has taken "auto" already."""
+    try:
+        return flag(value)
+    except ValueError:
+        raise ValueError('true, false or "auto"') from None

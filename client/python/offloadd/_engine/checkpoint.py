@@ -158,6 +158,8 @@ def load(
     def find() -> Path | None:
         if custom_load_fn is not None:
             raise ConfigError("custom_load_fn is not supported")
+        if engine.optimizer:
+            core_of(engine.optimizer).check_not_averaged("load_checkpoint()")
         return checkpoint_folder.find(load_dir, tag)
 
     tagged = gather(find)[0]

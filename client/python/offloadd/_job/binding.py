@@ -104,6 +104,16 @@ class Binding:
             return _is_usable(held)
         return held.data_ptr() != self._address or not held.is_contiguous()
 
+    def has_other_form(self) -> bool:
+        """Whether the script has cast, reshaped or moved it to another device: no job can follow."""
+        held, own = shards.local(self.param), self.weights
+        return (held.dtype, held.device, held.shape) != (own.dtype, own.device, own.shape)
+
+    def restore_form(self) -> None:
+        """Gives a parameter of another form the weights. It keeps its new dtype and device."""
+        held = shards.local(self.param)
+        self.param.data = self.weights.to(held.device, held.dtype)
+
     def round_to_24_bits(self) -> None:
         """As the compact format has rounded the master, from which a resumed run takes them."""
         if self.weights.dtype == torch.float32:
@@ -111,9 +121,9 @@ class Binding:
             self.copy_out()
 
     def copy_in(self) -> None:
-        if self.copied:
+        if self.copied and not self.has_other_form():
             self.weights.copy_(shards.local(self.param))
 
     def copy_out(self) -> None:
-        if self.copied:
+        if self.copied and not self.has_other_form():
             shards.local(_internals.plainly(getattr, self.param, "data")).copy_(self.weights)

@@ -188,6 +188,9 @@ class Job:
         self._parameters.forget_files()
         self.handle.call("show_average", average, self.handle.stream())
         self.shows_average = average
+        for binding in self.bindings.values():
+            if binding.has_other_form():
+                binding.restore_form()
         weights_arrived(self.bindings.values())
 
     def load(self, folder: bytes) -> None:

@@ -72,7 +72,7 @@ class Parameters:
     def follow_moves(self) -> None:
         """Finds parameters whose storage was replaced, and refreshes contiguous copies."""
         for key, binding in self.bindings.items():
-            if binding.has_moved():
+            if binding.has_moved() and not binding.has_other_form():
                 moved = Binding(binding.param, binding.spec, binding.index)
                 self._handle.call("rebind", moved.index, moved.weights.data_ptr())
                 self.bindings[key], self._file_versions = moved, {}

@@ -166,10 +166,15 @@ class Core:
         self.check_not_averaged("averaged()")
         if self.link.settings.average_decay is None:
             raise ConfigError("the optimizer keeps no average: give it average_decay=")
+        params = params_of(self._optimizer)
         if job := self.job_between_passes():
             with job.handle.agreeing(capi.RELEASE, spans_model=True):
                 if job.sent:
                     raise ConfigError("averaged() cannot be called while gradients wait for a step")
+                if any((rows := shards.rows_of(p)) and rows.open_blocks for p in params):
+                    raise ConfigError(
+                        "averaged() cannot be called inside GatheredParameters: put it outside"
+                    )
             job.show_average(True)
 
     def hide_average(self) -> None:

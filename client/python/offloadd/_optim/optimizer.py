@@ -325,6 +325,7 @@ class Optimizer(StepProtocol):
                 state_dict, self.param_groups, self._core.link.name_of, self._algorithm
             )
             self._core.link.settings.check_groups(state_dict["param_groups"])
+            state_dicts.check_format(entries, self._core.link.settings)
             saved_scale = state_dict.get("offloadd", {}).get("loss_scale")
             scale = self._core.record.scale.loaded(saved_scale)
         self._core.link.load(self.param_groups, entries, number)

@@ -11,8 +11,11 @@ from .._job.algorithms import ADAM, Algorithm
 from .._job.job import Job
 from .._job.settings import Settings
 from .._library import capi
+from .._tensors import shards
 
 FORMAT_VERSION = 2  # Version 1 has no "average".
+
+_MOST_UNITS, _NEGLIGIBLE = 253, 1e-15  # As in kernels/state_codec.cc.
 
 Groups = list[dict[str, Any]]
 
@@ -26,13 +29,13 @@ def version_for(settings: Settings) -> int:
 
 
 def collect(job: Job, refresh: bool = False) -> Entries:
-    """As in torch, a parameter that was never updated has no entry."""
+    """As in torch, a parameter that was never updated has no entry, unless it has an average."""
     states, found = job.settings.states, []
     with job.handle.agreeing(capi.READ):  # One rank alone may lack the memory.
         if refresh:
             job.refresh()
         for binding in job.bindings.values():
-            if steps := job.state.steps(binding.index):
+            if (steps := job.state.steps(binding.index)) or "average" in states:
                 found.append((binding, steps, [job.state.room_for(binding) for _ in states]))
     return {
         id(binding.param): {
@@ -105,9 +108,22 @@ def _check_count(count: Any, what: str) -> None:
         raise ConfigError(f"{what} is {count!r}, not a count")
 
 
+def check_format(entries: Entries, settings: Settings) -> None:
+    """The compact format counts exp_avg in a unit that comes from exp_avg_sq."""
+    for entry in entries.values() if settings.has_short_master else ():
+        exp_avg, exp_avg_sq = shards.local(entry["exp_avg"]), shards.local(entry["exp_avg_sq"])
+        bits = exp_avg_sq.bfloat16().float().view(torch.int32)
+        unit = ((bits >> 1 & 0x3F800000) + (60 << 23)).view(torch.float32)
+        if (exp_avg.abs() > (_MOST_UNITS * unit).clamp(min=_NEGLIGIBLE)).any():
+            raise ConfigError(
+                'state_format "compact" cannot hold this state dict, in which an exp_avg exceeds '
+                '11 times the root of its exp_avg_sq: use "bf16"'
+            )
+
+
 def _warn_of_average(is_averaged: bool, entries: Entries) -> None:
     if any(("average" in entry) != is_averaged for entry in entries.values()):
-        lacks = "has no moving average, so that starts from the weights as they are now"
+        lacks = "has no moving average, so that starts again from the weights"
         has = "has a moving average, which is left out since the optimizer has no average_decay"
         logging.getLogger("offloadd").warning(
             "offloadd: the state dict %s", lacks if is_averaged else has
@@ -127,6 +143,8 @@ def restore(job: Job, entries: Entries, number: int) -> None:
     with job.handle.agreeing(capi.LOAD):
         for key, binding in job.bindings.items():
             entry = entries.get(key, {})
+            if job.settings.has_short_master:
+                binding.round_to_24_bits()
             if was_half_written or job.state.steps(binding.index):
                 zeros = torch.zeros((), device="cpu").expand(binding.spec.shape)
                 entry = {**dict.fromkeys(states, zeros), "master": binding.param, **entry}

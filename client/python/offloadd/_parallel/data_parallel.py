@@ -83,6 +83,10 @@ class DataParallel(torch.nn.Module):
             )
         if not isinstance(early_update, bool) and early_update != "auto":
             raise ConfigError(f'early_update must be "auto", True or False, not {early_update!r}')
+        if not isinstance(accumulate_on_device, bool):
+            raise ConfigError(
+                f"accumulate_on_device must be True or False, not {accumulate_on_device!r}"
+            )
         if apart := launcher.training_apart():
             _log.warning("offloadd: %s", apart)
         self.module = module

@@ -130,7 +130,7 @@ def _pack(tensor: torch.Tensor) -> _Saved:
     param = _owners.get(address_of(tensor))
     shard: Any = None if param is None else rows_of(param)
     if param is not None and shard and is_view_of(tensor, shard.whole):
-        most = shard.unit.settings.retained_elements if shard.unit else 0
+        most = shard.unit.settings.retained_elements if shard.unit and not shard.is_exposed else 0
         retained = shard.team.retainer.retain(shard.number, shard.whole, most)
         return _Saved(param, _internals.version(param), geometry_of(tensor), retained)
     # Detached, since a saved output would otherwise keep its own node alive.

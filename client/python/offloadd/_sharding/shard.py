@@ -48,7 +48,7 @@ class Shard:
         self.lent: tuple[weakref.ref[torch.Tensor], int] | None = None
         self._clean_version: int | None = None
         self._arrival: Callable[[], None] | None = None  # Waits for the last step's new rows.
-        self._is_exposed = False
+        self.is_exposed = False
         self._lay_out(like)
 
     @property
@@ -69,7 +69,7 @@ class Shard:
     def expect_rows(self, arrival: Callable[[], None] | None) -> None:
         """From now on, whatever uses the rows first calls `arrival`."""
         self._arrival = arrival
-        if self._is_exposed:
+        if self.is_exposed:
             self.await_rows()
 
     def await_rows(self) -> None:
@@ -78,8 +78,9 @@ class Shard:
             self._arrival = None
 
     def expose(self) -> "Shard":
-        """For a script that gets the rows' own memory. Nothing would see its next read of that."""
-        self._is_exposed = True
+        """For a script that gets the rows' own memory. Nothing would see its next use of that."""
+        self.is_exposed = True
+        self.team.retainer.drop(self.number)
         return self
 
     def _lay_out(self, like: torch.Tensor) -> None:

@@ -27,6 +27,7 @@ class Rows(Protocol):
 
     part: tuple[int, int]
     on_host: bool
+    open_blocks: int  # Of GatheredParameters.
 
     @property
     def local(self) -> torch.Tensor:

@@ -67,6 +67,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "true, or set max_grad_norm"
             )
         engine: Any = self.setup.engine
+        engine.set_gradient_accumulation_boundary(self.sync_gradients)
         engine.scale(loss, scale_wrt_gas=False).backward(**options)
         engine.micro_steps += 1
 

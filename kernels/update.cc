@@ -130,6 +130,7 @@ UpdateArrays UpdateArrays::Part(StateSchema schema, int64_t first, int64_t lengt
   if (spare != nullptr) part.spare = static_cast<char*>(spare) + first * SizeOf(slot_dtype);
   part.count = length;
   part.place += first;
+  if (places != nullptr) part.places += first;
   return part;
 }
 

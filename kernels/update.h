@@ -48,6 +48,8 @@ struct UpdateArrays {
   void* spare = nullptr;       // The gradient, if it has been moved out of the slot.
   bool writes_weights = true;  // Into the slot.
   int64_t place = 0;           // Of the first element, in the whole tensor flattened by rows.
+  // The low bits of each element's place, if those are not consecutive. It has kTileElements more.
+  const uint32_t* places = nullptr;
 };
 
 inline bool GradientIsInSlot(const UpdateArrays& arrays) {

@@ -26,7 +26,8 @@ class TiledState {
   TiledState(const UpdateArrays& arrays, bool averaged)
       : average_(averaged && !kUsual ? static_cast<float*>(arrays.planes[Planes::kPlanes])
                                      : nullptr),
-        place_(arrays.place) {
+        place_(arrays.place),
+        places_(arrays.places) {
 #pragma GCC unroll 8
     for (int p = 0; p < Planes::kPlanes; ++p) planes_[p] = static_cast<char*>(arrays.planes[p]);
   }
@@ -49,6 +50,7 @@ class TiledState {
   HWY_INLINE void Load(int64_t at, Vector* values) const { Planes::Load(planes_, at, values); }
 
   HWY_INLINE Bits NoiseAt(const RuleBase& rule, int64_t at, size_t i) const {
+    if (places_ != nullptr) return rule.noise.For(hn::LoadU(Words(), places_ + at + i));
     return rule.noise.From(place_ + at, i);
   }
 
@@ -78,6 +80,7 @@ class TiledState {
   char* planes_[Planes::kPlanes];
   float* average_;
   int64_t place_;
+  const uint32_t* places_;
 };
 
 template <typename Rule, bool kUsual>
@@ -142,7 +145,7 @@ HWY_INLINE hn::Mask<Floats> RoundAlike(Vector one, Vector other, DType dtype, Bi
                  hn::RebindMask(Floats(), hn::Eq(weight, rival)));
 }
 
-// An entry of a forecast's list has a word for each state, the gradient, and the element's place.
+// An entry of a forecast's list has a word for each state, the gradient, and the element's number.
 template <typename Rule>
 constexpr size_t kEntryWords = Rule::kSchema.size() + 2;
 
@@ -249,14 +252,16 @@ HWY_NOINLINE void CompleteList(const KernelTask& task, const UpdateArrays& array
   auto* const slot = static_cast<uint16_t*>(arrays.slot);
   const auto first_place = static_cast<uint32_t>(arrays.place);
   const FlushSubnormals flush;
-  uint32_t words[kWords][kBatch] = {};
+  uint32_t words[kWords][kBatch] = {}, places[kBatch] = {};
   alignas(64) char weights[2 * kBatch];
   for (std::span<const uint32_t> list = task.list; !list.empty();) {
     const size_t count = std::min(kBatch, list.size() / kWords);
     for (size_t e = 0; e < count; ++e) {
 #pragma GCC unroll 8
       for (size_t word = 0; word < kWords; ++word) words[word][e] = list[e * kWords + word];
-      __builtin_prefetch(slot + (words[kWords - 1][e] - first_place), 1);
+      const uint32_t index = words[kWords - 1][e] - first_place;
+      places[e] = arrays.places != nullptr ? arrays.places[index] : words[kWords - 1][e];
+      __builtin_prefetch(slot + index, 1);
     }
     for (size_t e = 0; e < count; e += hn::Lanes(Floats())) {
       Vector values[kWords];
@@ -264,7 +269,7 @@ HWY_NOINLINE void CompleteList(const KernelTask& task, const UpdateArrays& array
       for (size_t word = 0; word < kWords; ++word) {
         values[word] = AsFloats(hn::LoadU(Words(), words[word] + e));
       }
-      Step<Planes>(rule, values[kWords - 2], rule.noise.For(AsBits(values[kWords - 1])), values);
+      Step<Planes>(rule, values[kWords - 2], rule.noise.For(hn::LoadU(Words(), places + e)), values);
       TypedArray{weights, arrays.slot_dtype}.Store(values[0], static_cast<int64_t>(e));
     }
     for (size_t e = 0; e < count; ++e) {

@@ -30,10 +30,16 @@ cc_library(
     deps = ["//base:socket"],
 )
 
-cc_library(
+cc_unit(
     name = "checks",
-    srcs = ["checks.cc"],
-    hdrs = ["checks.h"],
+    srcs = [
+        "checks.cc",
+        "selection.cc",
+    ],
+    hdrs = [
+        "checks.h",
+        "selection.h",
+    ],
     deps = [
         ":limits",
         ":session",
@@ -52,4 +58,13 @@ cc_unit(
         "plane_figures.h",
     ],
     deps = [":offloadd"],
+)
+
+cc_test(
+    name = "selection_test",
+    srcs = ["selection_test.cc"],
+    deps = [
+        ":checks",
+        "@sys//:gtest_main",
+    ],
 )

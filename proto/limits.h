@@ -19,6 +19,7 @@ inline constexpr int64_t kMaxExtents = 4096;
 inline constexpr int64_t kMaxGroups = 1 << 16;
 inline constexpr int64_t kMaxNameBytes = 1024;
 inline constexpr int64_t kMaxDimensions = 32;
+inline constexpr int64_t kMaxRanges = 1024;  // In a rank's part of one tensor.
 inline constexpr int64_t kMaxElements = int64_t{1} << 44;
 inline constexpr int64_t kMaxSteps = int64_t{1} << 53;
 inline constexpr int64_t kMaxExtraBytes = 16 << 20;

@@ -136,6 +136,11 @@ GivenTensors ParseTensors(const offload_tensor* tensors, int64_t count,
       return Invalid("tensor ", i, " has unknown flags");
     }
     ASSIGN_OR_RETURN(specs[i].part, distribution.PartOf(i, {given.part_begin, given.part_count}));
+    if (given.part_range_count < 0 || given.part_range_count > kMaxRanges ||
+        (given.part_range_count > 0 && (given.part_ranges == nullptr || !specs[i].part))) {
+      return Invalid("tensor ", i, " may have up to ", kMaxRanges, " part_ranges, if presharded");
+    }
+    specs[i].ranges.assign(given.part_ranges, given.part_ranges + 3 * given.part_range_count);
     wire::Tensor& description = specs[i].description;
     description.set_name(given.name);
     description.set_alias(Text(given.alias));

@@ -1,7 +1,5 @@
 #include "client/consensus/distribution.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace offloadd {
@@ -27,18 +25,6 @@ class Replicated final : public Distribution {
   JobContext& context_;
 };
 
-// How many elements the shares cover from zero on, or -1 if they overlap or leave a gap.
-int64_t ElementsCovered(std::vector<Share> shares) {
-  std::erase_if(shares, [](const Share& share) { return share.count == 0; });
-  std::ranges::sort(shares, {}, &Share::offset);
-  int64_t end = 0;
-  for (const Share& share : shares) {
-    if (share.offset != end) return -1;
-    end += share.count;
-  }
-  return end;
-}
-
 class Presharded final : public Distribution {
  public:
   Presharded(JobContext& context, RankExchange& exchange)
@@ -54,19 +40,17 @@ class Presharded final : public Distribution {
     peer::TensorParts mine;
     for (const TensorSpec& tensor : tensors) {
       const Share part = tensor.part.value_or(Share());
-      mine.add_offsets(part.offset);
-      mine.add_counts(part.count);
+      ASSIGN_OR_RETURN(const Selection selection, tensor.selection());
+      mine.add_marks(selection.Mark(part.offset, part.count));
     }
     ASSIGN_OR_RETURN(const auto all, exchange_.Gather(context_.data(), mine));
     for (int t = 0; t < std::ssize(tensors); ++t) {
-      std::vector<Share> shares;
-      for (const peer::TensorParts& theirs : all) {
-        if (t >= std::min(theirs.offsets_size(), theirs.counts_size())) {
-          return UnreadableMessage(shares.size());
-        }
-        shares.push_back({theirs.offsets(t), theirs.counts(t)});
+      uint64_t mark = 0;
+      for (size_t rank = 0; rank < all.size(); ++rank) {
+        if (t >= all[rank].marks_size()) return UnreadableMessage(rank);
+        mark += all[rank].marks(t);
       }
-      if (ElementsCovered(std::move(shares)) != *CheckTensor(tensors[t].description)) {
+      if (mark != Selection::WholeMark(*CheckTensor(tensors[t].description))) {
         return Invalid("the ranks' parts do not make up tensor ", Quoted(tensors[t].name()));
       }
     }

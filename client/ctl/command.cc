@@ -43,6 +43,7 @@ std::vector<Flag> PlanFlags() {
           {"ranks", "N", "data-parallel ranks on each node (default: 1)"},
           {"nodes", "N", "(default: 1)"},
           {"sharded", "", "the weights are sharded too, as at stage 3"},
+          {"copies", "N", "of each sharded weight, as HSDP's replicas hold (default: 1)"},
           {"weights-on", "DEVICE", "gpu, or with offload_param cpu or nvme (default: gpu)"},
           {"memory", "SIZE", "the RAM there is (default: the daemon's, or else this machine's)"},
           {"nvme-dir", "DIR", "where NVMe state would go (default: the daemon's folder)"},

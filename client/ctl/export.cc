@@ -70,8 +70,11 @@ struct LiveShard {
     while (!values.empty() && segment < layout.segments_size()) {
       const wire::Segment& s = layout.segments(segment);
       const int64_t count = std::min(s.count() - done, std::ssize(values) / 4);
-      RETURN_IF_ERROR(
-          file.Write(first_tensor + s.tensor(), s.offset() + done, values.data(), count));
+      const auto write = [&](int64_t at, int64_t place, int64_t length) {
+        return file.Write(first_tensor + s.tensor(), place, values.data() + at * 4, length);
+      };
+      RETURN_IF_ERROR(Selection::Of(layout.tensors(static_cast<int>(s.tensor())), s)
+                          .TryEachRun(s.offset() + done, count, write));
       values.remove_prefix(count * 4);
       done = (done + count) % s.count();
       segment += done == 0 ? 1 : 0;

@@ -30,7 +30,7 @@ struct Setup {
   UpdateRule rule = {};
   int passes = 1;
   bool requires_early = false;
-  int64_t ranks = 1, nodes = 1;
+  int64_t ranks = 1, nodes = 1, copies = 1;
   bool accumulate = false, sharded = false;
   Storage storage = Storage::kRam;
   WeightPlace weights_on = WeightPlace::kGpu;
@@ -64,6 +64,10 @@ StatusOr<Setup> SetupOf(const Command& command) {
   if (place != 0 && !setup.sharded) return Invalid("--weights-on needs --sharded");
   ASSIGN_OR_RETURN(setup.ranks, command.Number("ranks", 1, 1));
   ASSIGN_OR_RETURN(setup.nodes, command.Number("nodes", 1, 1));
+  ASSIGN_OR_RETURN(setup.copies, command.Number("copies", 1, 1));
+  if (setup.copies > 1 && (!setup.sharded || setup.ranks * setup.nodes % setup.copies != 0)) {
+    return Invalid("--copies needs --sharded, and must divide the ranks of all nodes together");
+  }
   return setup;
 }
 
@@ -126,7 +130,7 @@ Amounts NeedsOf(const Setup& s, int64_t ram_there) {
     nvme += Disk::FileBytes(split.disk());
   }
   if (s.requires_early) ram += EarlyBytesOf(s, nvme) / s.ranks;
-  const int64_t weights = s.model.parameters / (s.sharded ? world : 1);
+  const int64_t weights = s.model.parameters / (s.sharded ? world / s.copies : 1);
   const int64_t buckets =
       4 * std::min<int64_t>(s.sharded ? each : s.trainable, kDefaultBucketElements);
   if (s.weights_on != WeightPlace::kGpu) {  // The job is then on the host, with its buffers.

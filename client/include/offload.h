@@ -159,6 +159,11 @@ typedef struct offload_tensor {
   /* With `presharded`: this rank's elements of the flattened tensor, which may be none. `shape` is
    * the whole tensor's, and the ranks' parts make it up exactly. */
   int64_t part_begin, part_count;
+  /* For a part that is not one stretch of the tensor, such as some of its columns: up to 1024
+   * triples of a dimension, a begin and an end, which ascend. They select the elements whose index
+   * in each of those dimensions lies in one of its ranges, and `part_begin` counts only those. */
+  const int64_t* part_ranges;
+  int64_t part_range_count;
 } offload_tensor;
 
 /* The settings of torch.optim's optimizers. The first five have no default. SGD's momentum is

@@ -1,5 +1,6 @@
 #include "client/job/background_save.h"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 #include <vector>
@@ -14,7 +15,7 @@ std::vector<Slice> SlicesOf(const wire::Add& shard) {
   for (const wire::Segment& segment : shard.segments()) {
     const std::string& name = shard.tensors(static_cast<int>(segment.tensor())).name();
     if (slices.empty() || slices.back().name != name || slices.back().end != segment.offset()) {
-      slices.push_back({name, segment.offset(), segment.offset()});
+      slices.push_back({name, segment.offset(), segment.offset(), {segment.ranges().begin(), segment.ranges().end()}});
     }
     slices.back().end += segment.count();
   }
@@ -29,7 +30,9 @@ Status WritePart(ShardReader reader, CheckpointWriter& writer, wire::Prepare set
   const StateSchema schema = stage.rule->schema;
   wire::Add shard;
   RETURN_IF_ERROR(reader.Describe(shard, stage.tensor_steps));
-  RETURN_IF_ERROR(writer.StartFiles(SlicesOf(shard), schema));
+  const std::vector<Slice> slices = SlicesOf(shard);
+  part.may_have_ranges = std::ranges::any_of(slices, [](auto& s) { return !s.ranges.empty(); });
+  RETURN_IF_ERROR(writer.StartFiles(slices, schema));
   while (true) {
     ASSIGN_OR_RETURN(const std::string_view values, reader.NextPlanes(*stage.rule));
     if (values.empty()) break;

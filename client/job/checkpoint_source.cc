@@ -67,8 +67,11 @@ Status CheckpointSource::VerifyTensor(int64_t tensor, int64_t count) {
 Status CheckpointSource::VerifyShare(const Plan& plan) {
   for (int64_t tensor = 0; tensor < plan.tensor_count(); ++tensor) {
     const int64_t first = plan.tensor(tensor).first_element();
+    ASSIGN_OR_RETURN(const Selection selection, plan.tensor(tensor).selection());
     RETURN_IF_ERROR(ForEachWriteRange(plan, tensor, [&](const WriteRange& range) {
-      return Verify(tensor, first + range.element, range.count);
+      return selection.TryEachRun(
+          first + range.element, range.count,
+          [&](int64_t /*done*/, int64_t place, int64_t n) { return Verify(tensor, place, n); });
     }));
   }
   return {};
@@ -99,10 +102,14 @@ Status CheckpointSource::CopyToDaemon(const Plan& plan, const UpdateRule& rule) 
   WriteBatch batch(context_);
   for (int64_t tensor = 0; tensor < plan.tensor_count(); ++tensor) {
     const int64_t first = plan.tensor(tensor).first_element();
+    ASSIGN_OR_RETURN(const Selection selection, plan.tensor(tensor).selection());
     const auto copy = [&](const WriteRange& range) -> Status {
       for (const int state : states) {
         ASSIGN_OR_RETURN(char* to, batch.Add(range, StateAt(saved, state), DType::kFloat32));
-        RETURN_IF_ERROR(ReadWithRetries(tensor, state, first + range.element, range.count, to));
+        const auto read = [&](int64_t done, int64_t place, int64_t count) {
+          return ReadWithRetries(tensor, state, place, count, to + done * sizeof(float));
+        };
+        RETURN_IF_ERROR(selection.TryEachRun(first + range.element, range.count, read));
       }
       return {};
     };

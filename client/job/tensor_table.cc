@@ -38,9 +38,9 @@ Status TensorTable::CheckArray(const TensorSpec& tensor, const char* role, const
 Status TensorTable::Check(const GivenTensors& tensors) const {
   RETURN_IF_ERROR(tensors.status());
   for (const TensorSpec& tensor : *tensors) {
-    ASSIGN_OR_RETURN(const int64_t size, CheckTensor(tensor.description));
+    ASSIGN_OR_RETURN(const Selection selection, tensor.selection());
     if (const Share part = tensor.part.value_or(Share());
-        part.offset < 0 || part.count < 0 || part.count > size - part.offset) {
+        part.offset < 0 || part.count < 0 || part.count > selection.size() - part.offset) {
       return Invalid("this rank's part lies outside tensor ", Quoted(tensor.name()));
     }
     RETURN_IF_ERROR(CheckArray(tensor, "weights", tensor.weights, tensor.dtype()));

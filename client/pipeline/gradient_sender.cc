@@ -53,6 +53,7 @@ Status GradientSender::Send(int64_t tensor, const void* grad, DType dtype, Strea
   if (sending_.tensor != tensor) {
     if (sent_[tensor] != 0) RETURN_IF_ERROR(PrepareToSendAgain());
     RETURN_IF_ERROR(BeginPass());
+    if (sent_[tensor] != 0) last_repeat_ = passes_;
     sent_[tensor] = 1;
     sending_ = {tensor, spec.end_piece};
   }
@@ -102,14 +103,14 @@ Status GradientSender::Discard(int64_t begin_tensor, int64_t end_tensor) {
   RETURN_IF_ERROR(context_.Call(request).status());
   std::fill(sent_.begin() + begin_tensor, sent_.begin() + end_tensor, 0);
   history_ = history_ * 1'000'003 + begin_tensor + 1;
-  if (end_tensor - begin_tensor == plan_.tensor_count()) history_ = passes_ = 0;
+  if (end_tensor - begin_tensor == plan_.tensor_count()) history_ = passes_ = last_repeat_ = 0;
   return {};
 }
 
 void GradientSender::StepCommitted() {
   buckets_.StepCommitted();
   std::ranges::fill(sent_, 0);
-  history_ = passes_ = 0;
+  history_ = passes_ = last_repeat_ = 0;
 }
 
 }  // namespace offloadd

@@ -33,7 +33,12 @@ class GradientSender {
   // Says how many passes this step will probably have. `may_hold`: the spare slots are lent. Both
   // lapse with Flush.
   void ExpectPasses(int64_t count, bool may_hold);
-  int64_t passes() const { return passes_; }  // Ended in this step.
+
+  // Those that have ended in this step. A rank that sends alone leaves out any last ones that have
+  // only brought tensors which had no gradient before.
+  int64_t passes() const {
+    return bucket_group_.size() > 1 ? passes_ : std::min(passes_, last_repeat_ + 1);
+  }
   bool in_pass() const { return in_pass_; }
 
   // The buffers must be free of returning weights. A Send that JobContext::RunBriefly has stopped
@@ -108,6 +113,7 @@ class GradientSender {
   Sending sending_;
   bool in_pass_ = false;
   int64_t passes_ = 0, expected_passes_ = 0;
+  int64_t last_repeat_ = 0;  // The last pass, counted from zero, that sent a tensor again.
   bool may_hold_ = false;
   uint64_t history_ = 0;
   Flags sent_;

@@ -90,6 +90,7 @@ void Plan::PlaceSlices(wire::Add& add) {
       segment.set_offset(tensors_[piece.tensor].first_element() + piece.tensor_offset +
                          mine.offset);
       segment.set_count(mine.count);
+      for (const int64_t number : tensors_[piece.tensor].ranges) segment.add_ranges(number);
       segment.set_slot_offset(bucket.slice.offset +
                               (piece.bucket_offset + mine.offset - rank_ * bucket.slice_elements) *
                                   size);

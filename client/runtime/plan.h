@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/transport/transport.h"
+#include "proto/selection.h"
 
 namespace offloadd {
 
@@ -25,6 +26,7 @@ struct TensorSpec {
   DType dtype() const { return static_cast<DType>(description.dtype()); }
   DType slot_dtype() const { return static_cast<DType>(description.slot_dtype()); }
   int64_t first_element() const { return part ? part->offset : 0; }
+  StatusOr<Selection> selection() const { return Selection::Of(description, ranges); }
   bool is_empty() const {  // On this rank.
     return part ? part->count == 0 : std::ranges::count(description.shape(), 0) > 0;
   }
@@ -38,6 +40,7 @@ struct TensorSpec {
   bool sharded = false;       // OFFLOAD_SHARDED
   bool duplicate = false;     // OFFLOAD_DUPLICATE
   int64_t first_piece = 0, end_piece = 0;  // Set by the plan.
+  std::vector<int64_t> ranges;             // They select the elements that `part` counts.
 };
 
 // One flag for each tensor or bucket, 0 or 1, ready to be sent as bytes.

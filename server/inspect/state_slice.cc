@@ -10,6 +10,7 @@ namespace offloadd {
 namespace {
 
 constexpr int64_t kMostSliceValues = 1 << 28;
+constexpr int64_t kPieceBytes = 192;  // Of a message, without its values.
 
 // The indices of the planes that the request names, ascending.
 StatusOr<std::vector<int>> PlanesNamed(const v1::ReadStateRequest& request, StateSchema schema) {
@@ -26,9 +27,27 @@ StatusOr<std::vector<int>> PlanesNamed(const v1::ReadStateRequest& request, Stat
   return Invalid("a state is unknown, or named twice. This job has ", names);
 }
 
-// The chunks of a shard that overlap the slice, and the slice's end.
+// Consecutive elements of the slice that lie in one chunk.
+struct SliceRun {
+  int64_t at;  // In the chunk's block.
+  int64_t place, count;
+};
+
+void ForEachSliceRun(const Layout& layout, const Chunk& chunk, std::pair<int64_t, int64_t> range,
+                     absl::FunctionRef<void(const SliceRun&)> visit) {
+  const Segment& segment = layout.segments[chunk.segment];
+  const Selection selection = layout.SelectionOf(segment);
+  const int64_t own = segment.offset + chunk.offset;
+  const int64_t first = std::max(own, selection.CountBefore(range.first));
+  const int64_t end = std::min(own + chunk.count, selection.CountBefore(range.second));
+  selection.ForEachRun(first, end - first, [&](int64_t done, int64_t place, int64_t count) {
+    visit({chunk.at + first + done - own, place, count});
+  });
+}
+
+// Finds the chunks of a shard that overlap the slice, and counts their runs. Returns its end.
 StatusOr<int64_t> FindChunks(const Layout& layout, const v1::ReadStateRequest& request,
-                             std::vector<int64_t>& chunks) {
+                             std::vector<int64_t>& chunks, int64_t& runs) {
   const auto tensor = std::ranges::find(
       layout.tensors, request.tensor(),
       [](const Tensor& t) -> auto& { return t.description->name(); });
@@ -42,8 +61,9 @@ StatusOr<int64_t> FindChunks(const Layout& layout, const v1::ReadStateRequest& r
   for (const Segment& segment : layout.segments) {
     if (segment.tensor != tensor - layout.tensors.begin()) continue;
     for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
-      const int64_t first = segment.offset + layout.chunks[c].offset;
-      if (first < end && first + layout.chunks[c].count > request.offset()) chunks.push_back(c);
+      const int64_t before = runs;
+      ForEachSliceRun(layout, layout.chunks[c], {request.offset(), end}, [&](auto&) { ++runs; });
+      if (runs > before) chunks.push_back(c);
     }
   }
   return end;
@@ -56,28 +76,27 @@ Status CopySlice(const Snapshot& part, const Layout& layout, std::span<const int
   // Allocated here, since a worker has no way to refuse.
   std::map<const Chunk*, size_t> first_piece;
   for (const int64_t c : chunks) {
-    const Chunk& chunk = layout.chunks[c];
-    const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
-    first_piece[&chunk] = pieces.size();
-    for (const int state : states) {
-      v1::ReadStateResponse& piece = pieces.emplace_back();
-      piece.set_step(part.summary.steps);
-      piece.set_sequence(part.summary.sequence);
-      piece.set_state(schema[state].name);
-      piece.set_offset(std::max(first, range.first));
-      piece.mutable_values()->Resize(
-          static_cast<int>(std::min(first + chunk.count, range.second) - piece.offset()), 0);
-    }
+    first_piece[&layout.chunks[c]] = pieces.size();
+    ForEachSliceRun(layout, layout.chunks[c], range, [&](const SliceRun& run) {
+      for (const int state : states) {
+        v1::ReadStateResponse& piece = pieces.emplace_back();
+        piece.set_step(part.summary.steps);
+        piece.set_sequence(part.summary.sequence);
+        piece.set_state(schema[state].name);
+        piece.set_offset(run.place);
+        piece.mutable_values()->Resize(static_cast<int>(run.count), 0);
+      }
+    });
   }
+  const UpdateRule& rule = part.reader->rule();
   return part.reader->Visit(chunks, cancelled, [&](const Chunk& chunk, const Page& page) {
-    const int64_t first = layout.segments[chunk.segment].offset + chunk.offset;
-    for (size_t i = 0; i < states.size(); ++i) {
-      v1::ReadStateResponse& piece = pieces[first_piece.at(&chunk) + i];
-      const UpdateRule& rule = part.reader->rule();
-      DecodeState(rule, states[i],
-                  rule.schema.Advance(page.planes, chunk.at + piece.offset() - first),
-                  piece.values_size(), piece.mutable_values()->mutable_data());
-    }
+    size_t next = first_piece.at(&chunk);
+    ForEachSliceRun(layout, chunk, range, [&](const SliceRun& run) {
+      for (const int state : states) {
+        DecodeState(rule, state, rule.schema.Advance(page.planes, run.at), run.count,
+                    pieces[next++].mutable_values()->mutable_data());
+      }
+    });
   });
 }
 
@@ -102,13 +121,13 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
   ASSIGN_OR_RETURN(const JobSnapshot job, SnapJob(std::move(shards)));
   RETURN_IF_ERROR(job.whole);
   std::vector<std::vector<int64_t>> chunks(job.parts.size());
-  int64_t end = 0;
+  int64_t end = 0, runs = 0;
   for (size_t s = 0; s < chunks.size(); ++s) {
     const StateSchema own = RuleOf(job.shards[s]->identity()).states;
     if (std::ranges::any_of(states, [&](int p) { return own.Find(schema[p].name) != p; })) {
       return Invalid("the ranks' optimizers differ");
     }
-    ASSIGN_OR_RETURN(end, FindChunks(*job.layouts[s], request, chunks[s]));
+    ASSIGN_OR_RETURN(end, FindChunks(*job.layouts[s], request, chunks[s], runs));
   }
   const int64_t values = (end - request.offset()) * std::ssize(states);
   if (values > kMostSliceValues)
@@ -119,8 +138,9 @@ StatusOr<StateSlice> ReadState(const Registry& registry, const Caller& caller,
     return CopySlice(job.parts[s], *job.layouts[s], chunks[s], {request.offset(), end}, schema,
                      states, cancelled, copies[s]);
   };
+  const int64_t bytes = 4 * values + kPieceBytes * runs * std::ssize(states);
   Budget& budget = registry.resources().budget;
-  ASSIGN_OR_RETURN(slice.grant, budget.Admit(4 * values, "a copy of the slice",
+  ASSIGN_OR_RETURN(slice.grant, budget.Admit(bytes, "a copy of the slice",
                                              [&] { return OnAllShards(job, copy); }));
   for (auto& pieces : copies) std::ranges::move(pieces, std::back_inserter(slice.pieces));
   std::ranges::sort(slice.pieces, {}, [&](const v1::ReadStateResponse& piece) {

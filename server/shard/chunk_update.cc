@@ -3,11 +3,27 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <vector>
 
 #include "kernels/gradient.h"
 #include "kernels/state_codec.h"
 
 namespace offloadd {
+namespace {
+
+// Null if they are consecutive, or if nothing is rounded at random.
+const uint32_t* PlacesOf(const UpdateRule& rule, const Layout& layout, const Chunk& chunk) {
+  const Segment& segment = layout.segments[chunk.segment];
+  if (rule.format == StateFormat::kFloat32 || segment.description->ranges().empty()) return nullptr;
+  thread_local std::vector<uint32_t> places(StoreShape::kBlockElements + kTileElements);
+  layout.SelectionOf(segment).ForEachRun(
+      segment.offset + chunk.offset, chunk.count, [&](int64_t done, int64_t place, int64_t count) {
+        std::iota(&places[done], &places[done + count], static_cast<uint32_t>(place));
+      });
+  return places.data();
+}
+
+}  // namespace
 
 UpdateSettings SettingsFor(const UpdateRule& rule, const wire::Prepare& settings, double scale,
                            const Tensor& tensor, int64_t steps) {
@@ -48,7 +64,8 @@ UpdateArrays ArraysOf(const UpdateRule& rule, const Layout& layout, const Chunk&
           .slot = SlotOf(segment, chunk),
           .slot_dtype = segment.dtype,
           .count = chunk.count,
-          .place = segment.offset + chunk.offset};
+          .place = segment.offset + chunk.offset,
+          .places = PlacesOf(rule, layout, chunk)};
 }
 
 double UpdateChunk(const UpdateRule& rule, const CommittedStep& step, const Layout& layout,

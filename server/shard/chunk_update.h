@@ -18,7 +18,8 @@ UpdateSettings SettingsFor(const UpdateRule& rule, const wire::Prepare& settings
                            const Tensor& tensor, int64_t steps);
 UpdateSettings SettingsFor(const UpdateRule& rule, const CommittedStep& step, const Tensor& tensor);
 
-// The chunk's planes and its slot, and its sums if `pages` has any.
+// The chunk's planes and its slot, and its sums if `pages` has any. The result lasts until this
+// thread's next call.
 UpdateArrays ArraysOf(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
                       const Pages& pages);
 

@@ -19,11 +19,7 @@ Status Check(const wire::Add& add, const Layout& layout) {
   if (add.exchange_bytes() < 0 || add.exchange_bytes() > kMaxElements * 4) {
     return Invalid("an exchange buffer cannot have ", add.exchange_bytes(), " bytes");
   }
-  std::vector<int64_t> sizes;
-  for (const wire::Tensor& tensor : add.tensors()) {
-    ASSIGN_OR_RETURN(const int64_t size, CheckTensor(tensor));
-    sizes.push_back(size);
-  }
+  for (const wire::Tensor& tensor : add.tensors()) RETURN_IF_ERROR(CheckTensor(tensor).status());
   const int64_t first = std::ssize(layout.tensors);
   int64_t slots_end = 0;
   for (const wire::Segment& s : add.segments()) {
@@ -31,7 +27,9 @@ Status Check(const wire::Add& add, const Layout& layout) {
       return Invalid("a segment names tensor ", s.tensor(), ", which is not being added");
     }
     const int index = static_cast<int>(s.tensor() - first);
-    if (s.offset() < 0 || s.count() <= 0 || s.count() > sizes[index] - s.offset()) {
+    ASSIGN_OR_RETURN(const Selection selection,
+                     Selection::Of(add.tensors(index), std::span(s.ranges().data(), s.ranges_size())));
+    if (s.offset() < 0 || s.count() <= 0 || s.count() > selection.size() - s.offset()) {
       return Invalid("a segment lies outside tensor ", s.tensor());
     }
     const int64_t element = SizeOf(static_cast<DType>(add.tensors(index).slot_dtype()));
@@ -265,7 +263,7 @@ void Extent::Append(const std::shared_ptr<Extent>& extent, Layout& layout) {
     }
     const auto dtype = static_cast<DType>(layout.tensors[s.tensor()].description->slot_dtype());
     if (dtype == DType::kFloat32) extent->wide_parameters_ += s.count();
-    layout.segments.push_back({extent.get(), s.tensor(), dtype, s.offset(), s.count(),
+    layout.segments.push_back({extent.get(), &s, s.tensor(), dtype, s.offset(), s.count(),
                                s.slot_offset(), start, first_chunk, std::ssize(layout.chunks),
                                slot_record++});
     start += RoundUp(s.count(), StoreShape::kAlignment);

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/dtype.h"
-#include "proto/checks.h"
+#include "proto/selection.h"
 #include "server/shard/records.h"
 
 namespace offloadd {
@@ -22,9 +22,10 @@ struct Tensor {
 
 struct Segment {
   Extent* extent;
+  const wire::Segment* description;
   int64_t tensor;
   DType dtype;     // Of the slot.
-  int64_t offset;  // In the tensor.
+  int64_t offset;  // In the tensor's Selection.
   int64_t count;
   int64_t slot_offset;  // Bytes into the extent's exchange buffer.
   int64_t store_offset;
@@ -53,6 +54,10 @@ struct Block {
 
 // Plain data, which keeps its extents alive. One that a reader holds never changes.
 struct Layout {
+  Selection SelectionOf(const Segment& segment) const {
+    return Selection::Of(*tensors[segment.tensor].description, *segment.description);
+  }
+
   std::vector<std::shared_ptr<Extent>> extents;
   std::vector<Tensor> tensors;
   std::vector<Segment> segments;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "base/text.h"
 #include "storage/checkpoint/json.h"
 #include "storage/io/checksum.h"
@@ -162,7 +163,7 @@ bool Manifest::Seal(std::string& text) {
 
 // Written piece by piece, so that the keys keep their order and a line holds one tensor or rank.
 std::string Manifest::ToString() const {
-  const bool is_new = std::ranges::any_of(stages, [](const Stage& stage) {
+  const bool is_new = may_have_ranges || std::ranges::any_of(stages, [](const Stage& stage) {
     return stage.rule->format != StateFormat::kFloat32 || stage.rule->averaged;
   });
   std::string text =
@@ -200,11 +201,13 @@ StatusOr<Manifest> Manifest::Parse(std::string text, const std::string& path,
   if (!text.starts_with(head)) return Damaged(path, "it does not match its checksum");
   try {
     const Json json = ParseJson(text);
-    if (const int64_t version = CountOf(json.at("version")); version > kVersion) {
+    const int64_t version = CountOf(json.at("version"));
+    if (version > kVersion) {
       return Error(kFileError, Quoted(path), " has format ", version, ": upgrade offloadd");
     }
     Manifest manifest = {json.at("folder").get<std::string>(), CountOf(json.at("steps")),
                          CountOf(json.at("skipped_steps"))};
+    manifest.may_have_ranges = version >= 3;
     Require(SaveNumberOf(manifest.folder) > 0, "it names a folder that no save makes");
     for (const Json& stage : ListOf(json.at("stages"))) {
       manifest.stages.push_back(StageOf(stage, rules));
@@ -248,18 +251,32 @@ std::string ExtraFileName(int64_t stage, int64_t rank) {
   return absl::StrFormat("%s-%d-%d.bin", kExtraKey, stage, rank);
 }
 
+std::string Slice::Key() const {
+  std::string key = name + "[";
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    absl::StrAppend(&key, ranges[i], i % 3 < 2 ? ":" : i + 1 < ranges.size() ? "," : "|");
+  }
+  return absl::StrCat(key, begin, ":", end, "]");
+}
+
 StatusOr<Slice> Slice::FromKey(const std::string& key) {
-  const std::string_view text = key;
-  const size_t bracket = text.rfind('[');
-  const size_t colon = text.rfind(':');
+  const size_t bracket = std::min(key.rfind('['), key.size());
   Slice slice = {key.substr(0, bracket)};
-  if (colon != std::string_view::npos && bracket < colon && text.ends_with(']') &&
-      ParseNumber(text.substr(bracket + 1, colon - bracket - 1), slice.begin, 10) &&
-      ParseNumber(text.substr(colon + 1, text.size() - colon - 2), slice.end, 10) &&
-      slice.begin >= 0 && slice.begin < slice.end && slice.end <= kMaxElements) {
+  std::vector<int64_t>& numbers = slice.ranges;
+  for (const std::string& field : std::vector<std::string>(
+           absl::StrSplit(key.substr(bracket), absl::ByAnyChar("[:,|]"), absl::SkipEmpty()))) {
+    if (!ParseNumber(field, numbers.emplace_back(), 10)) numbers.back() = -1;
+  }
+  if (numbers.size() % 3 == 2) {
+    slice.begin = numbers[numbers.size() - 2];
+    slice.end = numbers.back();
+    numbers.resize(numbers.size() - 2);
+  }
+  if (slice.begin >= 0 && slice.begin < slice.end && slice.end <= kMaxElements &&
+      slice.Key() == key) {
     return slice;
   }
-  return Invalid(Quoted(text.substr(0, 200)), " is not NAME[BEGIN:END]");
+  return Invalid(Quoted(key.substr(0, 200)), " is not NAME[BEGIN:END]");
 }
 
 }  // namespace offloadd

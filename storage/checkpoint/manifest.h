@@ -50,6 +50,7 @@ struct Manifest {
   int64_t steps = 0;
   int64_t skipped_steps = 0;
   std::vector<Stage> stages;
+  bool may_have_ranges = false;  // In its slices.
 };
 
 // A data folder's name holds the number of the save, which counts from 1 within a checkpoint.
@@ -59,13 +60,15 @@ int64_t SaveNumberOf(std::string_view name);  // Zero if it is not such a name.
 std::string PlaneFileName(const Plane& plane, int64_t stage, int64_t rank);
 std::string ExtraFileName(int64_t stage, int64_t rank);
 
-// Elements of a flattened tensor, which a data file holds under the key "NAME[BEGIN:END]".
+// Elements of a flattened tensor, which a data file holds under the key "NAME[BEGIN:END]". With
+// ranges it is "NAME[DIMENSION:BEGIN:END,...|BEGIN:END]", and they are elements of that Selection.
 struct Slice {
   static StatusOr<Slice> FromKey(const std::string& key);
-  std::string Key() const { return absl::StrCat(name, "[", begin, ":", end, "]"); }
+  std::string Key() const;
 
   std::string name;
   int64_t begin = 0, end = 0;
+  std::vector<int64_t> ranges;
 };
 
 }  // namespace offloadd

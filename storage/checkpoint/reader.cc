@@ -116,7 +116,12 @@ Status CheckpointReader::IndexRank(int64_t rank,
   for (const SafetensorsEntry& entry : entries) {
     ASSIGN_OR_RETURN(const Slice slice, Slice::FromKey(entry.name));
     if (!tensors.contains(slice.name)) return NoSlice(open_.front().reader.path(), entry);
-    places_[tensors.at(slice.name)].push_back({slice.begin, slice.end, rank, position});
+    const int64_t tensor = tensors.at(slice.name);
+    auto selection = Selection::Of(stage().tensors[tensor], slice.ranges);
+    if (!selection.ok() || slice.end > selection->size()) {
+      return NoSlice(open_.front().reader.path(), entry);
+    }
+    places_[tensor].push_back({*std::move(selection), slice.begin, slice.end, rank, position});
     position += slice.end - slice.begin;
   }
   starts_[rank][0] = 8 + std::ssize(first_header);
@@ -145,10 +150,11 @@ Status CheckpointReader::SelectStage(int64_t index) {
     RETURN_IF_ERROR(IndexRank(rank, tensors));
   }
   for (size_t t = 0; t < places_.size(); ++t) {
-    std::ranges::sort(places_[t], {}, &Place::begin);
-    int64_t end = 0;
-    for (const Place& place : places_[t]) end = place.begin == end ? place.end : -1;
-    if (end != CheckTensor(stage().tensors[t]).value_or(0)) {
+    uint64_t mark = 0;
+    for (const Place& place : places_[t]) {
+      mark += place.selection.Mark(place.begin, place.end - place.begin);
+    }
+    if (mark != Selection::WholeMark(CheckTensor(stage().tensors[t]).value_or(0))) {
       return Damaged(folder_, "its slices do not make up " + Quoted(stage().tensors[t].name()));
     }
   }
@@ -157,14 +163,16 @@ Status CheckpointReader::SelectStage(int64_t index) {
 
 Status CheckpointReader::Read(int64_t tensor, int plane, int64_t offset, int64_t count, char* to) {
   const int64_t size = schema().BytesIn(plane);
-  auto place = std::ranges::upper_bound(places_[tensor], offset, {}, &Place::end);
-  for (const int64_t end = offset + count; offset < end; ++place) {
-    const int64_t length = std::min(end, place->end) - offset;
-    ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(plane, place->rank));
-    const int64_t position = place->position + offset - place->begin;
-    RETURN_IF_ERROR(reader->Read(to, length * size, starts_[place->rank][plane] + position * size));
-    to += length * size;
-    offset += length;
+  for (const Place& place : places_[tensor]) {
+    const int64_t first = std::max(place.begin, place.selection.CountBefore(offset));
+    const int64_t end = std::min(place.end, place.selection.CountBefore(offset + count));
+    if (first >= end) continue;
+    ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(plane, place.rank));
+    const int64_t start = starts_[place.rank][plane] + (place.position + first - place.begin) * size;
+    const auto read = [&](int64_t done, int64_t at, int64_t length) {
+      return reader->Read(to + (at - offset) * size, length * size, start + done * size);
+    };
+    RETURN_IF_ERROR(place.selection.TryEachRun(first, end - first, read));
   }
   return {};
 }

@@ -5,6 +5,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "proto/selection.h"
 #include "storage/checkpoint/manifest.h"
 #include "storage/checkpoint/safetensors.h"
 
@@ -39,7 +40,8 @@ class CheckpointReader {
 
  private:
   struct Place {
-    int64_t begin, end;  // Elements of the tensor.
+    Selection selection;
+    int64_t begin, end;  // Elements of that.
     int64_t rank;
     int64_t position;  // The elements that come before it in each of the rank's plane files.
   };
@@ -61,7 +63,7 @@ class CheckpointReader {
   std::string folder_;
   Manifest manifest_;
   int64_t stage_ = 0;
-  std::vector<std::vector<Place>> places_;  // For each tensor, ascending.
+  std::vector<std::vector<Place>> places_;  // For each tensor.
   std::vector<std::array<int64_t, kMaxPlanes>>
       starts_;                // By rank: where each plane file's values begin.
   std::list<OpenFile> open_;  // The most recently used first.

@@ -180,6 +180,7 @@ StatusOr<Manifest> CheckpointWriter::CollectReceipts() const {
       }
       ASSIGN_OR_RETURN(std::string text, ReadWholeFile(PathOf(receipt), kMaxManifestBytes));
       ASSIGN_OR_RETURN(Manifest part, Manifest::Parse(std::move(text), PathOf(receipt), rules_));
+      whole.may_have_ranges |= part.may_have_ranges;
       if (whole.stages.empty()) {
         whole = std::move(part);
       } else if (rank == 0) {

@@ -17,7 +17,7 @@ LAYERS = [
     {"_optim"},
     {"_parallel"},
     {"_engine"},
-    {"checkpointing", "hf", "utils", "zero"},
+    {"checkpointing", "hf", "megatron", "utils", "zero"},
     {"_stand_in"},
     {"__init__", "__main__"},
 ]

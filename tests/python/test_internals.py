@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from offloadd import _internals, hf
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_state
 from torch.distributed.tensor import DTensor
 
@@ -25,6 +26,7 @@ ASSIGNED = {
     "_opt_called": torch.optim.lr_scheduler.LRScheduler,
     "_post_accumulate_grad_hooks": torch.Tensor.register_post_accumulate_grad_hook,
     "_train_batch_size": transformers.Trainer,
+    "_unflatten_optim_state_dict": state_dict._load_optim_state_dict,
 }
 LOOKED_FOR = {
     "_is_hf_initialized": transformers.PreTrainedModel,

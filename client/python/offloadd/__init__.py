@@ -51,7 +51,7 @@ def __getattr__(name: str) -> object:
         return (
             importlib.import_module("._library.capi", __name__).library().offload_version().decode()
         )
-    if name in ("checkpointing", "hf", "utils", "zero"):
+    if name in ("checkpointing", "hf", "megatron", "utils", "zero"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _LAZY:
         advice = f": {_INSTEAD[name]}" if name in _INSTEAD else ""

@@ -1,6 +1,6 @@
-"""Every private name of torch and transformers that this package uses.
+"""Every private name of torch, transformers and Megatron-Core that this package uses.
 
-A new release of either may change these without notice, so they are kept in one place.
+A new release of any may change these without notice, so they are kept in one place.
 tests/python/test_internals.py checks those whose loss would raise no error. transformers is
 optional, so this module does not import it.
 """
@@ -224,10 +224,55 @@ def shut_down(backend: Any) -> None:
 
 # DTensor and FSDP2.
 
+LOCAL_TENSOR = "_local_tensor"
+
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    """The DTensor's own memory. to_local() would go through autograd."""
-    return dtensor._local_tensor  # type: ignore[no-any-return]
+    """The DTensor's own memory, whatever a subclass does. to_local() would go through autograd."""
+    slot = getattr(sys.modules["torch.distributed.tensor"].DTensor, LOCAL_TENSOR)
+    return slot.__get__(dtensor)  # type: ignore[no-any-return]
+
+
+def set_local_tensor(dtensor: Any, values: torch.Tensor) -> None:
+    getattr(sys.modules["torch.distributed.tensor"].DTensor, LOCAL_TENSOR).__set__(dtensor, values)
+
+
+def is_shard(placement: object) -> bool:
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    return type(placement) in (Shard, _StridedShard)
+
+
+def _fsdp_groups() -> Iterator[Any]:
+    states = sys.modules.get("torch.distributed._composable_state")
+    seen = {r() for r in list(states._module_state_mapping.values())} if states else ()
+    for state in seen:
+        groups = getattr(state, "_fsdp_param_groups", None)
+        yield from filter(None, groups or [getattr(state, "_fsdp_param_group", None)])
+
+
+def fsdp_shards() -> Iterator[tuple[Any, torch.Tensor, torch.Tensor]]:
+    """For each parameter of FSDP2: what gathers it by unshard(), itself, and FSDP2's view of it."""
+    for group in _fsdp_groups():
+        for each in group.fsdp_params:
+            yield group, each.sharded_param, each._sharded_param_data
+
+
+def is_cut_by_fsdp(param: torch.Tensor) -> bool:
+    return any(
+        sharded is param and hasattr(group.mesh_info, "shard_process_group")
+        for group, sharded, _ in fsdp_shards()
+    )
+
+
+def implementations_of(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """Of these tensors and of those that they are views of. Each is a user of the storage."""
+    return {t._cdata for each in tensors for t in (each, each._base) if t is not None}
+
+
+def wrap_unflatten_optimizer_state(wrap: Callable[[Any], Any]) -> None:
+    module: Any = sys.modules["torch.distributed.checkpoint.state_dict"]
+    module._unflatten_optim_state_dict = wrap(module._unflatten_optim_state_dict)
 
 
 def dtensor_parameter_over(memory: torch.Tensor, stub: torch.Tensor) -> torch.nn.Parameter:
@@ -282,10 +327,8 @@ class FsdpGroup:
 
 def fsdp_shard_names() -> Iterator[tuple[torch.Size, str]]:
     """The whole shape, and the name in its module, of each parameter that FSDP2 has sharded."""
-    states = sys.modules.get("torch.distributed._composable_state")
-    for reference in list(states._module_state_mapping.values()) if states else ():
-        group = getattr(reference(), "_fsdp_param_group", None)
-        for shard in group.fsdp_params if group else ():
+    for group in _fsdp_groups():
+        for shard in group.fsdp_params:
             yield shard._orig_size, shard._module_info.param_name
 
 
@@ -340,3 +383,11 @@ def is_loaded(param: torch.Tensor) -> bool:
 
 def set_gpu_count(training_arguments: Any, count: int) -> None:
     training_arguments._n_gpu = count
+
+
+# Megatron-Core.
+
+
+def megatron_param_groups(chunks: list[Any], config: Any, overrides: Any) -> list[dict[str, Any]]:
+    """The groups that its own optimizer would have. Collective."""
+    return sys.modules["megatron.core.optimizer"]._get_param_groups(chunks, config, overrides)  # type: ignore[no-any-return]

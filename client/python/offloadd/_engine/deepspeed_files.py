@@ -14,6 +14,7 @@ from .._job.job import Job
 from .._library import capi
 from .._optim.loss_scale import LossScale
 from .._optim.optimizer import core_of
+from .._tensors import shards
 from . import pickles
 from .collectives import together
 from .launch import RankGroups
@@ -222,7 +223,8 @@ class DeepSpeedCheckpoint:
         job.refresh()
         for key, entry in entries.items():
             binding = job.bindings[key]
-            part = binding.spec.part or (0, binding.spec.shape.numel())
+            held = shards.part_of(binding.param)
+            part = held.first or 0, held.size
             for state in core.algorithm.states:
                 values = (
                     entry.elements(state, *part) if state in entry.views else torch.zeros(part[1])

@@ -68,6 +68,7 @@ class Placement:
         self._file: WeightFile | None = None
         self._stage3: _sharding.ShardedModel | None = None
         by_caller = any(shards.is_sharded(p) and not shards.rows_of(p) for p in model.parameters())
+        _check_meshes(model)
         to_shard = config[ZERO + "stage"] == 3 and not by_caller
         nvme = together(lambda: nvme_folder(config, WEIGHTS))
         building.hand_over(model)
@@ -279,7 +280,7 @@ class Placement:
             prefix, _, attribute = name.rpartition(".")
             tensor = getattr(self.model.get_submodule(prefix), attribute)
             if (held := shards.local(tensor)).numel():
-                first = shards.part_of(tensor, name)[0] // math.prod(tensor.shape[1:])
+                first = (shards.part_of(tensor, name).first or 0) // math.prod(tensor.shape[1:])
                 rows = source.rows(key, first, first + (len(held) if held.dim() else 1))
                 held.copy_(rows.reshape(held.shape))
             if shard := _sharding.shard_of(tensor):
@@ -350,6 +351,17 @@ class Placement:
             self._stage3.rest()
         if self._file:
             self._file.release()
+
+
+def _check_meshes(model: torch.nn.Module) -> None:
+    """An engine reads weights by rows, and counts each rank as one with a batch of its own."""
+    for name, param in model.named_parameters():
+        placed = getattr(param, "placements", ()) if shards.is_dtensor(param) else None
+        if placed is not None and (len(placed) > 1 or not placed[0].is_shard(0)):
+            raise ConfigError(
+                f"{name!r} is a DTensor placed as {placed}, but an engine takes only fully_shard's "
+                "default. For other meshes, use offloadd.AdamW without initialize()"
+            )
 
 
 def is_blank(tensor: torch.Tensor) -> bool:

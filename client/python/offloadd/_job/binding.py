@@ -1,6 +1,7 @@
 """How one torch parameter is described to the library."""
 
 import ctypes
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from .. import _internals
 from .._errors import ConfigError
 from .._library import capi
-from .._tensors import shards
+from .._tensors import parts, shards
 
 
 def check(param: torch.Tensor, name: str) -> None:
@@ -39,7 +40,7 @@ class Spec:
     grad_dtype: torch.dtype
     device: torch.device
     flags: int
-    part: tuple[int, int] | None  # Of a DTensor.
+    layout: object  # How it is split between the ranks, or None.
 
     @classmethod
     def of(
@@ -55,10 +56,29 @@ class Spec:
         # Megatron's names.
         flags = capi.SHARDED if getattr(param, "tensor_model_parallel", False) is True else 0
         flags |= capi.DUPLICATE if getattr(param, "shared", False) is True else 0
-        part = shards.part_of(param, name) if shards.is_sharded(param) else None
-        device = shards.local_device(param) if part else param.device
-        shape = shards.shape_of(param)
-        return cls(name, alias, group, shape, param.dtype, grad_dtype, device, flags, part)
+        flags |= capi.SHARDED if shards.declared_part(param) else 0
+        shape, device = shards.shape_of(param), shards.local_device(param)
+        layout = shards.layout_of(param)
+        return cls(name, alias, group, shape, param.dtype, grad_dtype, device, flags, layout)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The elements of a rank's part whose state it has. Replicas take equal stretches in turn."""
+
+    part: parts.Part
+    replicas: tuple[int, ...] = ()  # The job's ranks with that part, if there are several.
+    replica: int = 0  # This rank's position among them.
+
+    @staticmethod
+    def each(size: int, replicas: int) -> int:
+        return -(-size // (16 * replicas)) * 16
+
+    @functools.cached_property
+    def own(self) -> slice:
+        size = self.part.size
+        each = self.each(size, len(self.replicas) or 1)
+        return slice(min(self.replica * each, size), min((self.replica + 1) * each, size))
 
 
 def _is_usable(weights: torch.Tensor) -> bool:
@@ -69,8 +89,10 @@ def _is_usable(weights: torch.Tensor) -> bool:
 class Binding:
     """Keeps alive the memory that the library writes: the parameter's, or a contiguous copy."""
 
-    def __init__(self, param: torch.Tensor, spec: Spec, index: int) -> None:
-        self.param, self.spec, self.index = param, spec, index
+    def __init__(self, param: torch.Tensor, spec: Spec, index: int, share: Share | None) -> None:
+        """`share` is None unless the job's tensors are sharded."""
+        self.param, self.spec, self.index, self.share = param, spec, index, share
+        self.shape = param.shape
         if shards.local(param).numel() and not shards.local(param).untyped_storage().nbytes():
             raise ConfigError(
                 f"the memory of {spec.name!r} has been freed. If it is a copy that FSDP2 gathered, "
@@ -81,9 +103,22 @@ class Binding:
             self.weights = self.weights.clone(memory_format=torch.contiguous_format)
         self._address = self.weights.data_ptr()  # Resizing a storage moves all its views.
 
+    def flat_weights(self) -> torch.Tensor:
+        return self.weights.data.view(-1)
+
+    def own(self, local: torch.Tensor) -> torch.Tensor:
+        """The library's elements of a contiguous tensor that is like this rank's weights."""
+        return local.view(-1)[self.share.own] if self.share and self.share.replicas else local
+
+    def await_device(self) -> None:
+        if self.weights.is_cuda:
+            torch.cuda.current_stream(self.weights.device).synchronize()
+
     def describe(self) -> capi.Tensor:
-        spec = self.spec
-        begin, count = spec.part or (0, 0)
+        spec, begin, count, ranges = self.spec, 0, 0, []
+        if share := self.share:
+            begin, count = (share.part.first or 0) + share.own.start, share.own.stop - share.own.start
+            ranges = share.part.triples() if share.part.first is None else []
         return capi.Tensor(
             name=spec.name.encode(errors="backslashreplace"),
             shape=(ctypes.c_int64 * len(spec.shape))(*spec.shape),
@@ -92,14 +127,16 @@ class Binding:
             grad_dtype=capi.DTYPES[spec.grad_dtype],
             group=spec.group,
             flags=spec.flags,
-            weights=self.weights.data_ptr(),
+            weights=self.own(self.weights).data_ptr(),
             alias=spec.alias.encode(),
             part_begin=begin,
             part_count=count,
+            part_ranges=(ctypes.c_int64 * len(ranges))(*ranges),
+            part_range_count=len(ranges) // 3,
         )
 
     def has_moved(self) -> bool:
-        held = shards.local(self.param) if self.spec.part else self.param
+        held = shards.local(self.param) if self.spec.layout else self.param
         if self.copied:
             return _is_usable(held)
         return held.data_ptr() != self._address or not held.is_contiguous()

@@ -9,13 +9,14 @@ from .._tensors import shards
 from .algorithms import Algorithm
 from .binding import Binding
 from .handle import Handle
+from .replicas import Replicas
 
 
 class DaemonState:
     """Used on the call thread."""
 
-    def __init__(self, handle: Handle, algorithm: Algorithm) -> None:
-        self._handle, self._states = handle, algorithm.states
+    def __init__(self, handle: Handle, algorithm: Algorithm, replicas: Replicas | None) -> None:
+        self._handle, self._states, self._replicas = handle, algorithm.states, replicas
         # Where the state came from, until a step or a load makes it this trainer's own.
         self.resumed_from = capi.FRESH
         # Whether the daemon has a whole step, which a new job of this name would find.
@@ -62,28 +63,42 @@ class DaemonState:
 
     def room_for(self, binding: Binding) -> torch.Tensor:
         """For one state of a parameter. For a DTensor, a DTensor."""
-        if binding.spec.part:
-            return shards.empty_on_host(binding.param, torch.float32)
+        if binding.spec.layout:
+            return shards.empty_on_host(binding.param, torch.float32).contiguous()
         return torch.empty(binding.spec.shape, dtype=torch.float32, device="cpu")
 
     def read(self, binding: Binding, state: str, values: torch.Tensor) -> torch.Tensor:
         """Fills and returns `values`, which come from room_for()."""
-        self._handle.call(
-            "read", binding.index, self._number_of(state), shards.local(values).data_ptr()
-        )
+        local = shards.local(values)
+        own = binding.own(local).data_ptr()
+        self._handle.call("read", binding.index, self._number_of(state), own)
+        if self._replicas:
+            self._replicas.complete([binding], lambda _: local.view(-1))
         return values
 
+    def whole(self, binding: Binding, values: torch.Tensor) -> torch.Tensor:
+        """All ranks' values from read(), joined. Collective."""
+        if self._replicas and binding.share:
+            return self._replicas.whole(binding.share, shards.local(values))
+        return shards.whole(values).cpu().reshape(binding.shape)
+
     def write(self, binding: Binding, state: str, values: torch.Tensor) -> None:
-        """`values` is a whole tensor, or a DTensor."""
-        part = binding.spec.part
-        if not shards.is_sharded(values) or shards.part_of(values) != part:
-            values = shards.whole(values)
-            values = values.reshape(-1).narrow(0, *part) if part else values
+        """`values` is like the parameter, or is a whole tensor, or is any DTensor."""
+        share, param = binding.share, binding.param
+        if shards.is_sharded(values):
+            is_local = share is not None and (
+                shards.layout_of(values) == binding.spec.layout
+                or (bool(shards.rows_of(param)) and shards.part_of(values) == share.part)
+            )
+        else:
+            is_local = share is None or shards.declared_part(param) is not None
+        if not is_local:
+            values = share.part.taken_from(shards.whole(values)) if share else shards.whole(values)
         self.write_own(binding, state, shards.local(values))
 
     def write_own(self, binding: Binding, state: str, values: torch.Tensor) -> None:
         """`values` has as many elements as this rank has of the weights."""
-        values = values.to("cpu", torch.float32).contiguous()
+        values = binding.own(values.to("cpu", torch.float32).contiguous())
         self._handle.call("write", binding.index, self._number_of(state), values.data_ptr())
 
     def begin_writes(self) -> None:

@@ -141,18 +141,24 @@ class Handle:
         try:
             yield
         except Exception as error:
-            if self.healthy and error not in self._shared_errors:
-                with contextlib.suppress(*_RECOVERABLE):
-                    self.call("private_agree", intent, spans_model, *capi.refusal_of(error))
+            if error not in self._shared_errors:
+                self.announce_failure(intent, error, spans_model)
             raise
         self.call("private_agree", intent, spans_model, *capi.refusal_of(None))
 
-    def refuse_step(self, error: Exception, yielding: bool = False) -> None:
+    def announce_failure(self, intent: int, error: Exception, spans_model: bool = False) -> None:
+        """Raises the error on the ranks that are at the end of agreeing(). Collective."""
+        if self.healthy:
+            with contextlib.suppress(*_RECOVERABLE):
+                self.call("private_agree", intent, spans_model, *capi.refusal_of(error))
+
+    def refuse_step(self, error: Exception, yielding: bool = False, is_known: bool = False) -> None:
         """Takes this rank's part in the vote, so that the others get its error. Collective.
 
         `yielding`: if the others turn out not to be stepping, they go on undisturbed.
+        `is_known`: the data-parallel ranks have the error already.
         """
-        is_shared = error in self._shared_errors and not self._sharded
+        is_shared = is_known or (error in self._shared_errors and not self._sharded)
         if self.healthy and self.has_peers:
             with (
                 contextlib.suppress(*_RECOVERABLE),

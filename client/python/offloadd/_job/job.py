@@ -14,9 +14,18 @@ from .binding import Binding
 from .daemon_state import DaemonState
 from .device_sums import DeviceSums
 from .handle import Handle
-from .parameters import Parameters, Wanted, weights_arrived
+from .mesh_gradients import MeshGradients
+from .parameters import Parameters, Wanted
+from .replicas import Replicas
 from .returns import Returns
 from .settings import Settings
+
+
+def _replicas_for(settings: Settings, wanted: Wanted, device: torch.device) -> Replicas | None:
+    """None unless the job is on a mesh of several ranks. Stage 3 has its own way."""
+    is_mesh = any(spec.layout and not shards.rows_of(param) for param, spec in wanted)
+    group = settings.data_group
+    return Replicas(group, device) if is_mesh and group and group.size() > 1 else None
 
 
 class Job:
@@ -29,14 +38,17 @@ class Job:
         self, settings: Settings, wanted: Wanted, device: torch.device, calls: CallThread
     ) -> None:
         self.settings = settings
-        self.sharded = any(spec.part for _, spec in wanted)
+        self.sharded = any(spec.layout for _, spec in wanted)
         self.sent: list[torch.Tensor] = []  # Parameters with a gradient since the last step.
         self.sums_on_device = False  # This pass's gradients wait there for a later pass.
         self.shows_average = False
         self._sums = DeviceSums()
         self.handle = Handle(settings, device, self.sharded, calls)
-        self.state = DaemonState(self.handle, settings.algorithm)
-        self._parameters = Parameters(self.handle, settings.data_group, self.sharded)
+        self._replicas = _replicas_for(settings, wanted, device)
+        self._mesh = MeshGradients(self._replicas) if self._replicas else None
+        self._is_known: bool | None = None  # On a mesh: do the others know why this step fails?
+        self.state = DaemonState(self.handle, settings.algorithm, self._replicas)
+        self._parameters = Parameters(self.handle, settings.data_group, self.sharded, self._replicas)
         self._returns = Returns(self.handle, self._parameters)
         self._owner = os.getpid()
         try:
@@ -46,6 +58,8 @@ class Job:
             raise
         if (ranks := self.handle.data_ranks) and ranks.requests:
             self._returns.start_helper(ranks.requests)
+        elif self._replicas and settings.overlapped:
+            self._returns.start_helper(self._replicas.requests(param for param, _ in wanted))
 
     def _open(self, wanted: Wanted) -> None:
         try:
@@ -56,7 +70,7 @@ class Job:
         self.handle.open(tensors)
         self.state.note_open()
         if self.state.is_whole:
-            weights_arrived(new)
+            self._parameters.note_arrival(new)
         self._adopt(new)
 
     def _adopt(self, new: list[Binding]) -> None:
@@ -87,6 +101,9 @@ class Job:
     def add(self, wanted: Wanted) -> None:
         self.meet(f"begins to train {wanted[0][1].name!r}")
         self.synchronize()
+        if self._replicas:  # Its collectives may begin only once all ranks are known to be here.
+            with self.handle.agreeing(capi.ADD):
+                pass
         with self.handle.agreeing(capi.ADD):
             new, tensors = self._parameters.describe(wanted)
         self.handle.call("add", tensors, len(new), self.handle.stream())
@@ -101,17 +118,20 @@ class Job:
         """For any thread."""
         if grad.layout != torch.strided:
             raise ConfigError(f"{binding.spec.name!r} has a sparse gradient: set sparse=False")
-        if grad.shape != binding.spec.shape and (grad.dim() or binding.param.dim()):
+        if grad.shape != binding.shape and (grad.dim() or binding.param.dim()):
             raise ConfigError(f"{binding.spec.name!r} has changed its shape since the forward pass")
         if rows := shards.rows_of(binding.param):  # Its `.grad` is whole, and equal on all ranks.
             grad = grad.reshape(-1).narrow(0, *rows.part).to(self.handle.device)
-        elif self.sharded and shards.part_of(grad, binding.spec.name) != binding.spec.part:
+        elif shards.is_dtensor(grad) != shards.is_dtensor(binding.param):
             raise ConfigError(f"the gradient of {binding.spec.name!r} is not sharded as it is")
-        self.send_own(binding, shards.local(grad))
+        if self._mesh and self._mesh.keep_for_step(binding, grad):
+            self.sent.append(binding.param)
+        else:
+            self.send_own(binding, shards.local(grad))
 
     def send_own(self, binding: Binding, grad: torch.Tensor) -> None:
         """`grad` has as many elements as this rank has of the weights. For any thread."""
-        grad = grad.resolve_neg().contiguous()
+        grad = binding.own(grad.resolve_neg().contiguous())
         if self.sharded and self.handle.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.
             torch.cuda.current_stream().synchronize()
@@ -132,6 +152,22 @@ class Job:
         for binding, total in self._sums.last_first():
             self._send_now(binding, total)
 
+    def finish_sending(self) -> None:
+        """Comes just before step(). On a mesh it is collective."""
+        if self._mesh:
+            self._is_known = True
+            with self.handle.agreeing(capi.STEP):
+                pass
+            self._is_known = False
+            self._mesh.finish(list(self.bindings.values()), set(map(id, self.sent)), self.send_own)
+
+    def refuse_step(self, error: Exception) -> None:
+        """Takes this rank's part in a step that cannot begin, so that the others get its error."""
+        is_known, self._is_known = self._is_known, None
+        if self._mesh and is_known is None:
+            self.handle.announce_failure(capi.STEP, error)
+        self.handle.refuse_step(error, is_known=self._mesh is not None and is_known is not False)
+
     def end_pass(self) -> None:
         if not self.sums_on_device:
             self.send_sums()
@@ -139,17 +175,25 @@ class Job:
 
     def discard(self, binding: Binding) -> None:
         self.handle.call("discard", binding.index)
+        if self._mesh:
+            self._mesh.drop(binding)
+            self.sent = [param for param in self.sent if param is not binding.param]
         self._sums.drop(binding)
 
     def discard_all(self) -> None:
         self.handle.call("discard", capi.ALL)
+        self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
         self.sent = []
         self._sums.clear()
+        if self._mesh:
+            self._mesh.clear()
 
     def step(self, options: capi.StepOptions, committed: Callable[[capi.StepResult], None]) -> None:
         """Calls `committed` at the commit, since waiting for the weights may still fail."""
         options.stream = self.handle.stream()
-        result = capi.StepResult()
+        result, self._is_known = capi.StepResult(), None
         self._parameters.skip_unwritten_files()
         self.handle.call("step", options, result)
         sent, self.sent = self.sent, []
@@ -191,15 +235,21 @@ class Job:
         for binding in self.bindings.values():
             if binding.has_other_form():
                 binding.restore_form()
-        weights_arrived(self.bindings.values())
+        self._parameters.note_arrival()
+
+    def reacquire(self) -> None:
+        """Writes the weights again, after a release of them."""
+        self.follow_moves()
+        self.handle.call("reacquire", self.handle.stream())
+        if self._replicas:
+            self._replicas.complete(list(self.bindings.values()), Binding.flat_weights)
 
     def load(self, folder: bytes) -> None:
         self._parameters.forget_files()
         self.handle.call("load", folder, self.handle.stream())
-        self.sent = []
-        self._sums.clear()
+        self._forget_gradients()
         self.state.note_load()
-        weights_arrived(self.bindings.values())
+        self._parameters.note_arrival()
 
     def close(self, keep: bool) -> None:
         """With `keep`, a named job's state stays in the daemon."""
@@ -213,3 +263,5 @@ class Job:
                 self.handle.close(keep)
             finally:
                 self._parameters.bindings = {}
+                if self._replicas:
+                    self._replicas.close(self.handle.healthy)

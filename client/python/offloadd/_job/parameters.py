@@ -8,49 +8,82 @@ import torch.distributed as dist
 
 from .._errors import ConfigError
 from .._library import capi
+from .._ranks import peers
 from .._ranks.groups import same_ranks
 from .._tensors import file_watch, shards
-from .binding import Binding, Spec, check
+from .._tensors.parts import check_placements
+from .binding import Binding, Share, Spec, check
 from .handle import Handle
+from .replicas import Replicas
 
 Wanted = Sequence[tuple[torch.Tensor, Spec]]
-
-
-def weights_arrived(bindings: Collection[Binding]) -> None:
-    """Call after the library has written all their weights, other than in a step."""
-    for binding in bindings:
-        binding.copy_out()
-    torch.autograd.graph.increment_version([binding.param for binding in bindings])
 
 
 class Parameters:
     """Used on the call thread."""
 
-    def __init__(self, handle: Handle, data_group: dist.ProcessGroup | None, sharded: bool) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        data_group: dist.ProcessGroup | None,
+        sharded: bool,
+        replicas: Replicas | None,
+    ) -> None:
         self.bindings: dict[int, Binding] = {}  # By the parameter's id, in index order.
+        self.replicas = replicas
         self._handle, self._data_group, self._sharded = handle, data_group, sharded
         self._file_versions: dict[file_watch.FileWatch, int] = {}  # After the last step.
 
     def describe(self, wanted: Wanted) -> tuple[list[Binding], "ctypes.Array[capi.Tensor]"]:
-        """Checks new parameters, and describes them to the library. It changes nothing."""
-        for param, spec in wanted:
-            self._check(param, spec)
-        every = [*((b.param, b.spec) for b in self.bindings.values()), *wanted]
-        shards.check_apart((spec.name, param) for param, spec in every)
-        new = [Binding(p, spec, len(self.bindings) + i) for i, (p, spec) in enumerate(wanted)]
+        """Checks new parameters, and describes them to the library. On a mesh it is collective."""
+        first, parts = len(self.bindings), None
+        try:
+            for param, spec in wanted:
+                self._check(param, spec)
+            every = [*((b.param, b.spec) for b in self.bindings.values()), *wanted]
+            shards.check_apart((spec.name, param) for param, spec in every)
+            parts = [shards.part_of(p, spec.name) for p, spec in wanted if self._sharded]
+        finally:
+            divided = self.replicas.divide(parts, first) if self.replicas else None
+        shares = divided or [Share(part) for part in parts]
+        new = [
+            Binding(param, spec, first + i, shares[i] if self._sharded else None)
+            for i, (param, spec) in enumerate(wanted)
+        ]
         return new, (capi.Tensor * len(new))(*(binding.describe() for binding in new))
+
+    def note_arrival(self, bindings: Collection[Binding] | None = None) -> None:
+        """Call after the library has written all weights, other than in a step. Collective."""
+        arrived = list(self.bindings.values() if bindings is None else bindings)
+        if self.replicas:
+            self.replicas.complete(arrived, Binding.flat_weights)
+        for binding in arrived:
+            binding.copy_out()
+        torch.autograd.graph.increment_version([binding.param for binding in arrived])
+
+    def _lies_on_ranks(self, param: torch.Tensor, spec: Spec) -> bool:
+        """Whether it is split in a way that the job's ranks can make up."""
+        if rows := shards.rows_of(param):
+            return self._sharded and not self.replicas and same_ranks(rows.group, self._data_group)
+        if not self._sharded or self._data_group is None:
+            return not spec.layout
+        ranks = set(dist.get_process_group_ranks(self._data_group))
+        is_mesh = self.replicas is not None or len(ranks) == 1
+        return is_mesh and all(peers.ranks_of(mesh) <= ranks for mesh in peers.meshes_of([param]))
 
     def _check(self, param: torch.Tensor, spec: Spec) -> None:
         check(param, spec.name)
-        if bool(spec.part) != self._sharded or (
-            spec.part and not same_ranks(shards.group_of(param), self._data_group)
-        ):
+        if shards.is_dtensor(param):
+            check_placements(param, spec.name)
+        if not self._lies_on_ranks(param, spec):
             raise ConfigError(
                 f"{spec.name!r} is not sharded over the ranks that the optimizer's other "
-                "parameters, or its process_group, are: give it an optimizer of its own"
+                "parameters, or its process_group, are: give it an optimizer of its own, or give "
+                "this one a process_group with all ranks of its meshes"
             )
         # Megatron's mark.
-        if self._handle.data_ranks and getattr(param, "allreduce", True) is False:
+        is_own = getattr(param, "allreduce", True) is False and not spec.layout
+        if self._handle.data_ranks and is_own:
             raise ConfigError(
                 f"{spec.name!r} is an expert of this rank alone (allreduce = False), but "
                 "process_group would average it: split experts over model_parallel_group"
@@ -73,8 +106,8 @@ class Parameters:
         """Finds parameters whose storage was replaced, and refreshes contiguous copies."""
         for key, binding in self.bindings.items():
             if binding.has_moved() and not binding.has_other_form():
-                moved = Binding(binding.param, binding.spec, binding.index)
-                self._handle.call("rebind", moved.index, moved.weights.data_ptr())
+                moved = Binding(binding.param, binding.spec, binding.index, binding.share)
+                self._handle.call("rebind", moved.index, moved.own(moved.weights).data_ptr())
                 self.bindings[key], self._file_versions = moved, {}
             self.bindings[key].copy_in()
 

@@ -12,7 +12,7 @@ from .._errors import CapacityError, ConfigError, DataLossError, Error, StorageE
 
 ALL = -1
 WOULD_BLOCK = -1
-READ, ADD, SAVE, LOAD, RELEASE = 2, 3, 4, 5, 6  # What ranks announce to each other.
+STEP, READ, ADD, SAVE, LOAD, RELEASE = range(1, 7)  # What ranks announce to each other.
 SHARDED, DUPLICATE = 1, 2
 DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 STORAGES = {"ram": 0, "nvme": 1, "auto": 2}
@@ -84,6 +84,8 @@ class Tensor(_Sized):
         ("alias", c_char_p),
         ("part_begin", c_int64),
         ("part_count", c_int64),
+        ("part_ranges", POINTER(c_int64)),
+        ("part_range_count", c_int64),
     )
 
 

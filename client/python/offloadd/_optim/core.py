@@ -15,7 +15,7 @@ from .._job.job import Job
 from .._library import capi
 from .._ranks.groups import default_group, size_of
 from .._tensors import shards
-from . import accelerate_checks
+from . import accelerate_checks, torch_checkpoint
 from .device_memory import DeviceMemory
 from .gradients import GradientSource, HeldGradients, end_claims
 from .kept import Kept, notes_of
@@ -71,6 +71,7 @@ class Core:
         self._always_decoupled, self._opens_itself = always_decoupled, opens_itself
         self._held = HeldGradients(functools.partial(params_of, self._optimizer))
         self.gradients: GradientSource = self._held
+        torch_checkpoint.note_states(optimizer, link.settings.states)
 
     @property
     def _groups(self) -> Groups:
@@ -78,7 +79,7 @@ class Core:
 
     @property
     def is_streaming(self) -> bool:
-        return self.gradients is not self._held
+        return not isinstance(self.gradients, HeldGradients)
 
     def can_open(self) -> bool:
         """False if the weights are not real yet, or if DataParallel may still bring other ranks."""
@@ -146,6 +147,7 @@ class Core:
         """torch.distributed.checkpoint runs a dummy step if, and only if, it finds no state."""
         if self.record.last.number and not self._optimizer.state:
             self._optimizer.state.update((param, {}) for param in params_of(self._optimizer))
+        torch_checkpoint.wrap_if_imported()
 
     def agreeing(
         self, intent: int, spans_model: bool = False
@@ -192,7 +194,7 @@ class Core:
         """Call for the parameters of each new group."""
         end_claims(params)
         if size_of(self.link.settings.data_group) > 1:
-            self._held.watch_for_edits([param for param in params if not shards.is_sharded(param)])
+            self._held.watch_for_edits([] if any(map(shards.is_sharded, params)) else params)
 
     def step(self, extra: object) -> None:
         send_rest = self.gradients.begin_step()
@@ -208,6 +210,7 @@ class Core:
                     return
                 job.follow_moves()
                 send_rest(job)
+                job.finish_sending()
             except Exception as error:
                 self.refuse_step(error)
                 raise
@@ -219,7 +222,7 @@ class Core:
     def refuse_step(self, error: Exception) -> None:
         """Takes this rank's part in a step that cannot begin, so that the others get its error."""
         if self.link.job and not self.gradients.take_refusal():
-            self.link.job.handle.refuse_step(error)
+            self.link.job.refuse_step(error)
 
     def _committed(self, extra: bytes | None, result: capi.StepResult) -> None:
         try:

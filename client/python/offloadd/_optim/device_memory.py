@@ -57,8 +57,7 @@ class DeviceMemory:
         with _agreeing(job):
             self._weights.allocate()
         if job:
-            job.follow_moves()
-            job.handle.call("reacquire", job.handle.stream())
+            job.reacquire()
         self._weights = self._job = None
 
 

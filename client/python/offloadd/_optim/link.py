@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _internals
 from .._errors import ConfigError, Error
@@ -21,7 +23,7 @@ from .._job.settings import Settings
 from .._job.weight_helper import THREAD_NAME
 from .._library import capi
 from .._library.call_thread import CallThread
-from .._tensors import shards
+from .._ranks import peers
 from . import state_dicts
 from .starting_weights import StartingWeights
 from .state_dicts import Groups
@@ -43,6 +45,15 @@ def _leave_quietly(calls: CallThread, jobs: list[Job]) -> None:
 
     # The collector may run this on the job's own helper thread, which closing waits for.
     calls.finish(close, wait=threading.current_thread().name != THREAD_NAME)
+
+
+@functools.cache
+def _warn_of_other_ranks() -> None:
+    logging.getLogger("offloadd").warning(
+        "offloadd: the parameters' mesh has only some of the ranks, and the optimizer shares "
+        "neither gradients nor their norm with the others. If those hold copies, give it a "
+        "process_group of all. If they hold other layers, give it a model_parallel_group"
+    )
 
 
 def _alias(group: int, position: int) -> str:
@@ -160,7 +171,7 @@ class Link:
             raise Error("the optimizer is closed")
         wanted: Wanted = _internals.plainly(self.wanted, groups)
         if job := self.job:
-            if wanted and wanted[0][1].part and not job.sharded and not job.state.is_whole:
+            if not job.sharded and not job.state.is_whole and any(s.layout for _, s in wanted):
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
             elif any(self._is_stale(job, param, spec) for param, spec in wanted):
                 self._set_aside(job)
@@ -238,10 +249,17 @@ class Link:
         self.configure(resume=False)
         self._drop_job()
 
+    def group_of_parts(self, params: list[torch.Tensor]) -> dist.ProcessGroup | None:
+        """For an optimizer that was given no process_group. None if nothing is sharded."""
+        group = peers.group_of(params)
+        is_apart = group is not None and group.size() < dist.get_world_size()
+        if is_apart and peers.meshes_of(params) and not self.settings.model_group:
+            _warn_of_other_ranks()
+        return group
+
     def _open(self, wanted: Wanted, device: torch.device) -> None:
-        shard = next((param for param, spec in wanted if spec.part), None)
-        if shard is not None and self.settings.data_group is None:
-            self.configure(data_group=shards.group_of(shard))
+        if self.settings.data_group is None:
+            self.configure(data_group=self.group_of_parts([param for param, _ in wanted]))
         self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
         if self.carried or self._number:
             state_dicts.restore(job, self.carried, self._number)

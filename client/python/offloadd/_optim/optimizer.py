@@ -17,8 +17,7 @@ from .._job.algorithms import Algorithm
 from .._job.settings import Settings
 from .._library import capi
 from .._ranks.groups import check_group, size_of
-from .._tensors import shards
-from . import accelerate_checks, checkpoints, state_dicts
+from . import accelerate_checks, checkpoints, state_dicts, torch_checkpoint
 from .core import Core, clip_norm, params_of
 from .kept import path_of
 from .last_step import LastStep
@@ -292,8 +291,8 @@ class Optimizer(StepProtocol):
             if state in ("master", "average"):
                 job.refresh()
             values = job.state.room_for(job.bindings[id(param)])
-        values = shards.whole(job.state.read(job.bindings[id(param)], state, values))
-        return values.cpu().reshape(param.shape)
+        binding = job.bindings[id(param)]
+        return job.state.whole(binding, job.state.read(binding, state, values))
 
     @_whole
     def state_dict(self) -> dict[str, Any]:
@@ -309,6 +308,7 @@ class Optimizer(StepProtocol):
             packed = super().state_dict()
         finally:
             self.state = placeholders
+        torch_checkpoint.adapt(packed, self._algorithm)
         version = state_dicts.version_for(link.settings)
         packed["offloadd"] = {"version": version, "number": record.last.number}
         if record.scale.dynamic:

@@ -63,6 +63,11 @@ def unpack(
     here = [len(group["params"]) for group in groups]
     if saved != here:
         raise ConfigError(f"the state dict has groups of {saved} parameters, not {here}")
+    keys = [key for group in packed["param_groups"] for key in group["params"]]
+    if keys and isinstance(keys[0], str) and not packed["state"]:
+        raise ConfigError(
+            "torch.distributed.checkpoint has passed on no state: call its get_state_dict first"
+        )
     entries: Entries = {}
     unclaimed = dict(packed["state"])
     for number, group in enumerate(packed["param_groups"]):

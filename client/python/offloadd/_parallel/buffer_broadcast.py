@@ -4,6 +4,11 @@ import torch
 import torch.distributed as dist
 
 from .._ranks import groups
+from .._tensors import shards
+
+
+def whole_buffers(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [buffer for buffer in module.buffers() if not shards.is_sharded(buffer)]
 
 
 class BufferBroadcast:
@@ -15,7 +20,7 @@ class BufferBroadcast:
 
     def _run(self) -> None:
         self._due_since_step = False
-        groups.broadcast(self._group, [buffer.data for buffer in self._module.buffers()])
+        groups.broadcast(self._group, [buffer.data for buffer in whole_buffers(self._module)])
 
     def before_forward(self, syncing: bool) -> None:
         if self._due:

@@ -15,7 +15,7 @@ from .._optim.core import params_of
 from .._optim.optimizer import Optimizer, core_of
 from .._ranks import groups, launcher
 from .._tensors import released, shards
-from .buffer_broadcast import BufferBroadcast
+from .buffer_broadcast import BufferBroadcast, whole_buffers
 from .compiled import in_parts, is_compiled
 from .streaming import Streamer
 
@@ -39,8 +39,8 @@ class DataParallel(torch.nn.Module):
 
     It runs over the optimizer's `process_group`; if the optimizer has neither group, over
     torch.distributed's default group. Like DDP it starts all ranks from the first rank's weights,
-    and broadcasts that rank's buffers before each forward pass. Around a model that the script has
-    given to FSDP2 it only sends and frees the gradients, and step() waits for the weights.
+    and broadcasts that rank's buffers before each forward pass. Around a model on a device mesh,
+    it leaves the gradients of DTensors to that mesh, and only sends and frees them.
 
     Args:
         bucket_size: elements in each of the four buckets on the device.
@@ -105,9 +105,8 @@ class DataParallel(torch.nn.Module):
     ) -> None:
         module, optimizer, link = self.module, self._optimizer, self._core.link
         self._group = link.settings.data_group
-        shard = next((p for p in params_of(optimizer) if shards.is_sharded(p)), None)
-        if self._group is None and shard is not None:
-            self._group = shards.group_of(shard)
+        if self._group is None:
+            self._group = link.group_of_parts(params_of(optimizer))
         if self._group is None and link.settings.model_group is None:
             self._group = groups.default_group()
         link.refit(
@@ -116,7 +115,7 @@ class DataParallel(torch.nn.Module):
             data_group=self._group if groups.size_of(self._group) > 1 else link.settings.data_group,
             bucket_size=bucket_size,
             early_update=early_update,
-            overlapped=module if overlap and (shard is None or shards.rows_of(shard)) else None,
+            overlapped=module if overlap else None,
         )
         self._core.job()
         listed = functools.partial(params_of, optimizer)
@@ -134,7 +133,7 @@ class DataParallel(torch.nn.Module):
             for name, param in self.module.named_parameters()
             if id(param) not in aligned and not shards.is_sharded(param)
         }
-        groups.broadcast(self._group, [*others.values(), *self.module.buffers()])
+        groups.broadcast(self._group, [*others.values(), *whole_buffers(self.module)])
         strays = [name for name, param in others.items() if param.requires_grad]
         if strays and groups.size_of(self._group) > 1:
             _log.warning(

@@ -44,7 +44,7 @@ def broadcast(group: dist.ProcessGroup | None, tensors: list[torch.Tensor]) -> N
         _internals.broadcast_coalesced(group, tensors, 32 << 20)
 
 
-def _backend_for(group: dist.ProcessGroup, device: torch.device) -> tuple[Any, torch.device]:
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> tuple[Any, torch.device]:
     """Also returns where that backend needs its tensors."""
     kinds = _internals.device_types(group)
     if device.type in kinds:
@@ -62,7 +62,7 @@ class Ranks:
     """With `deferring`, the collectives run on a second connection, if the backend allows one."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, deferring: bool) -> None:
-        backend, carrier = _backend_for(group, device)
+        backend, carrier = backend_for(group, device)
         timeout = _internals.timeout_of(backend)
         self.timeout_seconds: float = min(timeout.total_seconds(), 1e6) if timeout else 0
         self.error: BaseException | None = None  # From the last callback that failed.
@@ -74,7 +74,7 @@ class Ranks:
         if deferring and second_connection.is_possible(backend):
             patience = timeout or dist.default_pg_timeout
             self._second = SecondConnection(group, backend, patience, carrier)
-            self.requests = WeightRequests(self._second.store, group, self._second.is_nccl)
+            self.requests = WeightRequests(self._second.store, [group], self._second.is_nccl)
         self._first: Any = backend
         chosen = self._second.backend if self._second else backend
         self._reduce = _internals.reduce_scatter_of(chosen)

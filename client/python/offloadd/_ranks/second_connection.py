@@ -7,6 +7,7 @@ with the script's own collectives, and survive destroy_process_group().
 import collections
 import datetime
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .._internals import c10d
 # The first is the only one up to torch 2.13. The others came in 2.14, and take a device from 2.15.
 _NCCL_CLASSES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _SHUTDOWN_SECONDS = 5.0
-_made: collections.Counter[str] = collections.Counter()
+_made: collections.Counter[tuple[str, tuple[int, ...]]] = collections.Counter()
 
 
 def is_gloo(backend: Any) -> bool:
@@ -46,15 +47,18 @@ class SecondConnection:
         first: Any,
         timeout: datetime.timedelta,
         device: torch.device,
+        members: Sequence[int] | None = None,
     ) -> None:
-        _made[group.group_name] += 1
+        """With `members`, it joins only those ranks of the group."""
+        members = tuple(range(group.size()) if members is None else members)
+        _made[group.group_name, members] += 1
         self.store = c10d.PrefixStore(
-            f"offloadd/{_made[group.group_name]}",
+            f"offloadd/{hash(members)}/{_made[group.group_name, members]}",
             _internals.store_of(group),
         )
         self.is_nccl = not is_gloo(first)
         arguments = nccl_arguments(type(first), timeout, device) if self.is_nccl else [timeout]
-        self.backend = type(first)(self.store, group.rank(), group.size(), *arguments)
+        self.backend = type(first)(self.store, members.index(group.rank()), len(members), *arguments)
         self._closing, self._healthy = threading.Event(), True
         # Started now, since Python starts no thread once the script has ended.
         self._closer = threading.Thread(target=self._end, name="offloadd-close", daemon=True)

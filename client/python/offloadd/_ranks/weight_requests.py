@@ -25,12 +25,13 @@ _GLOO_SECONDS = 5.0
 class WeightRequests:
     """The furthest request is kept in the group's store. `update` is for one thread."""
 
-    def __init__(self, store: Any, group: dist.ProcessGroup, is_nccl: bool) -> None:
-        self._groups = [group, dist.group.WORLD]
+    def __init__(self, store: Any, groups: list[dist.ProcessGroup], is_nccl: bool) -> None:
+        """The script's own collectives run on `groups`, and on the default group."""
+        self._groups = [*groups, dist.group.WORLD]
         self._is_nccl, self._warned = is_nccl, False
         # How many collectives this rank has begun on the second connection, and how many its script
         # had begun on each group before the last of them.
-        self._own: list[int] = [0, 0, 0]
+        self._own: list[int] = [0] * (1 + len(self._groups))
         self._seen, self._seen_at = json.dumps(self._own), 0.0
         # The script may wait on the store, which blocks that client. Older torch has no clone().
         self._stores: list[Any] = [store]
@@ -49,7 +50,7 @@ class WeightRequests:
         try:
             return [_internals.collectives_begun(group) for group in self._groups]
         except RuntimeError:  # This backend does not count.
-            return [0, 0]
+            return [0] * len(self._groups)
 
     def update(self) -> tuple[float, bool]:
         """Publishes this rank's request if it is the furthest.

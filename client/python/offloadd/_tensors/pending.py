@@ -71,11 +71,23 @@ class _Pending:
         return self.__reduce_ex__(protocol)
 
 
+def _local_tensor(param: torch.Tensor) -> torch.Tensor:
+    resolve(param)
+    return _internals.local_tensor(param)
+
+
+def _set_local_tensor(param: torch.Tensor, values: torch.Tensor) -> None:
+    resolve(param)
+    _internals.set_local_tensor(param, values)
+
+
 @functools.cache
 def _pending_class(kind: type) -> type:
     # Not a second base class: Python swaps classes only between equal layouts.
     names = ("__torch_function__", "__deepcopy__", "__reduce_ex__")
     members = {"__slots__": (), "_plain_class": kind, **{n: vars(_Pending)[n] for n in names}}
+    if hasattr(kind, _internals.LOCAL_TENSOR):  # A DTensor gives this out with no torch function.
+        members[_internals.LOCAL_TENSOR] = property(_local_tensor, _set_local_tensor)
     return type(kind.__name__, (kind,), members)
 
 

@@ -1,13 +1,15 @@
-"""Tensors of which each rank holds some rows: FSDP2's DTensors, and stage 3's parameters.
+"""Tensors of which each rank holds a part: DTensors, stage 3's parameters and Megatron's.
 
 Other tensors are whole.
 """
 
 import collections
+import ctypes
 import gc
 import itertools
 import math
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -16,6 +18,9 @@ import torch.distributed as dist
 
 from .. import _internals
 from .._errors import ConfigError
+from . import parts, pending
+
+_SAMPLE_ELEMENTS = 1024  # Of each tensor, for a fingerprint.
 
 
 class Removable(Protocol):
@@ -56,31 +61,48 @@ def rows_of(tensor: torch.Tensor) -> Rows | None:
     return getattr(tensor, "offloadd_rows", None)
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     # Importing it takes a second, and there is no DTensor until someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def declared_part(tensor: torch.Tensor) -> parts.Part | None:
+    """Of a plain tensor that a framework has split. Its replicas' gradients are equal."""
+    return getattr(tensor, "offloadd_part", None)
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return rows_of(tensor) is not None or _is_dtensor(tensor)
+    return rows_of(tensor) is not None or is_dtensor(tensor) or declared_part(tensor) is not None
+
+
+def layout_of(tensor: Any) -> object:
+    """It is quick to find, and equal for tensors that are split alike. None for a whole tensor."""
+    if rows := rows_of(tensor):
+        return rows.part
+    return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else declared_part(tensor)
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size:
-    """A sharded scalar counts as one row."""
-    return tensor.shape if tensor.dim() or not is_sharded(tensor) else torch.Size([1])
+    """The whole tensor's. At stage 3, a scalar counts as one row."""
+    if part := declared_part(tensor):
+        return part.shape
+    return tensor.shape if tensor.dim() or not rows_of(tensor) else torch.Size([1])
 
 
 def local(tensor: Any) -> torch.Tensor:
     """What this rank holds: the memory itself."""
     if rows := rows_of(tensor):
         return rows.local.detach()
-    return (_internals.local_tensor(tensor) if _is_dtensor(tensor) else tensor).detach()
+    if is_dtensor(tensor):
+        pending.resolve(tensor)
+        return _internals.local_tensor(tensor).detach()
+    return tensor.detach()  # type: ignore[no-any-return]
 
 
 def local_device(tensor: torch.Tensor) -> torch.device:
     """That of local(), without a wait for new weights."""
-    return rows.local_device if (rows := rows_of(tensor)) else local(tensor).device
+    return rows.local_device if (rows := rows_of(tensor)) else tensor.device
 
 
 def whole(tensor: Any) -> torch.Tensor:
@@ -88,36 +110,38 @@ def whole(tensor: Any) -> torch.Tensor:
     if rows_of(tensor):
         return tensor.full_tensor().detach()  # type: ignore[no-any-return]
     tensor = tensor.detach()
-    if _is_dtensor(tensor):
+    if is_dtensor(tensor):
         tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
     return tensor  # type: ignore[no-any-return]
 
 
 def empty_on_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A DTensor that is dealt out as the sharded tensor is."""
+    """It is dealt out as the tensor is. At stage 3, it is a DTensor."""
     rows = rows_of(tensor)
     return torch.empty_like(rows.as_dtensor() if rows else tensor, dtype=dtype, device="cpu")
 
 
-def group_of(tensor: Any) -> dist.ProcessGroup:
-    rows = rows_of(tensor)
-    return rows.group if rows else tensor.device_mesh.get_group()
+def part_of(tensor: torch.Tensor, name: str = "a tensor") -> parts.Part:
+    if is_dtensor(tensor):
+        return parts.part_of_dtensor(tensor, name)
+    shape = shape_of(tensor)
+    if (rows := rows_of(tensor)) and (width := math.prod(shape[1:])):
+        return parts.Part.of_rows(shape, rows.part[0] // width, rows.part[1] // width)
+    return declared_part(tensor) or parts.Part.whole(shape)
 
 
-def part_of(tensor: Any, name: str = "a tensor") -> tuple[int, int]:
-    """The first of this rank's elements in the flattened tensor, and how many they are."""
-    if rows := rows_of(tensor):
-        return rows.part
-    if not _is_dtensor(tensor):
-        return 0, tensor.numel()
-    mesh, placement = tensor.device_mesh, tensor.placements[0]
-    if mesh.ndim != 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
-        raise ConfigError(
-            f"{name!r} is a DTensor placed as {tensor.placements}; offloadd takes Shard(0) on a "
-            "mesh of one dimension, which is fully_shard's default"
-        )
-    each = -(-tensor.shape[0] // mesh.size()) * math.prod(tensor.shape[1:])
-    return min(each * mesh.get_local_rank(), tensor.numel()), local(tensor).numel()
+def fingerprint(params: Iterable[torch.Tensor]) -> int:
+    """Of evenly spaced weights on this rank. It does not depend on the order of the tensors."""
+    total = 0
+    for param in params:
+        if isinstance(param, torch.nn.UninitializedParameter):
+            continue
+        values = local(param).data
+        if type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta:
+            sample = values.reshape(-1)[:: max(1, values.numel() // _SAMPLE_ELEMENTS)]
+            packed = sample.to("cpu", copy=True).contiguous()
+            total += zlib.crc32(ctypes.string_at(packed.data_ptr(), packed.nbytes))
+    return total
 
 
 def check_apart(named: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -1,0 +1,107 @@
+"""Gradients on a mesh that other ranks must add to, or that only other ranks have."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._errors import ConfigError
+from .._tensors import shards
+from .binding import Binding
+from .replicas import Replicas
+
+
+def _is_placed_alike(grad: Any, param: Any) -> bool:
+    return not shards.is_dtensor(grad) or grad.placements == param.placements
+
+
+class MeshGradients:
+    """They wait for the step, where all ranks can be sure to meet. It is used on the call thread."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
+        self._waiting: dict[int, torch.Tensor] = {}  # By the binding's index.
+        self._compared = 0  # How many bindings' replicas are known to have equal weights.
+
+    def _needs_mean(self, binding: Binding) -> bool:
+        """Nothing has averaged it over the ranks that are outside its mesh."""
+        param: Any = binding.param
+        if shards.is_dtensor(param):
+            return bool(param.device_mesh.size() < self._replicas.everyone.size)
+        return shards.declared_part(param) is None
+
+    def keep_for_step(self, binding: Binding, grad: torch.Tensor) -> bool:
+        """Returns whether it has done so. For any thread."""
+        earlier = self._waiting.get(binding.index)
+        is_ready = _is_placed_alike(grad, binding.param) and not self._needs_mean(binding)
+        if is_ready and earlier is None:
+            return False
+        self._waiting[binding.index] = grad.detach() if earlier is None else earlier.float() + grad
+        return True
+
+    def drop(self, binding: Binding) -> None:
+        self._waiting.pop(binding.index, None)
+
+    def clear(self) -> None:
+        self._waiting = {}
+
+    def finish(
+        self, bindings: Sequence[Binding], sent: set[int], send: Callable[..., None]
+    ) -> None:
+        """Sends them, and zeros where only other ranks have a gradient. Collective.
+
+        `sent` has the ids of the parameters with a gradient on this rank.
+        """
+        self._compare_weights(bindings[self._compared :])
+        self._compared = len(bindings)
+        flags = [
+            (id(b.param) in sent, not _is_placed_alike(self._waiting.get(b.index), b.param))
+            for b in bindings
+        ]
+        everyone = self._replicas.everyone
+        counts = everyone.summed(torch.tensor(flags, dtype=torch.int32, device="cpu")).tolist()
+        for binding, (_, unlike) in zip(bindings, counts, strict=True):
+            if 0 < unlike < everyone.size:
+                raise ConfigError(
+                    f"the gradient of {binding.spec.name!r} must still be reduced over its mesh, "
+                    "but only some ranks have it so: use the parameter on all ranks"
+                )
+        due = {}  # A send may be refused on one rank alone, so all collectives come first.
+        for binding, (having, _) in zip(bindings, counts, strict=True):
+            is_there = id(binding.param) in sent and binding.index not in self._waiting
+            if having and not is_there:
+                due[binding] = self._reduced(binding)
+        for binding, grad in reversed(due.items()):
+            send(binding, grad)
+            self.drop(binding)
+
+    def _reduced(self, binding: Binding) -> torch.Tensor:
+        grad: Any = self._waiting.get(binding.index)
+        if grad is None:
+            grad = torch.zeros_like(binding.weights)
+        elif not _is_placed_alike(grad, binding.param):
+            grad = grad.redistribute(placements=binding.param.placements)  # type: ignore[attr-defined]
+        local = shards.local(grad)
+        if self._needs_mean(binding) and binding.share and binding.share.replicas:
+            peers = self._replicas.peers(binding.share.replicas)
+            local = peers.summed(local.float()).div_(peers.size)
+        return local.to(binding.spec.grad_dtype)
+
+    def _compare_weights(self, bindings: Sequence[Binding]) -> None:
+        """Replicas that differ would end with a mixture of their weights."""
+        copied = [binding for binding in bindings if self._replicas.is_copied[binding.index]]
+        if not copied:
+            return
+        own = torch.tensor([shards.fingerprint([b.weights]) for b in copied], device="cpu")
+        columns = self._replicas.everyone.gathered(own).T
+        differs = [
+            bool(b.share and (column[list(b.share.replicas)] != mine).any())
+            for b, column, mine in zip(copied, columns, own, strict=True)
+        ]
+        counts = self._replicas.everyone.summed(torch.tensor(differs, device="cpu").int())
+        if counts.any():
+            raise ConfigError(
+                f"{copied[int(counts.nonzero()[0])].spec.name!r} has other values on other ranks, "
+                "although it is not sharded over them. If those are copies, seed or broadcast "
+                "them. If they are parts of one tensor, make that a DTensor"
+            )

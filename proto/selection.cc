@@ -1,0 +1,121 @@
+#include "proto/selection.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "proto/limits.h"
+
+namespace offloadd {
+namespace {
+
+// The finalizer of SplitMix64.
+uint64_t Scramble(uint64_t x) {
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+  x = (x ^ x >> 27) * 0x94D049BB133111EB;
+  return x ^ x >> 31;
+}
+
+}  // namespace
+
+StatusOr<Selection> Selection::Of(const wire::Tensor& tensor, std::span<const int64_t> ranges) {
+  Selection selection;
+  ASSIGN_OR_RETURN(selection.size_, CheckTensor(tensor));
+  const auto refuse = [&] {
+    return Invalid("the ranges of tensor ", Quoted(tensor.name()), " must be up to ", kMaxRanges,
+                   " triples of a dimension, a begin and an end, which ascend within its shape");
+  };
+  if (ranges.empty()) return selection;
+  if (ranges.size() % 3 != 0 || std::ssize(ranges) > 3 * kMaxRanges || selection.size_ == 0) {
+    return refuse();
+  }
+  std::vector<Dimension>& dimensions = selection.dimensions_;
+  for (size_t i = 0; i < ranges.size(); i += 3) {
+    const int64_t dimension = ranges[i], begin = ranges[i + 1], end = ranges[i + 2];
+    if (dimension < 0 || dimension >= tensor.shape_size()) return refuse();
+    if (dimension + 1 < std::ssize(dimensions)) return refuse();
+    dimensions.resize(dimension + 1);
+    std::vector<Range>& own = dimensions.back().ranges;
+    const Range last = own.empty() ? Range() : own.back();
+    if (begin < last.end || end <= begin || end > tensor.shape(static_cast<int>(dimension))) {
+      return refuse();
+    }
+    own.push_back({begin, end, last.before + last.end - last.begin});
+  }
+  int64_t stride = 1;
+  selection.size_ = 1;
+  for (int d = tensor.shape_size() - 1; d >= 0; --d) {
+    int64_t selected = tensor.shape(d);
+    if (d < std::ssize(dimensions)) {
+      Dimension& own = dimensions[d];
+      if (own.ranges.empty()) own.ranges.push_back({0, selected, 0});
+      own.stride = stride;
+      own.selected_stride = selection.size_;
+      selected = own.ranges.back().before + own.ranges.back().end - own.ranges.back().begin;
+    }
+    stride *= tensor.shape(d);
+    selection.size_ *= selected;
+  }
+  return selection;
+}
+
+Selection Selection::Of(const wire::Tensor& tensor, const wire::Segment& segment) {
+  return *Of(tensor, std::span(segment.ranges().data(), segment.ranges_size()));
+}
+
+int64_t Selection::CountBefore(int64_t place) const {
+  int64_t count = 0;
+  for (const Dimension& dimension : dimensions_) {
+    const int64_t index = place / dimension.stride;
+    const auto after = std::ranges::upper_bound(dimension.ranges, index, {}, &Range::begin);
+    if (after == dimension.ranges.begin()) return count;
+    const Range& range = *std::prev(after);
+    count += (range.before + std::min(index, range.end) - range.begin) * dimension.selected_stride;
+    if (index >= range.end) return count;
+    place %= dimension.stride;
+  }
+  return count + place;
+}
+
+Selection::Run Selection::RunAt(int64_t number) const {
+  Run run = {0, size_};
+  for (const Dimension& dimension : dimensions_) {
+    const int64_t selected = number / dimension.selected_stride;
+    const Range& range =
+        *std::prev(std::ranges::upper_bound(dimension.ranges, selected, {}, &Range::before));
+    const int64_t index = range.begin + selected - range.before;
+    run = {run.place + index * dimension.stride, (range.end - index) * dimension.stride};
+    number %= dimension.selected_stride;
+  }
+  return {run.place + number, run.count - number};
+}
+
+void Selection::ForEachRun(int64_t first, int64_t count, RunVisitor visit) const {
+  for (int64_t done = 0; done < count;) {
+    const Run run = RunAt(first + done);
+    const int64_t length = std::min(run.count, count - done);
+    visit(done, run.place, length);
+    done += length;
+  }
+}
+
+Status Selection::TryEachRun(int64_t first, int64_t count,
+                             absl::FunctionRef<Status(int64_t, int64_t, int64_t)> visit) const {
+  Status status;
+  ForEachRun(first, count, [&](int64_t done, int64_t place, int64_t length) {
+    if (status.ok()) status = visit(done, place, length);
+  });
+  return status;
+}
+
+// Where one run ends and another begins, the two terms cancel.
+uint64_t Selection::Mark(int64_t first, int64_t count) const {
+  uint64_t mark = 0;
+  ForEachRun(first, count, [&](int64_t /*done*/, int64_t place, int64_t length) {
+    mark += Scramble(place + length) - Scramble(place);
+  });
+  return mark;
+}
+
+uint64_t Selection::WholeMark(int64_t elements) { return Scramble(elements) - Scramble(0); }
+
+}  // namespace offloadd

@@ -64,7 +64,9 @@ def tidy(sources: list[str], flags: list[str], *options: str) -> bool:
         unit.write_text("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
     command = ["clang-tidy", "--quiet", *options, str(unit), "--", *flags, *FLAGS]
     result = subprocess.run(command, capture_output=True, text=True)
-    clash = re.search(r".*clang-diagnostic-error.*", result.stdout)
+    clash = re.search(
+        r".*(redefinition|ambiguous|redeclar).*clang-diagnostic-error.*", result.stdout
+    )
     if clash and len(sources) > 1:
         print(f"checking apart, because of {clash[0]}", flush=True)
         return all([tidy(sources[::2], flags), tidy(sources[1::2], flags)])

@@ -269,7 +269,8 @@ HWY_NOINLINE void CompleteList(const KernelTask& task, const UpdateArrays& array
       for (size_t word = 0; word < kWords; ++word) {
         values[word] = AsFloats(hn::LoadU(Words(), words[word] + e));
       }
-      Step<Planes>(rule, values[kWords - 2], rule.noise.For(hn::LoadU(Words(), places + e)), values);
+      Step<Planes>(rule, values[kWords - 2], rule.noise.For(hn::LoadU(Words(), places + e)),
+                   values);
       TypedArray{weights, arrays.slot_dtype}.Store(values[0], static_cast<int64_t>(e));
     }
     for (size_t e = 0; e < count; ++e) {

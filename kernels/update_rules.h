@@ -59,7 +59,7 @@ consteval auto UpdateRuleTable() {
 
 // The table without its kernels.
 inline constexpr auto kUpdateRules = []() consteval {
-  std::array<UpdateRule, UpdateRuleTable().size()> rules = {};
+  std::array<UpdateRule, UpdateRuleTable().size()> rules;
   std::ranges::transform(UpdateRuleTable(), rules.begin(), &UpdateRuleRow::rule);
   return rules;
 }
@@ -82,7 +82,7 @@ inline constexpr auto kVariantPlanes = []() consteval {
 }
 ();
 inline constexpr auto kRuleVariants = []() consteval {
-  std::array<UpdateRule, kVariantPlanes.size()> variants = {};
+  std::array<UpdateRule, kVariantPlanes.size()> variants;
   for (size_t i = 0; i < variants.size(); ++i) {
     variants[i] = kUpdateRules[i / kVariantsOfARule];
     variants[i].schema = kVariantPlanes[i].schema();

@@ -68,8 +68,9 @@ TEST(Selection, MarksAddUpOnlyIfEachElementIsHeldOnce) {
 }
 
 TEST(Selection, RefusesRangesThatDoNotAscendWithinTheShape) {
-  const std::vector<int64_t> bad[] = {{0, 0},    {2, 0, 1},  {-1, 0, 1},         {0, 1, 1},
-                                      {0, 0, 4}, {0, -1, 1}, {0, 0, 2, 0, 1, 3}, {1, 0, 1, 0, 0, 1}};
+  const std::vector<int64_t> bad[] = {
+      {0, 0},    {2, 0, 1},  {-1, 0, 1},         {0, 1, 1},
+      {0, 0, 4}, {0, -1, 1}, {0, 0, 2, 0, 1, 3}, {1, 0, 1, 0, 0, 1}};
   for (const auto& ranges : bad) EXPECT_FALSE(Select({3, 4}, ranges).ok());
   EXPECT_FALSE(Select({3, 0}, {0, 0, 1}).ok());
 }

@@ -26,7 +26,7 @@ double EstimateBusy(const StepCosts& c) {
   const double early =
       c.early ? std::min(idle / (kForecastCost * update), 1 - kFirstLayerShare) : 0;
   const double completion = kCompletionBytes * c.seconds_per_byte;
-  const double first_forward = 
+  const double first_forward =
       std::max(kFirstLayerShare * update + f, (1 - early) * update + early * completion);
   const double between = (c.passes - 1) * std::max(3 * f, intake);
   return 3 * f * c.passes / (first_forward + between + last_backward);

@@ -182,8 +182,8 @@ StatusOr<int> Command::Number(const std::string& flag, int least, int fallback) 
   int number = fallback;
   if (!Has(flag) || (absl::SimpleAtoi(Text(flag), &number) && number >= least && number <= kMost))
     return number;
-  return Invalid("--", flag, ": ", Quoted(Text(flag)), " is not a whole number from ", least, " to ",
-                 kMost);
+  return Invalid("--", flag, ": ", Quoted(Text(flag)), " is not a whole number from ", least,
+                 " to ", kMost);
 }
 
 StatusOr<int64_t> Command::Bytes(const std::string& flag) const {

@@ -158,7 +158,6 @@ StatusOr<int64_t> FromJob(const ExportOptions& options, LiveShards shards, Weigh
     if (first + listed.size() != std::ssize(tensors))
       return absl::DataLossError("the shards' tensors differ");
     shard.first_tensor = first;
-    shard.layout.clear_tensors();
   }
   RETURN_IF_ERROR(file.Create(options.target, tensors, options.dtype));
   // In turns, since a reader that stands still is failed.

@@ -15,7 +15,10 @@ std::vector<Slice> SlicesOf(const wire::Add& shard) {
   for (const wire::Segment& segment : shard.segments()) {
     const std::string& name = shard.tensors(static_cast<int>(segment.tensor())).name();
     if (slices.empty() || slices.back().name != name || slices.back().end != segment.offset()) {
-      slices.push_back({name, segment.offset(), segment.offset(), {segment.ranges().begin(), segment.ranges().end()}});
+      slices.push_back({name,
+                        segment.offset(),
+                        segment.offset(),
+                        {segment.ranges().begin(), segment.ranges().end()}});
     }
     slices.back().end += segment.count();
   }

@@ -27,8 +27,9 @@ Status Check(const wire::Add& add, const Layout& layout) {
       return Invalid("a segment names tensor ", s.tensor(), ", which is not being added");
     }
     const int index = static_cast<int>(s.tensor() - first);
-    ASSIGN_OR_RETURN(const Selection selection,
-                     Selection::Of(add.tensors(index), std::span(s.ranges().data(), s.ranges_size())));
+    ASSIGN_OR_RETURN(
+        const Selection selection,
+        Selection::Of(add.tensors(index), std::span(s.ranges().data(), s.ranges_size())));
     if (s.offset() < 0 || s.count() <= 0 || s.count() > selection.size() - s.offset()) {
       return Invalid("a segment lies outside tensor ", s.tensor());
     }

@@ -58,7 +58,8 @@ StatusOr<int> ExtentList::Add(const wire::Add& add, RamShare share) {
   if (add.number() >= 1 && add.number() <= size()) {
     const Extent& extent = *layout_->extents[add.number() - 1];
     if (LaidOutAlike(extent.description(), add)) return extent.exchange().fd();
-    return Invalid("the job was made with other parts of the tensors on this rank, or by another library. To "
+    return Invalid(
+        "the job was made with other parts of the tensors on this rank, or by another library. To "
         "change the mesh or the placements, go through a checkpoint");
   }
   if (add.number() != 0 && add.number() != size() + 1) return Invalid("an extent is missing");

@@ -164,8 +164,8 @@ bool Manifest::Seal(std::string& text) {
 // Written piece by piece, so that the keys keep their order and a line holds one tensor or rank.
 std::string Manifest::ToString() const {
   const bool is_new = may_have_ranges || std::ranges::any_of(stages, [](const Stage& stage) {
-    return stage.rule->format != StateFormat::kFloat32 || stage.rule->averaged;
-  });
+                        return stage.rule->format != StateFormat::kFloat32 || stage.rule->averaged;
+                      });
   std::string text =
       absl::StrFormat(R"(%s%016x","version":%d,%s%s","steps":%d,"skipped_steps":%d,"stages":[)",
                       std::string(kOpening), 0, is_new ? kVersion : 2, std::string(kFolderKey),

@@ -168,7 +168,8 @@ Status CheckpointReader::Read(int64_t tensor, int plane, int64_t offset, int64_t
     const int64_t end = std::min(place.end, place.selection.CountBefore(offset + count));
     if (first >= end) continue;
     ASSIGN_OR_RETURN(CheckedReader* const reader, ReaderOf(plane, place.rank));
-    const int64_t start = starts_[place.rank][plane] + (place.position + first - place.begin) * size;
+    const int64_t start =
+        starts_[place.rank][plane] + (place.position + first - place.begin) * size;
     const auto read = [&](int64_t done, int64_t at, int64_t length) {
       return reader->Read(to + (at - offset) * size, length * size, start + done * size);
     };

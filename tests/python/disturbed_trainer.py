@@ -11,6 +11,8 @@ import offloadd
 import torch
 from reference import snapshot
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 SHAPES = [(3_000_001,), (7,), (300, 1001), (1025,), (2_500_000,)]
 SAVE_EVERY = 5
@@ -21,6 +23,11 @@ class Variant(NamedTuple):
     passes: int = 2
     state_format: str = "fp32"
     average_decay: float | None = None
+    is_on_mesh: bool = False
+
+    @property
+    def ranks(self):
+        return 4 if self.is_on_mesh else 2
 
 
 class Model(nn.Module):
@@ -30,9 +37,18 @@ class Model(nn.Module):
         super().__init__()
         self.weights = nn.ParameterList(torch.randn(shape).bfloat16() for shape in SHAPES)
 
+    def spread(self):
+        """Over a mesh of 2 by 2. The weight that only some ranks use stays a plain tensor."""
+        mesh, copy, rows = init_device_mesh("cpu", (2, 2)), Replicate(), Shard(0)
+        placed = {0: [copy, rows], 1: [copy, copy], 2: [rows, Shard(1)], 4: [rows, rows]}
+        for index, placements in placed.items():
+            whole = self.weights[index].detach()
+            self.weights[index] = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
     def forward(self, step, turn, rank):
         """Most steps have about the norm of the last ones, and some have a far larger one."""
         used = [w for i, w in enumerate(self.weights) if i != 3 or step % 3 == rank]
+        used = [w.to_local() if isinstance(w, DTensor) else w for w in used]
         factor = 1e-3 * (5 + step % 2 + turn - 3 * rank) * (4 if step % 7 == 5 else 1)
         factor = torch.inf if (step % 11, turn, rank) == (4, 0, 1) else factor
         return sum(Square.apply(w) for w in used) * factor
@@ -73,6 +89,8 @@ class Trainer:
     def __init__(self, rank, address, storage, name, variant, folder):
         torch.manual_seed(0)
         self.rank, self.model, self.checkpoint = rank, Model(), folder / f"{name} checkpoint"
+        if variant.is_on_mesh:
+            self.model.spread()
         self.optimizer = offloadd.AdamW(
             self.model.named_parameters(),
             lr=0.01,
@@ -116,7 +134,7 @@ class Trainer:
         optimizer.param_groups[0]["lr"] = 3e-4 * 0.97**last.number
         optimizer.zero_grad()
         for turn in range(self._variant.passes):
-            optimizer.scale(self.wrapped(step, turn, self.rank)).backward()
+            optimizer.scale(self.wrapped(step, turn, self.rank % 2)).backward()
         if self._variant.early:  # As a slower backward pass would, this leaves time for forecasts.
             self._tell(b"f")
             time.sleep(0.004 * (step % 4))
@@ -141,6 +159,7 @@ def train(rank, address, storage, name, steps, variant, folder):
             if not any(words in str(error) for words in ("together", "discarded", "cut short")):
                 raise
     state = snapshot(trainer.optimizer, trainer.model.parameters())
+    state = [values.to_local() if isinstance(values, DTensor) else values for values in state]
     if variant.average_decay:
         state += [trainer.optimizer.read(param, "average") for param in trainer.model.parameters()]
     return state, repr(trainer.history())

@@ -69,9 +69,13 @@ class Trl:
 
 @dataclasses.dataclass(frozen=True)
 class Accelerate:
-    stage: int
+    """With a stage of None, it runs under DDP."""
+
+    stage: int | None
 
     def command(self, model, output, checkpoint):
+        if self.stage is None:
+            return [*torchrun(), PROGRAMS / "accelerate_loop.py", model, output]
         return [
             *("accelerate", "launch", "--num_processes=2", "--main_process_port", free_port()),
             *("--use_deepspeed", "--deepspeed_config_file", write_config(output, self.stage)),

@@ -1,7 +1,9 @@
-"""Kills, stops and interrupts the real daemon and two trainers, and resets their connections, at
+"""Kills, stops and interrupts the real daemon and its trainers, and resets their connections, at
 random moments. Each run must still end with the bits of an undisturbed one.
 
-usage: kill_loop.py [EVENTS [SEED]]
+usage: kill_loop.py [EVENTS [SEED [mesh]]]
+
+With "mesh", four ranks train on a mesh of 2 by 2. Otherwise two have the whole weights.
 """
 
 import collections
@@ -100,7 +102,7 @@ def disturb(daemon, proxy, ranks, dice, counts, folder):
 def disturbed_run(daemon, proxy, arguments, dice, counts, most_events):
     folder = arguments[-1]
     while True:
-        ranks = Ranks(2, train, *arguments, timeout=60)
+        ranks = Ranks(arguments[-2].ranks, train, *arguments, timeout=60)
         ended_a_rank = False
         while counts["events"] < most_events and not ended_a_rank:
             moment = await_moment(dice, folder / "beat", arguments[-2].early)
@@ -118,7 +120,7 @@ def disturbed_run(daemon, proxy, arguments, dice, counts, most_events):
             return results
 
 
-def kill_loop(events, seed, steps=STEPS):
+def kill_loop(events, seed, steps=STEPS, is_on_mesh=False):
     dice, counts, port = random.Random(seed), collections.Counter(), free_port()
     with (
         tempfile.TemporaryDirectory() as name,
@@ -130,14 +132,14 @@ def kill_loop(events, seed, steps=STEPS):
 
         @functools.cache
         def expected(variant):
-            results = succeed(2, train, daemon.address, "ram", "calm", steps, variant, folder)
+            results = succeed(variant.ranks, train, daemon.address, "ram", "calm", steps, variant, folder)
             daemon.ask("drop", "calm", "--force")
             return results
 
         for share, storage, proxy in ((0.55, "ram", None), (0.8, "nvme", None), (1, "ram", tcp)):
             variants = itertools.cycle(VARIANTS if share < 0.6 else VARIANTS[1:])
             while counts["events"] < share * events:
-                variant = next(variants)
+                variant = next(variants)._replace(is_on_mesh=is_on_mesh)
                 counts["runs"] += 1
                 job = f"run {counts['runs']}"
                 arguments = ((proxy or daemon).address, storage, job, steps, variant, folder)
@@ -162,7 +164,8 @@ def kill_loop(events, seed, steps=STEPS):
 
 
 if __name__ == "__main__":
-    given = [int(argument) for argument in sys.argv[1:]]
-    for name, count in sorted(kill_loop(*given, *[1000, 0][len(given) :]).items()):
+    given = [int(argument) for argument in sys.argv[1:3]]
+    found = kill_loop(*given, *[1000, 0][len(given) :], is_on_mesh=sys.argv[3:] == ["mesh"])
+    for name, count in sorted(found.items()):
         print(f"{count:6} {name}")
     print("Every run ended with the bits of the undisturbed one.")

@@ -39,6 +39,13 @@ def test_trl_that_is_killed_goes_on_from_its_live_step_as_the_stock_run_does(mod
     expect_loadable(output)
 
 
+def test_an_accelerate_loop_gives_the_stock_runs_losses_and_norms(model, tmp_path):
+    found = train(Accelerate(2), model, tmp_path / "ours")
+    assert len(found) == 6
+    assert distance(found, train(Accelerate(None), model, tmp_path / "stock", prefix=())) < 1e-4
+
+
+@pytest.mark.long  # DeepSpeed first compiles its operators.
 def test_an_accelerate_loop_gives_the_real_deepspeeds_losses_and_norms(model, tmp_path):
     found = train(Accelerate(2), model, tmp_path / "ours")
     assert len(found) == 6

@@ -1,8 +1,13 @@
 """One optimizer over parameters on any device meshes."""
 
+import contextlib
 import json
 import math
 import random
+import re
+import subprocess
+import sys
+import time
 
 import offloadd
 import pytest
@@ -10,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from daemons import Daemon, run
+from daemons import ROOT, Daemon, run
 from forked import succeed
 from meshes import CLIP, SETTINGS, Gated, spread, states_of, step_twin
 from reference import largest_error, read_safetensors, same_bits
@@ -52,9 +57,9 @@ def follow_the_twin(_rank, layouts, folder):
             if step == 2:
                 with optimizer.released():
                     pass
-        with torch.no_grad():
-            assert model(model.batch(9, 0)) == pytest.approx(twin(twin.batch(9, 0)), rel=1e-5)
         states = states_of(optimizer, model.parameters())
+        with torch.no_grad():
+            torch.testing.assert_close(model(model.batch(9, 0)), twin(twin.batch(9, 0)))
         assert largest_error(states, states_of(theirs, twin.parameters())) < 1e-4
         optimizer.save(folder / str(number))
         optimizer.close()
@@ -209,7 +214,7 @@ def step_columns(rank, folder):
     def make(placement, **options):
         whole = torch.randn(64, 3000, generator=torch.Generator().manual_seed(0)).bfloat16() / 9
         model = nn.ParameterDict({"w": distribute_tensor(whole, mesh, [placement])})
-        options = {"lr": 1e-5, "max_grad_norm": 1.0, "state_format": "compact", **options}
+        options = {"lr": 4e-6, "max_grad_norm": 1.0, "state_format": "compact", **options}
         return model, offloadd.AdamW(model.named_parameters(), **options)
 
     found = []
@@ -218,7 +223,7 @@ def step_columns(rank, folder):
         offloadd.DataParallel(model, optimizer, early_update=early)
         for _ in range(6):
             model["w"].to_local().square().sum().backward()
-            torch.ones(1000, 1000).sin().sum()
+            time.sleep(0.1)  # The daemon forecasts when it is idle.
             optimizer.step()
         found.append([model["w"].full_tensor(), *states_of(optimizer, model.parameters())])
     assert same_bits(*found)
@@ -271,6 +276,8 @@ def misuse(rank):
     assert experts.full_tensor()[:, 0].tolist() == [0.25, 0.25, 0.75, 0.75]
     assert (own.tolist(), copied.to_local().tolist()) == ([-0.25] * 3, [-0.25] * 40)
 
+    optimizer.zero_grad()
+
     # One rank alone may read its weights, and so may a tensor that was taken earlier.
     offloadd.DataParallel(nn.ParameterList([experts, own, copied]), optimizer)
     with torch.no_grad():
@@ -282,6 +289,17 @@ def misuse(rank):
     if rank:
         assert copied.to_local().tolist() == [-0.6875] * 40
     dist.barrier()
+
+    def fail(_gradient):
+        raise MemoryError
+
+    optimizer.zero_grad()
+    later = experts.to_local() * 1
+    later.register_hook(fail if rank else lambda gradient: gradient)
+    with contextlib.suppress(MemoryError):
+        (later.sum() + copied.to_local().sum()).backward()
+    with pytest.raises(offloadd.ConfigError, match="cut short"):
+        optimizer.step()
     optimizer.close()
 
 
@@ -289,16 +307,18 @@ def test_gradients_that_differ_between_ranks_are_right_and_misuse_is_named():
     succeed(2, misuse)
 
 
-def measure_memory(rank, address):
+def measure_memory(_rank, address):
     found = []
     for layout in ((2, 2, 1), (1, 2, 2), (1, 1, 4)):
-        model = Gated(512, 2048, 8).bfloat16()
+        model = Gated(1024, 4096, 10).bfloat16()
         spread(model, *layout)
         optimizer = offloadd.AdamW(model.named_parameters(), address=address)
         for param in model.parameters():
             param.grad = torch.ones_like(param)
         optimizer.step()
-        (job,) = json.loads(run("offloadctl", "--address", address, "jobs", "--json").stdout)["jobs"]
+        (job,) = json.loads(run("offloadctl", "--address", address, "jobs", "--json").stdout)[
+            "jobs"
+        ]
         used = sum(int(shard["memory_bytes"]) for shard in job["shards"])
         found.append((used, sum(param.numel() for param in model.parameters())))
         dist.barrier()
@@ -308,10 +328,10 @@ def measure_memory(rank, address):
 
 
 @pytest.mark.long
-def test_replicas_split_their_state():
+def test_replicas_split_their_state(record_property):
     with Daemon() as daemon:
         for used, parameters in succeed(4, measure_memory, daemon.address)[0]:
-            print(used / parameters, used, parameters)
+            record_property("bytes_for_each_parameter", used / parameters)
             assert 14 < used / parameters < 14.5
 
 
@@ -325,7 +345,9 @@ def exchange_with_torch(_rank, folder):
             params = model.parameters() if kind is torch.optim.AdamW else model.named_parameters()
             optimizer = kind(params, **SETTINGS)
             if turn:
-                state = dict(zip("mo", get_state_dict(model, optimizer, options=options), strict=True))
+                state = dict(
+                    zip("mo", get_state_dict(model, optimizer, options=options), strict=True)
+                )
                 dcp.load(state, checkpoint_id=folder / f"{name}{turn - 1}")
                 loaded = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
                 set_state_dict(model, optimizer, **loaded, options=options)
@@ -349,3 +371,21 @@ def exchange_with_torch(_rank, folder):
 
 def test_torch_distributed_checkpoint_passes_a_run_to_offloadd_and_back(tmp_path):
     succeed(2, exchange_with_torch, tmp_path)
+
+
+@pytest.mark.long
+def test_the_example_learns_with_two_daemons():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]
+    done = subprocess.run([*launch, ROOT / "examples/moe.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", done.stdout)]
+    assert losses[-1] < losses[0] / 4
+    assert all(f"node{node}.sock" in done.stderr for node in (0, 1))
+
+
+def test_plan_counts_copies_on_the_gpu_alone(daemon):
+    def needs(*flags):
+        plan = daemon.ask("plan", "800M", "--sharded", "--ranks=4", "--memory=99G", *flags)
+        return plan["ram_bytes"], plan["gpu_bytes"]
+
+    assert needs("--copies=2") == (needs()[0], needs()[1] + 400_000_000)

@@ -97,15 +97,8 @@ def misuse(rank):
     sharded(model)(Gpt.batch(rank, device=own_device())).backward()
     with pytest.raises(offloadd.ConfigError, match="after sharding"):
         early.step()
-    whole = nn.Parameter(torch.ones(2, device=own_device()))
-    with pytest.raises(offloadd.ConfigError, match="an optimizer of its own"):
-        offloadd.AdamW([*model.parameters(), whole])
     optimizer = offloadd.AdamW(model.parameters())
     norm = nn.utils.clip_grad_norm_(model.parameters(), 0.25).full_tensor()
-    grad, model.position.grad = model.position.grad, model.position.grad if rank else None
-    with pytest.raises(offloadd.ConfigError, match="on only some ranks"):
-        optimizer.step()
-    model.position.grad = grad
     optimizer.step()
     assert norm > 0.25 == pytest.approx(optimizer.last_step.grad_norm, rel=1e-4)
 

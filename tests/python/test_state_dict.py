@@ -92,7 +92,7 @@ def test_weights_that_are_not_the_saved_ones_win_with_a_warning(capfd):
         (lambda s: s["state"].update({9: s["state"][0]}), "in no group"),
         (lambda s: s["param_groups"][0]["params"].pop(), "groups of"),
         (lambda s: s["param_groups"][0].update(amsgrad=True), "amsgrad"),
-        (lambda s: s["offloadd"].update(version=2), "upgrade"),
+        (lambda s: s["offloadd"].update(version=3), "upgrade"),
     ],
 )
 def test_a_state_dict_that_does_not_fit_changes_nothing(damage, message):

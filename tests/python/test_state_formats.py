@@ -335,6 +335,7 @@ def test_a_backward_pass_inside_averaged_is_refused_and_leaves_no_trace():
 def test_weights_that_are_loaded_after_the_state_dict_give_the_same_average(has_average):
     params, optimizer = make("fp32", torch.float32, average_decay=0.5)
     train(params, optimizer, range(3), unused=2)
+    params[2].data.mul_(3)
     saved = optimizer.state_dict()
     for entry in () if has_average else saved["state"].values():
         del entry["average"], entry["master"]

@@ -82,7 +82,9 @@ def _kind_of(config: Any) -> Callable[..., Optimizer]:
     if config.optimizer != "adam":
         raise ConfigError(f'optimizer must be "adam" or "sgd", not {config.optimizer!r}')
     kind = optimizers.AdamW if config.decoupled_weight_decay else optimizers.Adam
-    return functools.partial(kind, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
+    return functools.partial(
+        kind, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps
+    )
 
 
 def get_megatron_optimizer(

@@ -2,10 +2,10 @@
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 import accelerate
-import deepspeed
 import torch
 import transformers
 
@@ -15,9 +15,13 @@ parser.add_argument("output", type=Path)
 parser.add_argument("--checkpoint")
 flags = parser.parse_args()
 
-deepspeed.init_distributed("gloo")  # Without a GPU, Accelerate does neither of these.
-accelerate.PartialState(cpu=True)
-accelerator = accelerate.Accelerator(gradient_accumulation_steps=2)
+has_deepspeed = "ACCELERATE_USE_DEEPSPEED" in os.environ
+if has_deepspeed:
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")  # Without a GPU, Accelerate does neither of these.
+    accelerate.PartialState(cpu=True)
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, cpu=not has_deepspeed)
 model = transformers.AutoModelForCausalLM.from_pretrained(flags.model).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1)
 scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 2, 16)

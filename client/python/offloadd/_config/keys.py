@@ -131,7 +131,11 @@ _IDLE = {
     **_idle(_BLOCKS, ZERO + "stage3_", _STAGE3_SIZES, size),
     **_idle(_BLOCKS, ZERO + "stage3_", "use_all_reduce_for_fetch_params allgather_sequential"),
     **_idle("whole weights are always saved", ZERO, "stage3_gather_16bit_weights_on_model_save"),
-    **_idle("stage 3 shards over all ranks; docs/meshes.md has HSDP", ZERO, "zero_hpz_partition_size mics_shard_size"),
+    **_idle(
+        "stage 3 shards over all ranks; docs/meshes.md has HSDP",
+        ZERO,
+        "zero_hpz_partition_size mics_shard_size",
+    ),
     **_idle("checkpoints load at any size", ZERO, "elastic_checkpoint load_from_fp32_weights"),
     **_idle("the norm is always taken", ZERO, "compute_grad_norm"),
     **_idle("unused parameters are always allowed", ZERO, "ignore_unused_parameters"),

@@ -117,7 +117,10 @@ class Binding:
     def describe(self) -> capi.Tensor:
         spec, begin, count, ranges = self.spec, 0, 0, []
         if share := self.share:
-            begin, count = (share.part.first or 0) + share.own.start, share.own.stop - share.own.start
+            begin, count = (
+                (share.part.first or 0) + share.own.start,
+                share.own.stop - share.own.start,
+            )
             ranges = share.part.triples() if share.part.first is None else []
         return capi.Tensor(
             name=spec.name.encode(errors="backslashreplace"),

@@ -1,12 +1,13 @@
 """An open job of the library, in terms of torch parameters."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from .._errors import ConfigError
+from .._errors import ConfigError, Error
 from .._library import capi
 from .._library.call_thread import CallThread
 from .._tensors import shards
@@ -48,7 +49,9 @@ class Job:
         self._mesh = MeshGradients(self._replicas) if self._replicas else None
         self._is_known: bool | None = None  # On a mesh: do the others know why this step fails?
         self.state = DaemonState(self.handle, settings.algorithm, self._replicas)
-        self._parameters = Parameters(self.handle, settings.data_group, self.sharded, self._replicas)
+        self._parameters = Parameters(
+            self.handle, settings.data_group, self.sharded, self._replicas
+        )
         self._returns = Returns(self.handle, self._parameters)
         self._owner = os.getpid()
         try:
@@ -83,6 +86,10 @@ class Job:
         """By the parameter's id, in index order."""
         return self._parameters.bindings
 
+    @property
+    def is_on_mesh(self) -> bool:
+        return self._mesh is not None
+
     def switch_to(self, settings: Settings) -> bool:
         """Takes on new settings if that needs no new job."""
         if self.handle.model_ranks:  # Opening spans that group, so one stage cannot decide alone.
@@ -93,7 +100,12 @@ class Job:
         return True
 
     def meet(self, doing: str) -> None:
-        """Comes before the library's collectives, in which a rank could not lend its rows."""
+        """Comes before the library's collectives, in which a rank could not lend its rows.
+
+        Nor could it help a replica that waits for the new weights.
+        """
+        if self._replicas:
+            self.synchronize()
         first = next(iter(self.bindings.values()), None)
         if first and (rows := shards.rows_of(first.param)):
             rows.meet(doing)
@@ -165,6 +177,8 @@ class Job:
         """Takes this rank's part in a step that cannot begin, so that the others get its error."""
         is_known, self._is_known = self._is_known, None
         if self._mesh and is_known is None:
+            with contextlib.suppress(Error):
+                self.synchronize()
             self.handle.announce_failure(capi.STEP, error)
         self.handle.refuse_step(error, is_known=self._mesh is not None and is_known is not False)
 

@@ -28,7 +28,11 @@ def find_viewed(bindings: Sequence[Binding], known: Mapping[int, torch.Tensor]) 
                 viewed.add(binding.index)
             held = _internals.local_tensor(held)
         storages.append(held.untyped_storage())
-        users = [held, known.get(id(binding.param), held), held if binding.copied else binding.weights]
+        users = [
+            held,
+            known.get(id(binding.param), held),
+            held if binding.copied else binding.weights,
+        ]
         ours[_internals.storage_id(storages[-1])] |= _internals.implementations_of(users)
     for binding, storage in zip(bindings, storages, strict=True):
         if _internals.storage_users(storage) > len(ours[_internals.storage_id(storage)]) + 1:

@@ -71,7 +71,10 @@ class Link:
         jobs: list[Job] = []  # The open one, if any. It must not lead back here.
         self._jobs = jobs
         self.calls.written = lambda: [
-            b.param for job in jobs if not job.sharded for b in list(job.bindings.values())
+            b.param
+            for job in jobs
+            if job.is_on_mesh or not job.sharded
+            for b in list(job.bindings.values())
         ]
         self.closed = False
         self._number = 0

@@ -29,7 +29,9 @@ def adapt(packed: Mapping[str, Any], algorithm: algorithms.Algorithm) -> None:
     for group in packed["param_groups"]:
         group.update(extra | group)
     for entry in packed["state"].values():
-        _optional.update((id(entry[key]), entry[key]) for key in ("master", "average") if key in entry)
+        _optional.update(
+            (id(entry[key]), entry[key]) for key in ("master", "average") if key in entry
+        )
     wrap_if_imported()
 
 

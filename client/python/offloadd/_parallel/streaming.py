@@ -133,6 +133,7 @@ class Streamer(GradientSource):
         self._pass_end: Callable[[], object] = lambda: None  # A weak reference.
         self._sending = False  # The pass is more than a torch.autograd.grad().
         self._refused = False  # The others have been told that the last pass was cut short.
+        self._lacks_pass = False  # It was cut short on a mesh, where none would count as zeros.
         self.buffers: BufferBroadcast | None = None
         self._evicted = False
         self._sealed = False
@@ -210,7 +211,7 @@ class Streamer(GradientSource):
             job.sums_on_device = self.keeps_sum()
             self._sending, self._scale = sending, scale
             self._in_pass, self._pass_end = True, lambda: None
-            self._refused = job.handle.has_shared_error = False
+            self._refused = self._lacks_pass = job.handle.has_shared_error = False
 
         job.handle.calls.run(begin)
 
@@ -246,6 +247,7 @@ class Streamer(GradientSource):
         ):
             self._refused = True
             job.handle.refuse_step(ConfigError(_CUT_SHORT), yielding=True)
+        self._lacks_pass = job.is_on_mesh
         self.discard()
         for param in self._listed():  # One that its hook did not get to send.
             param.grad = None
@@ -346,6 +348,9 @@ class Streamer(GradientSource):
     def _send_rest(self, job: Job) -> None:
         if self._job is None:
             raise ConfigError("a newer offloadd optimizer has taken over this one's parameters")
+        if self._lacks_pass:
+            self._lacks_pass = False
+            raise ConfigError(_CUT_SHORT)
         self._follow_script(job)
         job.sums_on_device = False
         listed = {id(param) for param in self._listed()}

@@ -58,7 +58,9 @@ class SecondConnection:
         )
         self.is_nccl = not is_gloo(first)
         arguments = nccl_arguments(type(first), timeout, device) if self.is_nccl else [timeout]
-        self.backend = type(first)(self.store, members.index(group.rank()), len(members), *arguments)
+        self.backend = type(first)(
+            self.store, members.index(group.rank()), len(members), *arguments
+        )
         self._closing, self._healthy = threading.Event(), True
         # Started now, since Python starts no thread once the script has ended.
         self._closer = threading.Thread(target=self._end, name="offloadd-close", daemon=True)

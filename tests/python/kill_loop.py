@@ -132,7 +132,9 @@ def kill_loop(events, seed, steps=STEPS, is_on_mesh=False):
 
         @functools.cache
         def expected(variant):
-            results = succeed(variant.ranks, train, daemon.address, "ram", "calm", steps, variant, folder)
+            results = succeed(
+                variant.ranks, train, daemon.address, "ram", "calm", steps, variant, folder
+            )
             daemon.ask("drop", "calm", "--force")
             return results
 

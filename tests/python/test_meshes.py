@@ -232,7 +232,7 @@ def step_columns(rank, folder):
     del optimizer, model
     with pytest.raises(offloadd.ConfigError, match="go through a checkpoint"):
         make(Shard(0), job="columns True", resume=True)
-    model, optimizer = make(Shard(1), job="columns True", resume=True)
+    model, _kept = make(Shard(1), job="columns True", resume=True)
     assert torch.equal(model["w"].full_tensor(), found[0][0])
     return found[0][1]
 

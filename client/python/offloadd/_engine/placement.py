@@ -356,7 +356,7 @@ class Placement:
 def _check_meshes(model: torch.nn.Module) -> None:
     """An engine reads weights by rows, and counts each rank as one with a batch of its own."""
     for name, param in model.named_parameters():
-        placed = getattr(param, "placements", ()) if shards.is_dtensor(param) else None
+        placed: Any = getattr(param, "placements", ()) if shards.is_dtensor(param) else None
         if placed is not None and (len(placed) > 1 or not placed[0].is_shard(0)):
             raise ConfigError(
                 f"{name!r} is a DTensor placed as {placed}, but an engine takes only fully_shard's "

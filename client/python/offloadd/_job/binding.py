@@ -145,7 +145,7 @@ class Binding:
         return held.data_ptr() != self._address or not held.is_contiguous()
 
     def has_other_form(self) -> bool:
-        """Whether the script has cast, reshaped or moved it to another device: no job can follow."""
+        """Whether the script has changed its dtype, shape or device, which no job can follow."""
         held, own = shards.local(self.param), self.weights
         return (held.dtype, held.device, held.shape) != (own.dtype, own.device, own.shape)
 

@@ -16,7 +16,7 @@ def _is_placed_alike(grad: Any, param: Any) -> bool:
 
 
 class MeshGradients:
-    """They wait for the step, where all ranks can be sure to meet. It is used on the call thread."""
+    """They wait for the step, where all ranks are sure to meet. Used on the call thread."""
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas

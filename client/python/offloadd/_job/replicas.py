@@ -59,7 +59,7 @@ def _exchange(peers: Peers, flats: Sequence[torch.Tensor]) -> None:
     for message in _messages(flats, peers.size):
         counts = [stretch.count for stretch in message]
         mine = flats[0].new_zeros(sum(counts))
-        for stretch, room in zip(message, mine.split(counts), strict=True):
+        for stretch, room in zip(message, torch.split(mine, counts), strict=True):
             room[: len(stretch.of(peers.rank))] = stretch.of(peers.rank)
         for rank, row in enumerate(peers.gathered(mine)):
             for stretch, values in zip(message, row.split(counts), strict=True):

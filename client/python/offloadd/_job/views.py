@@ -20,7 +20,8 @@ def _is_handed_out(param: torch.Tensor) -> bool:
 
 def find_viewed(bindings: Sequence[Binding], known: Mapping[int, torch.Tensor]) -> set[int]:
     """Returns indices. `known` has views that are safe, by their parameters' ids."""
-    ours, storages, viewed = collections.defaultdict(set), [], set()
+    ours = collections.defaultdict[int, set[int]](set)
+    storages, viewed = [], set()
     for binding in bindings:
         held = binding.param
         if shards.is_dtensor(held):

@@ -24,7 +24,7 @@ def ranks_of(mesh: Any) -> frozenset[int]:
 
 @functools.cache
 def _new_group(ranks: frozenset[int], _world: object) -> dist.ProcessGroup:
-    return dist.new_group(sorted(ranks), use_local_synchronization=True)  # type: ignore[no-any-return]
+    return dist.new_group(sorted(ranks), use_local_synchronization=True)  # type: ignore[return-value]
 
 
 def group_of(params: Sequence[torch.Tensor]) -> dist.ProcessGroup | None:

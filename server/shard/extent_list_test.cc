@@ -13,7 +13,7 @@ class ExtentListTest : public PartsTest {
 TEST_F(ExtentListTest, ARepeatedAddMustBeLaidOutAlike) {
   EXPECT_EQ(extents_.Add(Text{absl::StrCat(kTwoTensors, " number: 1")}, {}).value_or(-1),
             layout().extents[0]->exchange().fd());
-  EXPECT_FAILS(extents_.Add(Text{"number: 1"}, {}).status(), "otherwise");
+  EXPECT_FAILS(extents_.Add(Text{"number: 1"}, {}).status(), "other parts of the tensors");
   EXPECT_FAILS(extents_.Add(Text{"number: 3"}, {}).status(), "missing");
   EXPECT_EQ(extents_.size(), 1);
 }

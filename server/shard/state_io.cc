@@ -180,8 +180,8 @@ Status StateIo::Write(std::span<const wire::Write* const> writes, wire::Reply& r
     const UpdateRule& rule = root_.rule();
     const int index = ranges[part.range].state;
     const bool has_average = rule.averaged && index == 0;
-    // A script may load its weights after the optimizer's state, up to its first step.
-    const bool is_starting = log_.sequence() == 0 && log_.steps() > 0;
+    // A script may load its weights after the optimizer's state, until its next step.
+    const bool is_starting = log_.committed().commit.sequence() == 0 && log_.steps() > 0;
     if (write.merge()) {
       replaced += has_average && is_starting ? MergePartWithAverage(rule, write, part, state)
                                              : MergePart(rule, index, write, part, state);

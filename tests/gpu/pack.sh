@@ -6,7 +6,7 @@ out=$1
 rm -rf "$out"
 mkdir -p "$out"/{bin,wheels}
 install -s bazel-bin/{tests/gpu/gpu_test,tests/bench/update,examples/train_cuda} "$out/bin"
-git ls-files --cached --others --exclude-standard tests/python examples deploy proto/'*.proto' \
+git ls-files --cached --others --exclude-standard tests/python tests/sim/'*.py' examples deploy proto/'*.proto' \
   client/include/'*.h' docs/'*.md' README.md pyproject.toml | xargs cp --parents -t "$out"
 cp tests/gpu/{check.sh,train_step.py,busy_grid.py} "$out"
 cp build/dist/*.whl "$out/wheels"

@@ -307,3 +307,20 @@ def test_a_trace_shows_each_stage_of_a_step_in_order(tmp_path, monkeypatch):
     starts = {e["name"]: e["ts"] for e in json.loads(path.read_text()) if e["ph"] == "X"}
     order = [starts[name] for name in ("send", "deliver", "vote", "commit", "update", "unpack")]
     assert order == sorted(order)
+
+
+def test_a_strided_weight_and_a_group_that_is_added_later_train_as_without_it():
+    def run(wraps):
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        optimizer = offloadd.AdamW([model.weight])
+        wrapped = offloadd.DataParallel(model, optimizer) if wraps else model
+        for step in range(4):
+            wrapped(torch.ones(1, 3, 2, 2)).square().sum().backward()
+            optimizer.step()
+            model.zero_grad()
+            if step == 1:
+                optimizer.add_param_group({"params": [model.bias]})
+        return [param.detach().clone() for param in model.parameters()]
+
+    assert same_bits(run(True), run(False))

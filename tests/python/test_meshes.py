@@ -26,6 +26,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -250,7 +252,7 @@ def test_columns_are_updated_early_resumed_inspected_and_exported(tmp_path, monk
     assert json.loads((tmp_path / "c/offloadd-manifest.json").read_text())["version"] == 3
 
 
-def misuse(rank):
+def misuse(rank, is_asynchronous):
     mesh = init_device_mesh("cpu", (2,))
     experts = nn.Parameter(distribute_tensor(torch.ones(4, 3), mesh, [Shard(0)]))
     partial = nn.Parameter(DTensor.from_local(torch.ones(3), mesh, [Partial()]))
@@ -267,10 +269,16 @@ def misuse(rank):
     with pytest.raises((offloadd.ConfigError, ZeroDivisionError), match="division"):
         optimizer.step(lambda: 1 / rank)
 
+    copied.grad = torch.ones_like(copied) if rank else None
+    with pytest.raises(offloadd.ConfigError, match="'copied' is replicated, but only some"):
+        optimizer.step()
+
     # Only the first rank has used its experts and the plain tensor.
     if rank == 0:
         experts.grad, own.grad = torch.ones_like(experts), torch.ones(3)
     copied.grad = DTensor.from_local(torch.ones(40), mesh, [Partial()])
+    if is_asynchronous:
+        copied.grad = copied.grad.redistribute(placements=[Replicate()], async_op=True)
     optimizer.step()
     assert optimizer.last_step.grad_norm == pytest.approx(math.sqrt(6 + 3 / 4 + 40 * 4))
     assert experts.full_tensor()[:, 0].tolist() == [0.25, 0.25, 0.75, 0.75]
@@ -303,8 +311,81 @@ def misuse(rank):
     optimizer.close()
 
 
-def test_gradients_that_differ_between_ranks_are_right_and_misuse_is_named():
-    succeed(2, misuse)
+@pytest.mark.parametrize("is_asynchronous", [False, True])
+def test_gradients_that_differ_between_ranks_are_right_and_misuse_is_named(is_asynchronous):
+    succeed(2, misuse, is_asynchronous)
+
+
+def change_during_a_run(_rank):
+    """The DTensors are frozen at first. Evaluations leave FSDP2's gathered weights in place."""
+    twin, model = Gated(), Gated()
+    own, batches = spread(model, 1, 2, 1)
+    theirs = torch.optim.AdamW(twin.parameters(), **SETTINGS)
+    for each in (twin, model):
+        each.blocks.requires_grad_(False)
+    params = list(model.named_parameters())
+    optimizer = offloadd.AdamW(params, max_grad_norm=CLIP, average_decay=0.5, **SETTINGS)
+    for step in range(5):
+        model(model.batch(step, own)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        norm = step_twin(twin, theirs, [twin(twin.batch(step, i)) for i in range(batches)])
+        assert optimizer.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
+        for whole, block in zip(twin.blocks, model.blocks, strict=True) if step == 1 else ():
+            block.reshard()
+            whole.requires_grad_(True)
+            block.requires_grad_(True)
+        if step > 1:
+            with optimizer.averaged(), torch.no_grad():
+                model(model.batch(9, 0))
+
+
+def test_unfreezing_and_evaluating_the_average_follow_one_process():
+    succeed(2, change_during_a_run)
+
+
+def train_a_pipeline_stage(_rank):
+    twin, model = Gated(), Gated()
+    fully_shard(model)
+    optimizer = offloadd.AdamW(model.named_parameters())
+    offloadd.DataParallel(model, optimizer)
+    stage = PipelineStage(model, 0, 1, torch.device("cpu"), group=dist.new_subgroups(1)[0])
+    batch = model.batch(0, 0)
+    ScheduleGPipe(stage, 2, loss_fn=lambda loss, _: loss).step(
+        batch, target=batch, return_outputs=False
+    )
+    optimizer.step()
+    norm = step_twin(twin, torch.optim.SGD(twin.parameters()), [twin(batch)])
+    assert optimizer.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
+
+
+def test_a_pipeline_scales_the_gradients_that_fsdp2_reduces_after_its_passes():
+    succeed(2, train_a_pipeline_stage)
+
+
+@pytest.mark.parametrize("way", ["full_state_dict", "flatten_optimizer_state_dict"])
+def test_get_state_dict_keeps_the_loss_scale_and_restarts_a_missing_average(way):
+    def trained(kind, steps, **settings):
+        model = nn.Linear(3, 2)
+        optimizer = kind(model.parameters(), **settings)
+        for _ in range(steps):
+            getattr(optimizer, "scale", torch.clone)(model(torch.ones(3)).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer
+
+    def move(source, target):
+        weights, state = get_state_dict(*source, options=options)
+        set_state_dict(*target, model_state_dict=weights, optim_state_dict=state, options=options)
+        return target
+
+    options, scale = StateDictOptions(**{way: True}), {"initial": 8, "window": 1}
+    source = trained(offloadd.AdamW, 3, loss_scale=scale)
+    optimizer = move(source, trained(offloadd.AdamW, 0, loss_scale=scale))[1]
+    assert optimizer.scale(torch.ones(())) == source[1].scale(torch.ones(())) > 16
+    source = trained(torch.optim.AdamW, 2)
+    model, optimizer = move(source, trained(offloadd.AdamW, 0, average_decay=0.5))
+    assert torch.equal(optimizer.read(model.weight, "average"), source[0].weight)
 
 
 def measure_memory(_rank, address):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.optimizer import (
     get_param_id_to_sharded_param_map,
     optim_state_to_sharding_state,
@@ -24,6 +24,11 @@ from ._tensors.parts import Part
 
 __all__ = ["get_megatron_optimizer"]
 
+_SPLIT_LAYERS: Any = (
+    tensor_parallel.ColumnParallelLinear,
+    tensor_parallel.RowParallelLinear,
+    tensor_parallel.VocabParallelEmbedding,
+)
 # Settings of the optimizer's config, or of the model's DistributedDataParallel.
 _REFUSED = {
     "use_distributed_optimizer": "offloadd splits the state between the data-parallel ranks itself",
@@ -48,14 +53,23 @@ class _MainGradients(HeldGradients):
         return send
 
 
+def _mark_split_weights(model: torch.nn.Module) -> None:
+    """These layers mark them only when they initialize them."""
+    for layer in model.modules():
+        if isinstance(layer, _SPLIT_LAYERS) and layer.weight is not None:
+            layer.weight.tensor_model_parallel = True
+
+
 def _part_of(param: torch.Tensor) -> Part:
     """The whole tensor is taken to be a stack of the different shards in a pipeline stage."""
-    groups = [parallel_state.get_tensor_model_parallel_group()]
-    if not getattr(param, "allreduce", True):
-        groups = [parallel_state.get_expert_tensor_parallel_group()]
-    if not getattr(param, "tensor_model_parallel", False):
-        groups = []
-    if not getattr(param, "allreduce", True):
+    is_expert, groups = not getattr(param, "allreduce", True), []
+    if getattr(param, "tensor_model_parallel", False):
+        groups.append(
+            parallel_state.get_expert_tensor_parallel_group()
+            if is_expert
+            else parallel_state.get_tensor_model_parallel_group()
+        )
+    if is_expert:
         groups.append(parallel_state.get_expert_model_parallel_group())
     index, count = 0, 1
     for group in groups:
@@ -88,12 +102,24 @@ def _kind_of(config: Any) -> Callable[..., Optimizer]:
 
 
 def get_megatron_optimizer(
-    config: Any, model_chunks: Sequence[Any], config_overrides: Any = None, **options: Any
+    config: Any,
+    model_chunks: Sequence[Any],
+    config_overrides: Any = None,
+    use_gloo_process_groups: bool = True,
+    pg_collection: object = None,
+    dump_param_to_param_group_map: str | None = None,
+    **options: Any,
 ) -> MegatronOptimizer:
     """Takes the place of Megatron-Core's function of this name. Collective.
 
     `options` go to offloadd's optimizer, such as `storage`, `state_format`, `job` and `resume`.
     """
+    del use_gloo_process_groups
+    if pg_collection is not None or dump_param_to_param_group_map is not None:
+        raise ConfigError(
+            "leave out pg_collection and dump_param_to_param_group_map: offloadd takes its ranks "
+            "from parallel_state, and writes no such map"
+        )
     for source in (config, *(getattr(chunk, "ddp_config", None) for chunk in model_chunks)):
         for name, why in _REFUSED.items():
             if getattr(source, name, False):
@@ -102,6 +128,7 @@ def get_megatron_optimizer(
     names = {id(param): name for name, param in model.named_parameters()}
     groups = _internals.megatron_param_groups(list(model_chunks), config, config_overrides)
     params = [param for group in groups for param in group["params"]]
+    _mark_split_weights(model)
     for param in params:
         param.offloadd_part = _part_of(param)
     for group in groups:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import _internals
 from .._errors import ConfigError
 from .._library import capi
 from .._tensors import parts, shards
@@ -146,7 +145,7 @@ class Binding:
 
     def has_other_form(self) -> bool:
         """Whether the script has changed its dtype, shape or device, which no job can follow."""
-        held, own = shards.local(self.param), self.weights
+        held, own = shards.local_as_it_is(self.param), self.weights
         return (held.dtype, held.device, held.shape) != (own.dtype, own.device, own.shape)
 
     def restore_form(self) -> None:
@@ -166,4 +165,4 @@ class Binding:
 
     def copy_out(self) -> None:
         if self.copied and not self.has_other_form():
-            shards.local(_internals.plainly(getattr, self.param, "data")).copy_(self.weights)
+            shards.local_as_it_is(self.param).copy_(self.weights)

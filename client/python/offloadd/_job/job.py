@@ -143,6 +143,8 @@ class Job:
 
     def send_own(self, binding: Binding, grad: torch.Tensor) -> None:
         """`grad` has as many elements as this rank has of the weights. For any thread."""
+        if hasattr(grad, "wait"):  # A collective is still making it.
+            grad = grad.wait()
         grad = binding.own(grad.resolve_neg().contiguous())
         if self.sharded and self.handle.device.type == "cpu" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             # Before torch 2.13, FSDP2 runs the hook while the gradient is still coming to the host.

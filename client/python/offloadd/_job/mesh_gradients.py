@@ -15,6 +15,11 @@ def _is_placed_alike(grad: Any, param: Any) -> bool:
     return not shards.is_dtensor(grad) or grad.placements == param.placements
 
 
+def _sum_of_bits(binding: Binding) -> int:
+    pieces = torch.split(binding.flat_weights().view(torch.int16), 1 << 22)
+    return int(sum(piece.sum() for piece in pieces))
+
+
 class MeshGradients:
     """They wait for the step, where all ranks are sure to meet. Used on the call thread."""
 
@@ -59,7 +64,11 @@ class MeshGradients:
             for b in bindings
         ]
         everyone = self._replicas.everyone
-        counts = everyone.summed(torch.tensor(flags, dtype=torch.int32, device="cpu")).tolist()
+        own = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        table = everyone.gathered(own.view(-1)).view(everyone.size, len(bindings), 2)
+        counts = table.sum(0).tolist()
+        if any(0 < having < everyone.size for having, _ in counts):
+            self._check_copies(bindings, table[:, :, 0])
         for binding, (_, unlike) in zip(bindings, counts, strict=True):
             if 0 < unlike < everyone.size:
                 raise ConfigError(
@@ -87,21 +96,33 @@ class MeshGradients:
             local = peers.summed(local.float()).div_(peers.size)
         return local.to(binding.spec.grad_dtype)
 
+    def _first_that_differs(self, bindings: Sequence[Binding], table: torch.Tensor) -> str | None:
+        """Between any replicas. The table has a row for each rank. Collective."""
+        everyone = self._replicas.everyone
+        differs = [
+            bool(b.share and (column[list(b.share.replicas)] != column[everyone.rank]).any())
+            for b, column in zip(bindings, table.T, strict=True)
+        ]
+        counts = everyone.summed(torch.tensor(differs, dtype=torch.int32, device="cpu"))
+        return bindings[int(counts.nonzero()[0])].spec.name if counts.any() else None
+
+    def _check_copies(self, bindings: Sequence[Binding], has_gradient: torch.Tensor) -> None:
+        trusted = [binding for binding in bindings if not self._needs_mean(binding)]
+        if name := self._first_that_differs(trusted, has_gradient[:, [b.index for b in trusted]]):
+            raise ConfigError(
+                f"{name!r} is replicated, but only some of its copies have a gradient: use it on "
+                "all ranks, or make it a plain tensor, whose gradients are averaged"
+            )
+
     def _compare_weights(self, bindings: Sequence[Binding]) -> None:
         """Replicas that differ would end with a mixture of their weights."""
         copied = [binding for binding in bindings if self._replicas.is_copied[binding.index]]
         if not copied:
             return
-        own = torch.tensor([shards.fingerprint([b.weights]) for b in copied], device="cpu")
-        columns = self._replicas.everyone.gathered(own).T
-        differs = [
-            bool(b.share and (column[list(b.share.replicas)] != mine).any())
-            for b, column, mine in zip(copied, columns, own, strict=True)
-        ]
-        counts = self._replicas.everyone.summed(torch.tensor(differs, device="cpu").int())
-        if counts.any():
+        own = torch.tensor([_sum_of_bits(binding) for binding in copied], device="cpu")
+        if name := self._first_that_differs(copied, self._replicas.everyone.gathered(own)):
             raise ConfigError(
-                f"{copied[int(counts.nonzero()[0])].spec.name!r} has other values on other ranks, "
+                f"{name!r} has other values on other ranks, "
                 "although it is not sharded over them. If those are copies, seed or broadcast "
                 "them. If they are parts of one tensor, make that a DTensor"
             )

@@ -59,7 +59,9 @@ class Parameters:
             self.replicas.complete(arrived, Binding.flat_weights)
         for binding in arrived:
             binding.copy_out()
-        torch.autograd.graph.increment_version([binding.param for binding in arrived])
+        params = [binding.param for binding in arrived]
+        shards.drop_gathered(params)
+        torch.autograd.graph.increment_version(params)
 
     def _lies_on_ranks(self, param: torch.Tensor, spec: Spec) -> bool:
         """Whether it is split in a way that the job's ranks can make up."""

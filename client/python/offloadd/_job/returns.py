@@ -58,6 +58,7 @@ class Returns:
         self._returning = True
         bindings = list(self._parameters.bindings.values())
         self._copies = {binding.index: binding for binding in bindings if binding.copied}
+        shards.drop_gathered([binding.param for binding in bindings])
         if replicas := self._parameters.replicas:
             self._gather = WeightGather(replicas, bindings, self._count_round)
         if model is None:

@@ -63,10 +63,10 @@ def claim(param: torch.Tensor, source: GradientSource) -> None:
     _claims[id(param)] = source
 
 
-def end_claims(params: list[torch.Tensor]) -> None:
+def end_claims(params: list[torch.Tensor], new: GradientSource) -> None:
     """An earlier optimizer's hooks would take these gradients from a new one."""
     for param in params:
-        if (source := _claims.get(id(param))) is not None:
+        if (source := _claims.get(id(param), new)) is not new:
             source.give_up(param)
 
 

@@ -174,9 +174,12 @@ class Link:
             raise Error("the optimizer is closed")
         wanted: Wanted = _internals.plainly(self.wanted, groups)
         if job := self.job:
-            if not job.sharded and not job.state.is_whole and any(s.layout for _, s in wanted):
+            gains_parts = not job.sharded and any(spec.layout for _, spec in wanted)
+            if gains_parts and not job.state.is_whole:
                 self._drop_job()  # Accelerate puts FSDP2's parameters in the place of the first.
-            elif any(self._is_stale(job, param, spec) for param, spec in wanted):
+            elif any(self._is_stale(job, param, spec) for param, spec in wanted) or (
+                gains_parts and not self._can_attach_again(job)
+            ):
                 self._set_aside(job)
             elif new := [item for item in wanted if id(item[0]) not in job.bindings]:
                 job.add(self._renamed(job, new))
@@ -185,6 +188,8 @@ class Link:
         if self.job is None and (wanted or (params and self.settings.model_group)):
             if self.settings.name is not None:
                 self.start.note("optimizer", params)
+            if self.settings.data_group is None:  # Frozen parameters show the ranks too.
+                self.configure(data_group=self.group_of_parts(params))
             self._open(wanted, wanted[0][1].device if wanted else params[0].device)
         return self.job
 
@@ -261,8 +266,6 @@ class Link:
         return group
 
     def _open(self, wanted: Wanted, device: torch.device) -> None:
-        if self.settings.data_group is None:
-            self.configure(data_group=self.group_of_parts([param for param, _ in wanted]))
         self._jobs.append(job := Job(self.settings, wanted, device, self.calls))
         if self.carried or self._number:
             state_dicts.restore(job, self.carried, self._number)

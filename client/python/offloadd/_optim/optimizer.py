@@ -308,11 +308,11 @@ class Optimizer(StepProtocol):
             packed = super().state_dict()
         finally:
             self.state = placeholders
-        torch_checkpoint.adapt(packed, self._algorithm)
         version = state_dicts.version_for(link.settings)
         packed["offloadd"] = {"version": version, "number": record.last.number}
         if record.scale.dynamic:
             packed["offloadd"]["loss_scale"] = record.scale.state()
+        torch_checkpoint.adapt(packed, self._algorithm)
         return packed
 
     @_whole
@@ -326,11 +326,12 @@ class Optimizer(StepProtocol):
             )
             self._core.link.settings.check_groups(state_dict["param_groups"])
             state_dicts.check_format(entries, self._core.link.settings)
-            saved_scale = state_dict.get("offloadd", {}).get("loss_scale")
+            saved_scale = torch_checkpoint.loss_scale_in(state_dict)
             scale = self._core.record.scale.loaded(saved_scale)
         self._core.link.load(self.param_groups, entries, number)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         for group in self.param_groups:
+            group.pop(torch_checkpoint.LOSS_SCALE, None)
             group.setdefault("maximize", False)
             group["decoupled_weight_decay"] = self._decoupled or group.get(
                 "decoupled_weight_decay", False

@@ -1,13 +1,31 @@
 """Notices a run that takes up a finished job although it began from other weights."""
 
+import ctypes
 import logging
 import shlex
+import zlib
 from collections.abc import Iterable, Mapping
 
 import torch
 
 from .._job.job import Job
 from .._tensors import shards
+
+_SAMPLE_ELEMENTS = 1024  # Of each tensor.
+
+
+def _fingerprint(params: Iterable[torch.Tensor]) -> int:
+    """Of evenly spaced weights on this rank. It does not depend on the order of the tensors."""
+    total = 0
+    for param in params:
+        if isinstance(param, torch.nn.UninitializedParameter):
+            continue
+        values = shards.local(param).data
+        if type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta:
+            sample = values.reshape(-1)[:: max(1, values.numel() // _SAMPLE_ELEMENTS)]
+            packed = sample.to("cpu", copy=True).contiguous()
+            total += zlib.crc32(ctypes.string_at(packed.data_ptr(), packed.nbytes))
+    return total
 
 
 class StartingWeights:
@@ -28,7 +46,7 @@ class StartingWeights:
 
     def note(self, part: str, params: Iterable[torch.Tensor]) -> None:
         if part not in self._ours:
-            self._ours[part] = shards.fingerprint(params)
+            self._ours[part] = _fingerprint(params)
             self._compare()
 
     def take_up(self, job: Job, theirs: Mapping[str, int], step: int) -> None:

@@ -12,6 +12,7 @@ from .._job.job import Job
 from .._job.settings import Settings
 from .._library import capi
 from .._tensors import shards
+from . import torch_checkpoint
 
 FORMAT_VERSION = 2  # Version 1 has no "average".
 
@@ -79,7 +80,9 @@ def unpack(
                         continue
                     entry = {"step": 1, **entry}  # torch's SGD counts no steps.
                 _check_entry(entry, param, name_of(groups, number, position), algorithm)
-                entries[id(param)] = entry
+                if isinstance(key, str):  # torch.distributed.checkpoint uses names.
+                    entry = torch_checkpoint.drop_leftovers(entry, algorithm)
+                entries[id(param)] = {name: v for name, v in entry.items() if v is not None}
     if unclaimed:
         raise ConfigError(
             f"the state dict has state for {next(iter(unclaimed))!r}, which is in no group"

@@ -6,6 +6,8 @@ no values. So two of its functions are wrapped, which changes nothing for other 
 """
 
 import functools
+import json
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -18,21 +20,47 @@ from .._job import algorithms
 
 # What torch's optimizer of the same kind has in each group, and offloadd has no use for.
 _IMPLEMENTATION = {"foreach": None, "differentiable": False, "fused": None}
-_OPTIONAL_SETTINGS = {*_IMPLEMENTATION, "capturable", "decoupled_weight_decay", "param_names"}
+LOSS_SCALE = "offloadd_loss_scale"  # In each group too, since it keeps no other top-level key.
+_OPTIONAL_SETTINGS = {
+    *_IMPLEMENTATION,
+    LOSS_SCALE,
+    "capturable",
+    "decoupled_weight_decay",
+    "param_names",
+}
+_OPTIONAL_STATES = ("master", "average")
+# By their ids, tensors that a state dict has given out.
 _optional: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
+_moments: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 _state_names: "weakref.WeakKeyDictionary[Any, tuple[str, ...]]" = weakref.WeakKeyDictionary()
 
 
 def adapt(packed: Mapping[str, Any], algorithm: algorithms.Algorithm) -> None:
     """Call with each state dict that an optimizer gives out."""
-    extra = _IMPLEMENTATION | ({"capturable": False} if algorithm is algorithms.ADAM else {})
+    extra: dict[str, Any] = _IMPLEMENTATION | (
+        {"capturable": False} if algorithm is algorithms.ADAM else {}
+    )
+    if scale := packed["offloadd"].get("loss_scale"):
+        extra[LOSS_SCALE] = json.dumps(scale)
     for group in packed["param_groups"]:
         group.update(extra | group)
     for entry in packed["state"].values():
-        _optional.update(
-            (id(entry[key]), entry[key]) for key in ("master", "average") if key in entry
-        )
+        _optional.update((id(entry[key]), entry[key]) for key in _OPTIONAL_STATES if key in entry)
+        _moments[id(entry[algorithm.states[1]])] = entry[algorithm.states[1]]
     wrap_if_imported()
+
+
+def drop_leftovers(entry: Mapping[str, Any], algorithm: algorithms.Algorithm) -> dict[str, Any]:
+    """Given a whole state dict, it fills what that lacks from the optimizer's own."""
+    is_foreign = id(entry.get(algorithm.states[1])) not in _moments
+    return {key: v for key, v in entry.items() if not (is_foreign and id(v) in _optional)}
+
+
+def loss_scale_in(packed: Mapping[str, Any]) -> Any:
+    noted = next(
+        (group[LOSS_SCALE] for group in packed["param_groups"] if LOSS_SCALE in group), "null"
+    )
+    return packed.get("offloadd", {}).get("loss_scale") or json.loads(noted)
 
 
 def note_states(optimizer: object, names: Iterable[str]) -> None:
@@ -66,7 +94,7 @@ def _drop_what_is_not_saved(planner: Any) -> None:
         is_setting = "param_groups." in key and key.rpartition(".")[2] in _OPTIONAL_SETTINGS
         if key in ours:
             *path, last = planner.mappings[key]
-            del functools.reduce(lambda at, step: at[step], path, planner.original_state_dict)[last]
+            functools.reduce(operator.getitem, path, planner.original_state_dict)[last] = None
         if key in ours or is_setting:
             del planner.state_dict[key]
 
@@ -80,8 +108,11 @@ def _with_state_names(unflatten: Callable[..., Any]) -> Callable[..., Any]:
             entry = dict.fromkeys(name for name in names if name in saved)
             optimizer.state = {p: entry for g in optimizer.param_groups for p in g["params"]}
         try:
-            return unflatten(optimizer, flat, *args, **kwargs)
+            packed = unflatten(optimizer, flat, *args, **kwargs)
         finally:
             optimizer.state = state
+        if names and (key := next((key for key in flat if key.endswith(LOSS_SCALE)), None)):
+            packed["param_groups"][0][LOSS_SCALE] = flat[key]
+        return packed
 
     return wrapped

@@ -174,7 +174,7 @@ class Streamer(GradientSource):
     def _subscribe(self, param: torch.Tensor) -> shards.Removable:
         if rows := shards.rows_of(param):
             return rows.subscribe(functools.partial(self._send_rows, param))
-        return param.register_post_accumulate_grad_hook(self._send)  # type: ignore[no-untyped-call,no-any-return]
+        return param.register_post_accumulate_grad_hook(self._take)  # type: ignore[no-untyped-call,no-any-return]
 
     def detach(self) -> None:
         self._lift_stand_ins()
@@ -257,6 +257,13 @@ class Streamer(GradientSource):
         self.drop_broken_pass()
         refused, self._refused = self._refused, False
         return ConfigError(_CUT_SHORT) if refused else None
+
+    def _take(self, param: torch.Tensor) -> None:
+        """A pipeline has FSDP2 call this after all passes, and then scales what is in `.grad`."""
+        if not self._in_pass and in_backward():
+            self._notice_pass(sending=True)
+        if self._in_pass:
+            self._send(param)
 
     def _send(self, param: torch.Tensor) -> None:
         if self._job is not None and param.grad is not None:

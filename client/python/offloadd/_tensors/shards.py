@@ -4,13 +4,11 @@ Other tensors are whole.
 """
 
 import collections
-import ctypes
 import gc
 import itertools
 import math
 import sys
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -19,8 +17,6 @@ import torch.distributed as dist
 from .. import _internals
 from .._errors import ConfigError
 from . import parts, pending
-
-_SAMPLE_ELEMENTS = 1024  # Of each tensor, for a fingerprint.
 
 
 class Removable(Protocol):
@@ -100,6 +96,20 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.detach()  # type: ignore[no-any-return]
 
 
+def local_as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+    """For the code that brings new weights. Unlike local(), it does not wait for them."""
+    if is_dtensor(tensor):
+        return _internals.local_tensor(tensor).data
+    return local(tensor if rows_of(tensor) else _internals.plainly(getattr, tensor, "data"))
+
+
+def drop_gathered(params: Collection[torch.Tensor]) -> None:
+    """FSDP2 may have kept whole copies, which would not follow a change of these shards."""
+    if ours := {id(param) for param in params if is_dtensor(param)}:
+        for holder in {group for group, p, _ in _internals.fsdp_shards() if id(p) in ours}:
+            holder.reshard()
+
+
 def local_device(tensor: torch.Tensor) -> torch.device:
     """That of local(), without a wait for new weights."""
     return rows.local_device if (rows := rows_of(tensor)) else tensor.device
@@ -128,20 +138,6 @@ def part_of(tensor: torch.Tensor, name: str = "a tensor") -> parts.Part:
     if (rows := rows_of(tensor)) and (width := math.prod(shape[1:])):
         return parts.Part.of_rows(shape, rows.part[0] // width, rows.part[1] // width)
     return declared_part(tensor) or parts.Part.whole(shape)
-
-
-def fingerprint(params: Iterable[torch.Tensor]) -> int:
-    """Of evenly spaced weights on this rank. It does not depend on the order of the tensors."""
-    total = 0
-    for param in params:
-        if isinstance(param, torch.nn.UninitializedParameter):
-            continue
-        values = local(param).data
-        if type(values) is torch.Tensor and values.layout == torch.strided and not values.is_meta:
-            sample = values.reshape(-1)[:: max(1, values.numel() // _SAMPLE_ELEMENTS)]
-            packed = sample.to("cpu", copy=True).contiguous()
-            total += zlib.crc32(ctypes.string_at(packed.data_ptr(), packed.nbytes))
-    return total
 
 
 def check_apart(named: Iterable[tuple[str, torch.Tensor]]) -> None:

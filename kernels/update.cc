@@ -19,6 +19,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace offloadd::HWY_NAMESPACE {
 
+void FillWithPlacesImpl(uint32_t first, size_t count, uint32_t* places) {
+  Bits next = hn::Iota(Words(), first);
+  for (size_t i = 0; i < count; i += hn::Lanes(Words())) {
+    hn::StoreU(next, Words(), places + i);
+    next = hn::Add(next, AllBits(hn::Lanes(Words())));
+  }
+}
+
 void AdvanceAverageImpl(const uint32_t* master, uint32_t master_mask, float rate, int64_t count,
                         float* average, UndoRecord& undo) {
   const FlushSubnormals flush;
@@ -158,6 +166,12 @@ void CompleteForecast(const UpdateSettings& settings, std::span<const uint32_t> 
   KernelOf(settings.algorithm)(
       {Kind::kComplete, settings.format, settings.averaged, &settings, nullptr, list}, arrays, 0,
       unused);
+}
+
+HWY_EXPORT(FillWithPlacesImpl);
+
+void FillWithPlaces(int64_t first, int64_t count, uint32_t* places) {
+  HWY_DYNAMIC_DISPATCH(FillWithPlacesImpl)(static_cast<uint32_t>(first), count, places);
 }
 
 HWY_EXPORT(AdvanceAverageImpl);

@@ -97,6 +97,9 @@ double ApplyAndForecast(const UpdateRule& rule, const UpdateSettings* lagging, F
 void CompleteForecast(const UpdateSettings& settings, std::span<const uint32_t> list,
                       const UpdateArrays& arrays);
 
+// Writes `count` consecutive numbers for UpdateArrays::places, and up to kTileElements more.
+void FillWithPlaces(int64_t first, int64_t count, uint32_t* places);
+
 // Moves the average towards the master as ApplyUpdate does, for a tensor that has no gradient.
 void AdvanceAverage(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo);
 

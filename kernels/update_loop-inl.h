@@ -16,7 +16,14 @@ HWY_BEFORE_NAMESPACE();
 namespace offloadd::HWY_NAMESPACE {
 
 // With kUsual, here and below, the compiler knows that the slot is bf16, that there is no average,
-// and that no decay is added to the gradient.
+// and that no decay is added to the gradient. It also knows whether there are `places`.
+
+template <typename Planes>
+struct WithPlaces : Planes {};
+template <typename Planes>
+constexpr bool kHasPlaces = false;
+template <typename Planes>
+constexpr bool kHasPlaces<WithPlaces<Planes>> = true;
 
 // The planes of a call. A local copy keeps them in registers, whereas any store to the undo record
 // could change the UpdateArrays.
@@ -50,7 +57,9 @@ class TiledState {
   HWY_INLINE void Load(int64_t at, Vector* values) const { Planes::Load(planes_, at, values); }
 
   HWY_INLINE Bits NoiseAt(const RuleBase& rule, int64_t at, size_t i) const {
-    if (places_ != nullptr) return rule.noise.For(hn::LoadU(Words(), places_ + at + i));
+    if (kUsual ? kHasPlaces<Planes> : places_ != nullptr) {
+      return rule.noise.For(hn::LoadU(Words(), places_ + at + i));
+    }
     return rule.noise.From(place_ + at, i);
   }
 
@@ -310,6 +319,11 @@ double RunInFormat(const KernelTask& task, const UpdateArrays& arrays, int64_t t
   }
   // Rules with fewer states are at the memory's limit without that.
   if constexpr (Rule::kSchema.size() > 2 && HWY_TARGET != HWY_SCALAR) {
+    if constexpr (kFormat != StateFormat::kFloat32) {
+      if (IsUsual(task, arrays) && arrays.places != nullptr) {
+        return RunOnTiles<Rule, WithPlaces<Planes>, kPlain, true>(task, arrays, tile, undo);
+      }
+    }
     if (IsUsual(task, arrays))
       return RunOnTiles<Rule, Planes, kPlain, true>(task, arrays, tile, undo);
   }

@@ -11,16 +11,20 @@
 namespace offloadd {
 namespace {
 
-// Null if they are consecutive, or if nothing is rounded at random.
-const uint32_t* PlacesOf(const UpdateRule& rule, const Layout& layout, const Chunk& chunk) {
+// Tells the kernel where the chunk's elements lie, if it rounds them at random.
+void SetPlaces(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
+               UpdateArrays& arrays) {
   const Segment& segment = layout.segments[chunk.segment];
-  if (rule.format == StateFormat::kFloat32 || segment.description->ranges().empty()) return nullptr;
+  arrays.place = segment.offset + chunk.offset;
+  if (rule.format == StateFormat::kFloat32 || segment.description->ranges().empty()) return;
   thread_local std::vector<uint32_t> places(StoreShape::kBlockElements + kTileElements);
-  layout.SelectionOf(segment).ForEachRun(
-      segment.offset + chunk.offset, chunk.count, [&](int64_t done, int64_t place, int64_t count) {
-        std::iota(&places[done], &places[done + count], static_cast<uint32_t>(place));
-      });
-  return places.data();
+  const auto note = [&](int64_t done, int64_t place, int64_t count) {
+    if (done == 0) arrays.place = place;
+    if (count == chunk.count) return;
+    arrays.places = places.data();
+    FillWithPlaces(place, count, &places[done]);
+  };
+  layout.SelectionOf(segment).ForEachRun(segment.offset + chunk.offset, chunk.count, note);
 }
 
 }  // namespace
@@ -59,13 +63,14 @@ UpdateSettings SettingsFor(const UpdateRule& rule, const CommittedStep& step,
 UpdateArrays ArraysOf(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
                       const Pages& pages) {
   const Segment& segment = layout.segments[chunk.segment];
-  return {.planes = rule.schema.Advance(pages.state.planes, chunk.at),
-          .accumulator = pages.sums.plane(0) == nullptr ? nullptr : pages.sums.plane(0) + chunk.at,
-          .slot = SlotOf(segment, chunk),
-          .slot_dtype = segment.dtype,
-          .count = chunk.count,
-          .place = segment.offset + chunk.offset,
-          .places = PlacesOf(rule, layout, chunk)};
+  UpdateArrays arrays = {
+      .planes = rule.schema.Advance(pages.state.planes, chunk.at),
+      .accumulator = pages.sums.plane(0) == nullptr ? nullptr : pages.sums.plane(0) + chunk.at,
+      .slot = SlotOf(segment, chunk),
+      .slot_dtype = segment.dtype,
+      .count = chunk.count};
+  SetPlaces(rule, layout, chunk, arrays);
+  return arrays;
 }
 
 double UpdateChunk(const UpdateRule& rule, const CommittedStep& step, const Layout& layout,

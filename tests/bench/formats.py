@@ -10,7 +10,7 @@ from peers import EVEN, figure, listed, ms, table
 from workers import interleave, native
 
 FORMATS = ("fp32", "bf16", "compact")
-ROUNDS, STEPS = 9, 1000
+ROUNDS, STEPS = 15, 1000
 
 
 def sizes(daemon, storage):

@@ -63,7 +63,7 @@ def measure(_rank, state_format, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     rounds, rows = parser.parse_args().rounds, [[name] for name in PLACEMENTS]
     for state_format in ("fp32", "compact"):
         with Daemon() as daemon:

@@ -46,7 +46,7 @@ def draw_busy(curves, path):
     axes.set(xlabel="f, a forward pass over an ordinary update", ylabel="Busy", ylim=(0, 1.02))
     axes.set_title("Simulated, with clipping active and one pass a step")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    axes.legend(loc="lower right", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 

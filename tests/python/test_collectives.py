@@ -146,7 +146,7 @@ SimulatedNccl.__name__ = "ProcessGroupNCCL"
 def simulate_nccl():
     first = SimulatedNccl.__new__(SimulatedNccl)
     first._gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
-    groups._backend_for = lambda _, device: (first, device)
+    groups.backend_for = lambda _, device: (first, device)
 
 
 def close_alone(rank, folder):
@@ -212,7 +212,7 @@ def step_by_way_of_a_device(rank):
     """A SIMULATION of a group with only NCCL: another name for the CPU stands for the GPU."""
     group = dist.new_group(backend="cuda:gloo")
     backend = group._get_backend(torch.device("cuda"))
-    groups._backend_for = lambda *_: (backend, torch.device("cpu", 0))
+    groups.backend_for = lambda *_: (backend, torch.device("cpu", 0))
     weight = nn.Parameter(torch.full((100,), float(rank)))
     optimizer = offloadd.SGD([weight], lr=1, process_group=group)
     assert lent_ranks(optimizer)._detour is not None

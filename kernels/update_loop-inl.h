@@ -21,9 +21,9 @@ namespace offloadd::HWY_NAMESPACE {
 template <typename Planes>
 struct WithPlaces : Planes {};
 template <typename Planes>
-constexpr bool kHasPlaces = false;
+inline constexpr bool kHasPlaces = false;
 template <typename Planes>
-constexpr bool kHasPlaces<WithPlaces<Planes>> = true;
+inline constexpr bool kHasPlaces<WithPlaces<Planes>> = true;
 
 // The planes of a call. A local copy keeps them in registers, whereas any store to the undo record
 // could change the UpdateArrays.

@@ -190,7 +190,8 @@ class Trainer {
               "the norm differs");
     }
     Check(job);
-    // A trainer may leave in the middle of a pass.
+    // A trainer may leave in the middle of a pass, while its stream is far behind.
+    for (int i = 0; i < 100; ++i) Cuda(cudaMemsetAsync(device_, 0, 1, streams_[0]));
     Backward(job, {{0, Floats(script_.tensors[0].count)}});
   }
 

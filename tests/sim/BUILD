@@ -31,6 +31,7 @@ cc_library(
 
 cc_test(
     name = "pipeline_test",
+    timeout = "long",
     srcs = ["pipeline_test.cc"],
     shard_count = 2,
     deps = [

@@ -87,9 +87,10 @@ TEST(Safeguards, AreAllListedHere) {
 
 void DieIfMissed(const char* safeguard) {
   sim::Remove(safeguard);
-  for (uint32_t seed = 0; seed < 400; ++seed) {
+  constexpr uint32_t kSeeds = 2000;  // The wait at closing is missed about once in a hundred.
+  for (uint32_t seed = 0; seed < kSeeds; ++seed) {
     if (!Simulate({seed}, 1 + static_cast<int>(seed / 2 % 2), 5).empty()) break;
-    if (seed == 399) _exit(0);
+    if (seed == kSeeds - 1) _exit(0);
   }
   _exit(1);
 }

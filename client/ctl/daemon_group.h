@@ -1,6 +1,8 @@
 #ifndef CLIENT_CTL_DAEMON_GROUP_H_
 #define CLIENT_CTL_DAEMON_GROUP_H_
 
+#include <optional>
+
 #include "client/ctl/daemon.h"
 
 namespace offloadd {

@@ -83,7 +83,7 @@ def compile_commands(output_base: str, only: list[str]) -> dict[str, list[str]]:
         flags = [
             f"{output_base}/{a}" if a.startswith("external/") else a
             for a in arguments[: arguments.index("-c")]
-            if a != "-fno-canonical-system-headers"
+            if not a.startswith(("-fno-canonical", "-fsched", "-mtune-ctrl"))  # GCC alone has them.
         ]
         is_unit = source.endswith(".unit.cc")
         for part in re.findall(r'"(.*)"', Path(source).read_text()) if is_unit else [source]:

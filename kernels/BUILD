@@ -60,13 +60,24 @@ cc_library(
         "undo.h",
         "update.h",
     ],
+    # GCC then interleaves the vectors of a group, and keeps constants in memory rather than building
+    # them anew in each turn of a loop.
+    copts = [
+        "-fschedule-insns",
+        "-fsched-pressure",
+    ] + select({
+        "@bazel_tools//src/conditions:linux_x86_64": ["-mtune-ctrl=^inter_unit_moves_to_vec"],
+        "//conditions:default": [],
+    }),
     # Each target costs compile time, and servers without AVX2 are rare enough for scalar code.
     # On Arm, NEON is as wide as most SVE.
     defines = ["HWY_DISABLED_TARGETS=\\(HWY_SSSE3\\|HWY_SSE4\\|HWY_SVE\\|HWY_SVE2\\|HWY_SVE_256\\|HWY_SVE2_128\\)"],
     textual_hdrs = glob(["rules/*-inl.h"]) + [
+        "forecast_loop-inl.h",
         "formats-inl.h",
         "rule_step-inl.h",
         "simd-inl.h",
+        "tiled_state-inl.h",
         "update_loop-inl.h",
     ],
     visibility = [

@@ -34,7 +34,7 @@ double CompareWithOrdinarySteps(UpdateSettings settings, DType dtype, uint32_t s
     ordinary.Update(settings);
     EXPECT_EQ(early.slot.bytes(), ordinary.slot.bytes()) << "in step " << settings.step;
     lagging = settings;
-    listed += forecast.list_words / (RuleOf(settings.algorithm).states.size() + 2);
+    listed += forecast.list_words / (RuleOf(settings.algorithm, settings.format, false).schema.size() + 2);
   }
   return static_cast<double>(listed) / kSteps / kCount;
 }

@@ -54,6 +54,7 @@ class Noise {
 template <int kStates>
 struct Float32Planes {
   static constexpr int kPlanes = kStates;
+  static constexpr bool kRoundsAtRandom = false;
   static constexpr int64_t Bytes(int /*plane*/) { return 4; }
 
   static HWY_INLINE void Load(char* const* planes, int64_t at, Vector* values) {
@@ -72,13 +73,10 @@ struct Float32Planes {
   }
 };
 
-HWY_INLINE void StoreLowHalves(Bits bits, char* plane, int64_t at) {
-  hn::StoreU(hn::TruncateTo(Halves(), bits), Halves(), reinterpret_cast<uint16_t*>(plane) + at);
-}
-
 template <int kStates>
 struct BFloat16Planes {
   static constexpr int kPlanes = kStates;
+  static constexpr bool kRoundsAtRandom = true;
   static constexpr int64_t Bytes(int plane) { return plane == 0 ? 4 : 2; }
 
   static HWY_INLINE void Load(char* const* planes, int64_t at, Vector* values) {
@@ -94,7 +92,7 @@ struct BFloat16Planes {
 #pragma GCC unroll 8
     for (int s = 1; s < kStates; ++s) {
       const Bits own = s % 2 == 0 ? hn::ShiftRight<16>(noise) : hn::And(noise, AllBits(0xFFFF));
-      StoreLowHalves(hn::ShiftRight<16>(hn::Add(AsBits(values[s]), own)), planes[s], at);
+      StoreUpperHalves(hn::Add(AsBits(values[s]), own), reinterpret_cast<uint16_t*>(planes[s]) + at);
     }
   }
 };
@@ -102,6 +100,7 @@ struct BFloat16Planes {
 // kernels/state_format.h describes these planes.
 struct PackedPlanes {
   static constexpr int kPlanes = 2;
+  static constexpr bool kRoundsAtRandom = true;
   static constexpr int64_t Bytes(int plane) { return plane == 0 ? 4 : 2; }
 
   static HWY_INLINE void Load(char* const* planes, int64_t at, Vector* values) {
@@ -126,15 +125,15 @@ struct PackedPlanes {
     const Vector per_unit = AsFloats(hn::Sub(AllBits(2 * packed::kOneBits), UnitBits(exp_avg_sq)));
     const Bits units = AsBits(hn::MulAdd(hn::Abs(values[1]), per_unit, All(1)));
     // Eight random bits, and below them half of the least of those.
-    const Bits own =
-        hn::Add(hn::ShiftLeft<packed::kCodeShift - 16>(hn::And(noise, AllBits(0xFF00))),
-                AllBits((1 << (packed::kCodeShift - 9)) - packed::kOneBits));
+    const Bits own = hn::OrAnd(AllBits((1 << (packed::kCodeShift - 9)) - packed::kOneBits),
+                               hn::ShiftLeft<packed::kCodeShift - 16>(noise),
+                               AllBits(0xFF00 << (packed::kCodeShift - 16)));
     const Bits code = hn::Min(hn::ShiftRight<packed::kCodeShift>(hn::Add(units, own)),
                               AllBits(packed::kCodeMask));
     hn::StoreU(hn::Or(AsBits(values[0]), code), Words(),
                reinterpret_cast<uint32_t*>(planes[0]) + at);
     const Bits half = AsBits(hn::CopySignToAbs(AsFloats(exp_avg_sq), values[1]));
-    StoreLowHalves(hn::ShiftRight<16>(half), planes[1], at);
+    StoreUpperHalves(half, reinterpret_cast<uint16_t*>(planes[1]) + at);
   }
 
  private:
@@ -144,19 +143,29 @@ struct PackedPlanes {
   }
 };
 
-// Gradients or weights, whose dtype is looked at for each vector. That branch costs little beside
+// Gradients or weights, whose dtype is looked at in each access. That branch costs little beside
 // the memory, where a loop for each dtype would triple the time to compile.
 struct TypedArray {
-  HWY_INLINE Vector Load(int64_t at) const {
-    if (dtype == DType::kBFloat16) return LoadFloats(Floats(), static_cast<BFloat16*>(data) + at);
-    if (dtype == DType::kFloat32) return LoadFloats(Floats(), static_cast<float*>(data) + at);
-    return LoadFloats(Floats(), static_cast<Float16*>(data) + at);
+  template <typename Use>
+  HWY_INLINE auto WithElement(int64_t at, Use use) const {
+    if (dtype == DType::kBFloat16) return use(static_cast<BFloat16*>(data) + at);
+    if (dtype == DType::kFloat32) return use(static_cast<float*>(data) + at);
+    return use(static_cast<Float16*>(data) + at);
   }
-  HWY_INLINE void Store(Vector v, int64_t at) const {
-    if (dtype == DType::kBFloat16)
-      return StoreFloats(v, Floats(), static_cast<BFloat16*>(data) + at);
-    if (dtype == DType::kFloat32) return StoreFloats(v, Floats(), static_cast<float*>(data) + at);
-    StoreFloats(v, Floats(), static_cast<Float16*>(data) + at);
+  HWY_INLINE float ValueAt(int64_t at) const {
+    return WithElement(at, [](const auto* element) { return Widen(*element); });
+  }
+  template <int kVectors>
+  HWY_INLINE void Load(int64_t at, Vector (&to)[kVectors]) const {
+    WithElement(at, [&](const auto* from) HWY_ATTR {
+      Unrolled<kVectors>([&](int v) HWY_ATTR { to[v] = LoadFloats(Floats(), from + v * hn::Lanes(Floats())); });
+    });
+  }
+  template <int kVectors>
+  HWY_INLINE void Store(const Vector (&from)[kVectors], int64_t at) const {
+    WithElement(at, [&](auto* to) HWY_ATTR {
+      Unrolled<kVectors>([&](int v) HWY_ATTR { StoreFloats(from[v], Floats(), to + v * hn::Lanes(Floats())); });
+    });
   }
   template <int64_t kTile>
   HWY_INLINE void Prefetch(int64_t at) const {

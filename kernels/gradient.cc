@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "hwy/cache_control.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gradient.cc"
 #include "hwy/foreach_target.h"
@@ -84,18 +86,25 @@ HWY_INLINE void SumPartOfTile(const Passes& passes, int64_t at, int64_t length, 
   SumTile<kAdds>(one.values, second == nullptr ? nullptr : other.values, sum, squares);
 }
 
+// The old sum is of no use, so stores that bypass the caches save reading it: a third of the time.
 template <typename T>
 double BeginSumOf(const Passes passes, int64_t count, float* sum) {
   alignas(64) double squares[kTileElements] = {};
+  alignas(64) float tile[kTileElements];
+  const bool is_aligned = reinterpret_cast<uintptr_t>(sum) % 64 == 0;
   int64_t at = 0;
   for (; at + kTileElements <= count; at += kTileElements) {
-    PrefetchTile(sum + at);
-    SumPartOfTile<false, T>(passes, at, kTileElements, sum + at, squares);
+    SumPartOfTile<false, T>(passes, at, kTileElements, tile, squares);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kTileElements; i += hn::Lanes(Floats())) {
+      const Vector values = hn::Load(Floats(), tile + i);
+      is_aligned ? hn::Stream(values, Floats(), sum + at + i) : hn::StoreU(values, Floats(), sum + at + i);
+    }
   }
+  hwy::FlushStream();
   if (at < count) {
-    float tail[kTileElements];
-    SumPartOfTile<false, T>(passes, at, count - at, tail, squares);
-    std::copy_n(tail, count - at, sum + at);
+    SumPartOfTile<false, T>(passes, at, count - at, tile, squares);
+    std::copy_n(tile, count - at, sum + at);
   }
   return std::accumulate(std::begin(squares), std::end(squares), 0.0);
 }

@@ -24,7 +24,7 @@ struct AmsGradRule : RuleBase {
     state[0] = hn::Mul(hn::Add(state[0], g), All(0.5F));
     state[1] = hn::Mul(hn::MulAdd(g, g, state[1]), All(0.5F));
     state[2] = hn::Max(state[2], state[1]);
-    return {state[0], hn::Add(hn::Sqrt(state[2]), All(0.25F))};
+    return {state[0], state[2], 1, 0.25F};
   }
 
   float step_size;

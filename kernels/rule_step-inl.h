@@ -14,8 +14,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace offloadd::HWY_NAMESPACE {
 
+// top / (sqrt(square) * factor + eps), where the factor is positive and eps is not negative.
 struct Quotient {
-  Vector top, bottom;
+  Vector top, square;
+  float factor, eps;
 };
 
 // The loop scales the gradient and decays the weight. A rule derives from this, and adds:
@@ -30,8 +32,8 @@ struct Quotient {
 // as PyTorch forms them.
 //
 // Forecasts rest on the form of that result. It is either a Vector that is monotone in the
-// gradient, or a Quotient whose top never falls as the gradient grows, and whose bottom is not
-// negative and never falls as the gradient's size grows.
+// gradient, or a Quotient whose top never falls as the gradient grows, and whose square never
+// falls as the gradient's size grows.
 struct RuleBase {
   explicit RuleBase(const UpdateSettings& s)
       : scale(static_cast<float>(s.gradient_scale)),
@@ -49,7 +51,10 @@ struct RuleBase {
 };
 
 HWY_INLINE Vector ValueOf(Vector direction) { return direction; }
-HWY_INLINE Vector ValueOf(Quotient direction) { return hn::Div(direction.top, direction.bottom); }
+HWY_INLINE Vector BottomOf(Quotient q) {
+  return hn::MulAdd(hn::Sqrt(q.square), All(q.factor), All(q.eps));
+}
+HWY_INLINE Vector ValueOf(Quotient direction) { return hn::Div(direction.top, BottomOf(direction)); }
 
 template <typename Planes, typename Rule>
 HWY_INLINE Vector MasterAfter(const Rule& rule, Vector before, Vector direction, Bits noise) {
@@ -76,18 +81,42 @@ HWY_INLINE Vector IfSignsDiffer(Vector one, Vector other, Vector yes, Vector no)
                                                       hn::BitCast(d, yes), hn::BitCast(d, no)));
 }
 
+// At least or at most 1 / BottomOf(q), as `margin` is below or above 1, or else not finite. Square
+// roots and divisions would take most of a forecast's time. x86 has estimates that are off by less
+// than 2^-11, unless the result is too small for a float, which takes an eps beyond kLargestForecastEps.
+HWY_INLINE Vector BoundInverse(Quotient q, float margin) {
+  const Vector factor = All(q.factor * margin), eps = All(q.eps * margin);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  const Vector root = hn::IfThenZeroElse(hn::Eq(q.square, All(0)),
+                                         hn::Mul(q.square, hn::ApproximateReciprocalSqrt(q.square)));
+  return hn::ApproximateReciprocal(hn::MulAdd(root, factor, eps));
+#else
+  return hn::Div(All(1), hn::MulAdd(hn::Sqrt(q.square), factor, eps));
+#endif
+}
+
 // Both make two directions, between which lies the direction for any scale between the near and the
-// far one. Rounding keeps every operation monotone, so these bounds are exact.
-HWY_INLINE void Bound(Vector near, Vector far, Vector /*scaled*/, Vector& first, Vector& second) {
+// far one. Rounding keeps every operation monotone, so these bounds always hold. With `shrinks`, the
+// gradient may be smaller at the far scale.
+HWY_INLINE void Bound(Vector near, Vector far, Vector /*scaled*/, bool /*shrinks*/, Vector& first,
+                      Vector& second) {
   first = near;
   second = far;
 }
 
 // From the near scale to the far one, the top moves in the direction of the scaled gradient.
-HWY_INLINE void Bound(Quotient near, Quotient far, Vector scaled, Vector& first, Vector& second) {
-  const Vector least = hn::Min(near.bottom, far.bottom), most = hn::Max(near.bottom, far.bottom);
-  first = hn::Div(near.top, IfSignsDiffer(near.top, scaled, least, most));
-  second = hn::Div(far.top, IfSignsDiffer(far.top, scaled, most, least));
+HWY_INLINE void Bound(Quotient near, Quotient far, Vector scaled, bool shrinks, Vector& first,
+                      Vector& second) {
+  constexpr float kMargin = 0x1p-9F;
+  if (shrinks) {
+    const auto is_smaller = hn::Lt(far.square, near.square);
+    const Vector least = hn::IfThenElse(is_smaller, far.square, near.square);
+    far.square = hn::IfThenElse(is_smaller, near.square, far.square);
+    near.square = least;
+  }
+  const Vector most = BoundInverse(near, 1 - kMargin), least = BoundInverse(far, 1 + kMargin);
+  first = hn::Mul(near.top, IfSignsDiffer(near.top, scaled, most, least));
+  second = hn::Mul(far.top, IfSignsDiffer(far.top, scaled, least, most));
 }
 
 // Sets two masters, between which lies the new one for any scale from the rule's to `far_scale`. If
@@ -102,7 +131,7 @@ HWY_INLINE void BoundStep(const Rule& rule, float far_scale, Vector gradient, Bi
   Vector near_values[kStates], far_values[kStates];
 #pragma GCC unroll 8
   for (int s = 0; s < kStates; ++s) near_values[s] = far_values[s] = values[s];
-  Bound(rule.Advance(near, near_values + 1), rule.Advance(far, far_values + 1), scaled, first,
+  Bound(rule.Advance(near, near_values + 1), rule.Advance(far, far_values + 1), scaled, rule.l2 != 0, first,
         second);
   first = MasterAfter<Planes>(rule, values[0], first, noise);
   second = MasterAfter<Planes>(rule, values[0], second, noise);

@@ -29,6 +29,13 @@ HWY_INLINE Bits AllBits(uint32_t bits) { return hn::Set(Words(), bits); }
 HWY_INLINE Bits AsBits(Vector values) { return hn::BitCast(Words(), values); }
 HWY_INLINE Vector AsFloats(Bits bits) { return hn::BitCast(Floats(), bits); }
 
+// Calls `each` with 0 to kCount - 1, so that arrays which it indexes can stay in registers.
+template <int kCount, typename Each>
+HWY_INLINE void Unrolled(Each each) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kCount; ++i) each(i);
+}
+
 // The hardware prefetcher stops at each 4 KiB page, and shared memory rarely has larger ones.
 constexpr int64_t kPrefetchElements = 512;
 
@@ -68,21 +75,41 @@ HWY_INLINE hn::Vec<D> LoadFloats(D d, const BFloat16* from) {
   return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), bits)));
 }
 
+// On x86, one shuffle does what takes a shuffle and a shift in Highway's terms. The update of the
+// smaller formats is limited by its count of instructions.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+
+HWY_INLINE Vector LoadFloats(Floats d, const BFloat16* from) {
+  const __m512i halves = _mm512_castsi256_si512(hn::LoadU(Halves(), &from->bits).raw);
+  const __m512i order = hn::ShiftLeft<16>(hn::Iota(Words(), 0)).raw;
+  return hn::BitCast(d, Bits{_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, order, halves)});
+}
+
+HWY_INLINE void StoreUpperHalves(Bits bits, uint16_t* to) {
+  const hn::Repartition<uint16_t, Words> d;
+  const auto odd = hn::Add(hn::Add(hn::Iota(d, 0), hn::Iota(d, 0)), hn::Set(d, 1));
+  const hn::Vec<decltype(d)> halves = {_mm512_permutexvar_epi16(odd.raw, bits.raw)};
+  hn::StoreU(hn::LowerHalf(Halves(), halves), Halves(), to);
+}
+
+#else
+
+HWY_INLINE void StoreUpperHalves(Bits bits, uint16_t* to) {
+  hn::StoreU(hn::TruncateTo(Halves(), hn::ShiftRight<16>(bits)), Halves(), to);
+}
+
+#endif
+
 template <class D>
 HWY_INLINE void StoreFloats(hn::Vec<D> v, D d, float* to) {
   hn::StoreU(v, d, to);
 }
 
 // Highway 1.0's own conversion truncates.
-template <class D>
-HWY_INLINE void StoreFloats(hn::Vec<D> v, D d, BFloat16* to) {
-  const hn::RebindToUnsigned<D> du;
-  const hn::Rebind<uint16_t, D> d16;
-  const auto nan = hn::BitCast(d, hn::Set(du, 0x7FC00000));
-  const auto bits = hn::BitCast(du, hn::IfThenElse(hn::Eq(v, v), v, nan));
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(du, 1));
-  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(du, 0x7FFF)), odd));
-  hn::StoreU(hn::TruncateTo(d16, rounded), d16, reinterpret_cast<uint16_t*>(to));
+HWY_INLINE void StoreFloats(Vector v, Floats /*d*/, BFloat16* to) {
+  const Bits bits = AsBits(hn::IfThenElse(hn::Eq(v, v), v, AsFloats(AllBits(0x7FC00000))));
+  const Bits odd = hn::And(hn::ShiftRight<16>(bits), AllBits(1));
+  StoreUpperHalves(hn::Add(hn::Add(bits, AllBits(0x7FFF)), odd), &to->bits);
 }
 
 // Highway's fp16 conversions are exact only where the hardware does them.

@@ -19,14 +19,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace offloadd::HWY_NAMESPACE {
 
-void FillWithPlacesImpl(uint32_t first, size_t count, uint32_t* places) {
-  Bits next = hn::Iota(Words(), first);
-  for (size_t i = 0; i < count; i += hn::Lanes(Words())) {
-    hn::StoreU(next, Words(), places + i);
-    next = hn::Add(next, AllBits(hn::Lanes(Words())));
-  }
-}
-
 void AdvanceAverageImpl(const uint32_t* master, uint32_t master_mask, float rate, int64_t count,
                         float* average, UndoRecord& undo) {
   const FlushSubnormals flush;
@@ -138,7 +130,6 @@ UpdateArrays UpdateArrays::Part(StateSchema schema, int64_t first, int64_t lengt
   if (spare != nullptr) part.spare = static_cast<char*>(spare) + first * SizeOf(slot_dtype);
   part.count = length;
   part.place += first;
-  if (places != nullptr) part.places += first;
   return part;
 }
 
@@ -156,6 +147,7 @@ double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, U
 
 double ApplyAndForecast(const UpdateRule& rule, const UpdateSettings* lagging, Forecast* forecast,
                         const UpdateArrays& arrays, UndoRecord& undo) {
+  if (forecast != nullptr && forecast->settings.eps > kLargestForecastEps) forecast->overflowed = true;
   const KernelTask task = {Kind::kForecast, rule.format, rule.averaged, lagging, forecast};
   return RunTask(rule.schema, KernelOf(rule.algorithm), task, arrays, undo);
 }
@@ -166,12 +158,6 @@ void CompleteForecast(const UpdateSettings& settings, std::span<const uint32_t> 
   KernelOf(settings.algorithm)(
       {Kind::kComplete, settings.format, settings.averaged, &settings, nullptr, list}, arrays, 0,
       unused);
-}
-
-HWY_EXPORT(FillWithPlacesImpl);
-
-void FillWithPlaces(int64_t first, int64_t count, uint32_t* places) {
-  HWY_DYNAMIC_DISPATCH(FillWithPlacesImpl)(static_cast<uint32_t>(first), count, places);
 }
 
 HWY_EXPORT(AdvanceAverageImpl);

@@ -35,6 +35,12 @@ struct UpdateSettings {
   int64_t tensor_elements = 0;
 };
 
+// Elements whose places are consecutive. It begins where the one before it ends.
+struct PlaceRun {
+  int64_t end;    // The number of the first element after it.
+  int64_t shift;  // From an element's number to its place.
+};
+
 // Arrays of `count` elements that do not overlap, each aligned to its element.
 struct UpdateArrays {
   // The `length` elements from `first` on.
@@ -47,9 +53,10 @@ struct UpdateArrays {
   int64_t count = 0;
   void* spare = nullptr;       // The gradient, if it has been moved out of the slot.
   bool writes_weights = true;  // Into the slot.
-  int64_t place = 0;           // Of the first element, in the whole tensor flattened by rows.
-  // The low bits of each element's place, if those are not consecutive. It has kTileElements more.
-  const uint32_t* places = nullptr;
+  // The number of the first element. Without `runs`, an element's number is its place in the whole
+  // tensor, flattened by rows.
+  int64_t place = 0;
+  std::span<const PlaceRun> runs;  // They ascend, and the last one ends at INT64_MAX.
 };
 
 inline bool GradientIsInSlot(const UpdateArrays& arrays) {
@@ -71,6 +78,8 @@ double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, U
 double ApplyUpdate(const UpdateRuleRow& row, const UpdateSettings& settings,
                    const UpdateArrays& arrays, UndoRecord& undo);
 
+inline constexpr double kLargestForecastEps = 1e30;
+
 // The 16-bit weights that an update would give, for every gradient scale in a window.
 struct Forecast {
   UpdateSettings settings;   // Its gradient_scale is the end of the window that is nearer to zero.
@@ -78,7 +87,7 @@ struct Forecast {
   std::span<uint32_t> list;  // Receives all that it takes to decide the other weights later.
 
   size_t list_words = 0;    // How much of the list is used.
-  bool overflowed = false;  // The list was too short, so the forecast is of no use.
+  bool overflowed = false;  // The list was too short or eps too large, so it is of no use.
 };
 
 // Does up to three things in one pass. `slot_dtype` has 16 bits.
@@ -96,9 +105,6 @@ double ApplyAndForecast(const UpdateRule& rule, const UpdateSettings* lagging, F
 // `settings` must be the forecast's, with a scale in its window. It reads no other array.
 void CompleteForecast(const UpdateSettings& settings, std::span<const uint32_t> list,
                       const UpdateArrays& arrays);
-
-// Writes `count` consecutive numbers for UpdateArrays::places, and up to kTileElements more.
-void FillWithPlaces(int64_t first, int64_t count, uint32_t* places);
 
 // Moves the average towards the master as ApplyUpdate does, for a tensor that has no gradient.
 void AdvanceAverage(const UpdateSettings& settings, const UpdateArrays& arrays, UndoRecord& undo);

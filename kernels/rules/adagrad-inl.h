@@ -18,7 +18,7 @@ struct AdagradRule : RuleBase {
   HWY_INLINE Quotient Advance(Vector g, Vector* state) const {
     Vector& sum = state[0];
     sum = hn::MulAdd(g, g, first ? All(initial_sum) : sum);
-    return {g, hn::Add(hn::Sqrt(sum), All(eps))};
+    return {g, sum, 1, eps};
   }
 
   bool first;

@@ -28,7 +28,7 @@ struct AdamRule : RuleBase {
     Vector& v = state[1];
     m = hn::MulAdd(hn::Sub(g, m), All(rate1), m);
     v = hn::MulAdd(hn::Mul(g, All(rate2)), g, hn::Mul(v, All(beta2)));
-    return {m, hn::MulAdd(hn::Sqrt(v), All(unbias2), All(eps))};
+    return {m, v, unbias2, eps};
   }
 
   float rate1, beta2, rate2, eps, step_size, unbias2;

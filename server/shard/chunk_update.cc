@@ -17,14 +17,14 @@ void SetPlaces(const UpdateRule& rule, const Layout& layout, const Chunk& chunk,
   const Segment& segment = layout.segments[chunk.segment];
   arrays.place = segment.offset + chunk.offset;
   if (rule.format == StateFormat::kFloat32 || segment.description->ranges().empty()) return;
-  thread_local std::vector<uint32_t> places(StoreShape::kBlockElements + kTileElements);
-  const auto note = [&](int64_t done, int64_t place, int64_t count) {
-    if (done == 0) arrays.place = place;
-    if (count == chunk.count) return;
-    arrays.places = places.data();
-    FillWithPlaces(place, count, &places[done]);
+  thread_local std::vector<PlaceRun> runs;
+  runs.clear();
+  const auto note = [first = arrays.place](int64_t done, int64_t place, int64_t count) {
+    runs.push_back({first + done + count, place - (first + done)});
   };
-  layout.SelectionOf(segment).ForEachRun(segment.offset + chunk.offset, chunk.count, note);
+  layout.SelectionOf(segment).ForEachRun(arrays.place, chunk.count, note);
+  runs.back().end = INT64_MAX;
+  arrays.runs = runs;
 }
 
 }  // namespace

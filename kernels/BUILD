@@ -16,6 +16,12 @@ cc_library(
 )
 
 cc_library(
+    name = "scramble",
+    hdrs = ["scramble.h"],
+    visibility = ["//proto:__pkg__"],
+)
+
+cc_library(
     name = "update_rules",
     hdrs = [
         "state_format.h",
@@ -86,6 +92,7 @@ cc_library(
     ],
     deps = [
         ":dtype",
+        ":scramble",
         ":update_rules",
         "@sys//:hwy",
     ],

@@ -97,7 +97,8 @@ class ForecastPass {
       slot.Save<kTile>(at, saved.gradient);
       spare.Save<kTile>(at, saved.gradient + kTileElements / 2);
       MarkBegun(undo, tile);
-      if (lags_) moved_state_.UpdateTile(lagging_, spare, at, moved, {});
+      if (lags_)
+        moved_state_.UpdateTile(lagging_, spare, at, moved, [](const auto&, int64_t) HWY_ATTR {});
       slot.Save<kTile>(at, static_cast<uint16_t*>(spare.data) + at);
     }
     return moved;
@@ -136,7 +137,8 @@ class ForecastPass {
       bound_state_.Load(rule_, gradient, at + first, group);
       Unrolled<Group::kVectors>([&](int v) HWY_ATTR {
         Vector one, other;
-        BoundStep<Planes>(rule_, far_scale_, group.gradient[v], group.noise[v], group.values[v], one, other);
+        BoundStep<Planes>(rule_, far_scale_, group.gradient[v], group.noise[v], group.values[v],
+                          one, other);
         Bits weight;
         uint64_t mask = 0;
         hn::StoreMaskBits(Floats(), RoundAlike(one, other, slot.dtype, weight),
@@ -157,8 +159,8 @@ class ForecastPass {
 };
 
 template <typename Rule, typename Planes, int64_t kTile, bool kUsual>
-HWY_NOINLINE HWY_FLATTEN double ForecastTiles(const KernelTask& task, const UpdateArrays& arrays, int64_t tile,
-                                  UndoRecord& undo) {
+HWY_NOINLINE HWY_FLATTEN double ForecastTiles(const KernelTask& task, const UpdateArrays& arrays,
+                                              int64_t tile, UndoRecord& undo) {
   Forecast none = {.overflowed = true};
   Forecast& forecast = task.forecast != nullptr ? *task.forecast : none;
   ForecastPass<Rule, Planes, kTile, kUsual> pass(task, arrays, forecast);
@@ -167,7 +169,8 @@ HWY_NOINLINE HWY_FLATTEN double ForecastTiles(const KernelTask& task, const Upda
   for (int64_t begin = 0; begin < arrays.count; begin += kForecastBatch) {
     const int64_t end = std::min(begin + kForecastBatch, arrays.count);
     if (arrays.spare != nullptr) {
-      moved = hn::Add(moved, pass.Move(begin, end, forecast.overflowed, tile + begin / kTile, undo));
+      moved =
+          hn::Add(moved, pass.Move(begin, end, forecast.overflowed, tile + begin / kTile, undo));
     }
     if (!forecast.overflowed) pass.Bound(begin, end, forecast);
   }

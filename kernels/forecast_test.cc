@@ -9,17 +9,20 @@ namespace {
 constexpr int64_t kCount = 1500 + 13;
 
 // Steps one state by forecasts and another by ApplyUpdate. Returns the share that was listed.
-double CompareWithOrdinarySteps(UpdateSettings settings, DType dtype, uint32_t seed) {
+double CompareWithOrdinarySteps(UpdateSettings settings, DType dtype, uint32_t seed,
+                                double window = 2.25) {
   std::mt19937 random(seed);
   TestState ordinary(settings, dtype, kCount), early(settings, dtype, kCount);
   early.arrays.spare = early.spare.data();
+  const std::vector<PlaceRun> runs = DrawRuns(kCount, seed);
+  if (seed % 4 == 0) early.arrays.runs = ordinary.arrays.runs = runs;
   std::vector<uint32_t> list(8 * (kCount + kTileElements));
   std::optional<UpdateSettings> lagging;
   size_t listed = 0;
   constexpr int kSteps = 6;
   for (settings.step = 1; settings.step <= kSteps; ++settings.step) {
-    const double near = std::array{0.3, -0.02, 1.0}[random() % 3], far = near * 2.25;
-    const double inside = std::uniform_real_distribution<double>(1, 2.25)(random) * near;
+    const double near = std::array{0.3, -0.02, 1.0}[random() % 3], far = near * window;
+    const double inside = std::uniform_real_distribution<double>(1, window)(random) * near;
     ordinary.DrawGradients(seed + settings.step);
     early.DrawGradients(seed + settings.step);
     settings.gradient_scale = near;
@@ -34,7 +37,8 @@ double CompareWithOrdinarySteps(UpdateSettings settings, DType dtype, uint32_t s
     ordinary.Update(settings);
     EXPECT_EQ(early.slot.bytes(), ordinary.slot.bytes()) << "in step " << settings.step;
     lagging = settings;
-    listed += forecast.list_words / (RuleOf(settings.algorithm, settings.format, false).schema.size() + 2);
+    listed += forecast.list_words /
+              (RuleOf(settings.algorithm, settings.format, false).schema.size() + 2);
   }
   return static_cast<double>(listed) / kSteps / kCount;
 }
@@ -63,6 +67,27 @@ TEST(Forecast, HoldsWhereAdamIsNotMonotoneInTheScale) {
   for (uint32_t seed = 0; seed < 20; ++seed) {
     CompareWithOrdinarySteps({.lr = 3e-3, .beta1 = 0.5, .beta2 = 0.5}, DType::kBFloat16, seed);
   }
+}
+
+// Here only the margin around the CPU's estimate of a quotient keeps the bounds apart.
+TEST(Forecast, HoldsInAWindowWithNoWidth) {
+  ForEachTarget([](int64_t) {
+    uint32_t seed = 0;
+    for (const double eps : {0.0, 1e-42, 1e-30, 1e-8, 1.0, kLargestForecastEps}) {
+      const UpdateSettings settings = {.lr = std::max(0.1, eps), .eps = eps};
+      EXPECT_LT(CompareWithOrdinarySteps(settings, DType::kBFloat16, ++seed, 1), 0.9) << eps;
+    }
+  });
+}
+
+TEST(Forecast, GivesUpIfEpsIsTooLargeForTheEstimate) {
+  TestState state({}, DType::kBFloat16, kCount);
+  state.arrays.spare = state.spare.data();
+  std::vector<uint32_t> list(8 * (kCount + kTileElements));
+  Forecast forecast = {{.eps = 2 * kLargestForecastEps}, 2, list};
+  UndoRecord undo = {};
+  ApplyAndForecast(state.rule, nullptr, &forecast, state.arrays, undo);
+  EXPECT_TRUE(forecast.overflowed);
 }
 
 TEST(Forecast, DecidesMostWeightsAtTheRateOfAFineTune) {

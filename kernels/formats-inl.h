@@ -7,6 +7,7 @@
 #endif
 
 #include "hwy/highway.h"
+#include "kernels/scramble.h"
 #include "kernels/simd-inl.h"
 #include "kernels/update.h"
 
@@ -19,7 +20,7 @@ namespace offloadd::HWY_NAMESPACE {
 class Noise {
  public:
   explicit Noise(const UpdateSettings& s)
-      : key_(static_cast<uint32_t>(Mix(Mix(s.step) + s.tensor_elements))) {}
+      : key_(static_cast<uint32_t>(Scramble(Scramble(s.step) + s.tensor_elements))) {}
 
   HWY_INLINE Bits For(Bits places) const {
     return hn::Add(hn::Mul(places, AllBits(kStride)), AllBits(key_));
@@ -33,13 +34,6 @@ class Noise {
 
  private:
   static constexpr uint32_t kStride = 0x9E3779B1;
-
-  // The finalizer of SplitMix64.
-  static uint64_t Mix(uint64_t x) {
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-    x = (x ^ x >> 27) * 0x94D049BB133111EB;
-    return x ^ x >> 31;
-  }
 
   uint32_t key_;
 };
@@ -92,7 +86,8 @@ struct BFloat16Planes {
 #pragma GCC unroll 8
     for (int s = 1; s < kStates; ++s) {
       const Bits own = s % 2 == 0 ? hn::ShiftRight<16>(noise) : hn::And(noise, AllBits(0xFFFF));
-      StoreUpperHalves(hn::Add(AsBits(values[s]), own), reinterpret_cast<uint16_t*>(planes[s]) + at);
+      StoreUpperHalves(hn::Add(AsBits(values[s]), own),
+                       reinterpret_cast<uint16_t*>(planes[s]) + at);
     }
   }
 };
@@ -158,13 +153,27 @@ struct TypedArray {
   template <int kVectors>
   HWY_INLINE void Load(int64_t at, Vector (&to)[kVectors]) const {
     WithElement(at, [&](const auto* from) HWY_ATTR {
-      Unrolled<kVectors>([&](int v) HWY_ATTR { to[v] = LoadFloats(Floats(), from + v * hn::Lanes(Floats())); });
+      Unrolled<kVectors>(
+          [&](int v) HWY_ATTR { to[v] = LoadFloats(Floats(), from + v * hn::Lanes(Floats())); });
     });
   }
   template <int kVectors>
   HWY_INLINE void Store(const Vector (&from)[kVectors], int64_t at) const {
     WithElement(at, [&](auto* to) HWY_ATTR {
-      Unrolled<kVectors>([&](int v) HWY_ATTR { StoreFloats(from[v], Floats(), to + v * hn::Lanes(Floats())); });
+      Unrolled<kVectors>(
+          [&](int v) HWY_ATTR { StoreFloats(from[v], Floats(), to + v * hn::Lanes(Floats())); });
+    });
+  }
+  // The same, past the caches, so that the old values need not be read. The dtype has 16 bits, the
+  // data is aligned to a cache line, and hwy::FlushStream must follow.
+  template <int kVectors>
+  HWY_INLINE void Stream(const Vector (&from)[kVectors], int64_t at) const {
+    constexpr size_t kLanes = hn::MaxLanes(Floats());
+    alignas(64) uint16_t rounded[2 * kVectors * kLanes];
+    TypedArray{rounded, dtype}.Store(from, 0);
+    Unrolled<kVectors>([&](int v) HWY_ATTR {
+      hn::Stream(hn::Load(Halves(), rounded + v * kLanes), Halves(),
+                 static_cast<uint16_t*>(data) + at + v * kLanes);
     });
   }
   template <int64_t kTile>

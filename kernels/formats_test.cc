@@ -64,6 +64,52 @@ TEST(Formats, GiveTheSameBitsOnTargetsWithFmaAndForAnySplit) {
   }
 }
 
+TEST(Formats, RoundEachRunOfAStridedPartAsAtItsPlaceInTheWholeTensor) {
+  constexpr int64_t kCount = 1001;
+  uint32_t seed = 0;
+  ForEachTarget([&](int64_t) {
+    for (const UpdateRule& variant : kRuleVariants) {
+      const UpdateSettings settings = SettingsOf(variant);
+      TestState strided(settings, DType::kBFloat16, kCount),
+          apart(settings, DType::kBFloat16, kCount);
+      const std::vector<PlaceRun> runs = DrawRuns(kCount, ++seed);
+      strided.arrays.runs = runs;
+      TakeSteps(strided, settings, 1);
+      apart.DrawGradients(1);
+      int64_t at = 0;
+      for (const PlaceRun& run : runs) {
+        const int64_t end = std::clamp(run.end - TestState::kFirstPlace, at, kCount);
+        UpdateArrays part = apart.arrays.Part(variant.schema, at, end - at);
+        part.place += run.shift;
+        UndoRecord undo = {};
+        ApplyUpdate(settings, part, undo);
+        at = end;
+      }
+      EXPECT_EQ(strided.state_bytes(), apart.state_bytes()) << variant.name;
+    }
+  });
+}
+
+// A slot on a cache line is written past the caches, if it does not hold the gradient.
+TEST(Formats, GiveTheSameWeightsFromASumWhereverTheSlotLies) {
+  constexpr int64_t kCount = 1001;
+  TestArray sum(DType::kFloat32, kCount);
+  sum.Randomize(1);
+  ForEachTarget([&](int64_t) {
+    for (const UpdateRule& variant : kRuleVariants) {
+      for (const DType dtype : kAllDTypes) {
+        const UpdateSettings settings = SettingsOf(variant);
+        TestState aligned(settings, dtype, kCount, 0), shifted(settings, dtype, kCount, 3);
+        for (TestState* state : {&aligned, &shifted}) {
+          state->arrays.accumulator = sum.floats();
+          state->Update(settings);
+        }
+        EXPECT_EQ(aligned.slot.bytes(), shifted.slot.bytes()) << variant.name;
+      }
+    }
+  });
+}
+
 // Rounding to nearest would leave both where they started.
 TEST(Formats, KeepChangesThatAreFarBelowTheirPrecision) {
   constexpr int64_t kCount = 4096;

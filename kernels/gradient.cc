@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "hwy/cache_control.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gradient.cc"
 #include "hwy/foreach_target.h"
@@ -91,14 +89,15 @@ template <typename T>
 double BeginSumOf(const Passes passes, int64_t count, float* sum) {
   alignas(64) double squares[kTileElements] = {};
   alignas(64) float tile[kTileElements];
-  const bool is_aligned = reinterpret_cast<uintptr_t>(sum) % 64 == 0;
+  const bool is_aligned = IsOnCacheLine(sum);
   int64_t at = 0;
   for (; at + kTileElements <= count; at += kTileElements) {
     SumPartOfTile<false, T>(passes, at, kTileElements, tile, squares);
 #pragma GCC unroll 4
     for (size_t i = 0; i < kTileElements; i += hn::Lanes(Floats())) {
       const Vector values = hn::Load(Floats(), tile + i);
-      is_aligned ? hn::Stream(values, Floats(), sum + at + i) : hn::StoreU(values, Floats(), sum + at + i);
+      is_aligned ? hn::Stream(values, Floats(), sum + at + i)
+                 : hn::StoreU(values, Floats(), sum + at + i);
     }
   }
   hwy::FlushStream();

@@ -54,7 +54,9 @@ HWY_INLINE Vector ValueOf(Vector direction) { return direction; }
 HWY_INLINE Vector BottomOf(Quotient q) {
   return hn::MulAdd(hn::Sqrt(q.square), All(q.factor), All(q.eps));
 }
-HWY_INLINE Vector ValueOf(Quotient direction) { return hn::Div(direction.top, BottomOf(direction)); }
+HWY_INLINE Vector ValueOf(Quotient direction) {
+  return hn::Div(direction.top, BottomOf(direction));
+}
 
 template <typename Planes, typename Rule>
 HWY_INLINE Vector MasterAfter(const Rule& rule, Vector before, Vector direction, Bits noise) {
@@ -83,12 +85,13 @@ HWY_INLINE Vector IfSignsDiffer(Vector one, Vector other, Vector yes, Vector no)
 
 // At least or at most 1 / BottomOf(q), as `margin` is below or above 1, or else not finite. Square
 // roots and divisions would take most of a forecast's time. x86 has estimates that are off by less
-// than 2^-11, unless the result is too small for a float, which takes an eps beyond kLargestForecastEps.
+// than 2^-11, unless the result is too small for a float, which takes an eps beyond
+// kLargestForecastEps.
 HWY_INLINE Vector BoundInverse(Quotient q, float margin) {
   const Vector factor = All(q.factor * margin), eps = All(q.eps * margin);
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-  const Vector root = hn::IfThenZeroElse(hn::Eq(q.square, All(0)),
-                                         hn::Mul(q.square, hn::ApproximateReciprocalSqrt(q.square)));
+  const Vector root = hn::IfThenZeroElse(
+      hn::Eq(q.square, All(0)), hn::Mul(q.square, hn::ApproximateReciprocalSqrt(q.square)));
   return hn::ApproximateReciprocal(hn::MulAdd(root, factor, eps));
 #else
   return hn::Div(All(1), hn::MulAdd(hn::Sqrt(q.square), factor, eps));
@@ -96,8 +99,8 @@ HWY_INLINE Vector BoundInverse(Quotient q, float margin) {
 }
 
 // Both make two directions, between which lies the direction for any scale between the near and the
-// far one. Rounding keeps every operation monotone, so these bounds always hold. With `shrinks`, the
-// gradient may be smaller at the far scale.
+// far one. Rounding keeps every operation monotone, so these bounds always hold. With `shrinks`,
+// the gradient may be smaller at the far scale.
 HWY_INLINE void Bound(Vector near, Vector far, Vector /*scaled*/, bool /*shrinks*/, Vector& first,
                       Vector& second) {
   first = near;
@@ -131,8 +134,8 @@ HWY_INLINE void BoundStep(const Rule& rule, float far_scale, Vector gradient, Bi
   Vector near_values[kStates], far_values[kStates];
 #pragma GCC unroll 8
   for (int s = 0; s < kStates; ++s) near_values[s] = far_values[s] = values[s];
-  Bound(rule.Advance(near, near_values + 1), rule.Advance(far, far_values + 1), scaled, rule.l2 != 0, first,
-        second);
+  Bound(rule.Advance(near, near_values + 1), rule.Advance(far, far_values + 1), scaled,
+        rule.l2 != 0, first, second);
   first = MasterAfter<Planes>(rule, values[0], first, noise);
   second = MasterAfter<Planes>(rule, values[0], second, noise);
   // With the decay added, the gradient may pass through zero, where its size is least.

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 #include "kernels/dtype.h"
 #include "kernels/undo.h"
@@ -34,6 +35,10 @@ template <int kCount, typename Each>
 HWY_INLINE void Unrolled(Each each) {
 #pragma GCC unroll 8
   for (int i = 0; i < kCount; ++i) each(i);
+}
+
+HWY_INLINE bool IsOnCacheLine(const void* data) {
+  return reinterpret_cast<uintptr_t>(data) % 64 == 0;
 }
 
 // The hardware prefetcher stops at each 4 KiB page, and shared memory rarely has larger ones.

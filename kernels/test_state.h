@@ -12,11 +12,14 @@
 namespace offloadd {
 
 struct TestState {
-  TestState(const UpdateSettings& settings, DType dtype, int64_t count)
+  static constexpr int64_t kFirstPlace = 77;
+
+  // The slot starts `shift` elements after a page.
+  TestState(const UpdateSettings& settings, DType dtype, int64_t count, int64_t shift = 3)
       : rule(RuleOf(settings.algorithm, settings.format, settings.averaged)),
-        slot(dtype, count, 3),
+        slot(dtype, count, shift),
         spare(dtype, count, 5),
-        arrays{.slot = slot.data(), .slot_dtype = dtype, .count = count, .place = 77} {
+        arrays{.slot = slot.data(), .slot_dtype = dtype, .count = count, .place = kFirstPlace} {
     for (int p = 0; p < rule.schema.size(); ++p) {
       const DType size = rule.schema.BytesIn(p) == 4 ? DType::kFloat32 : DType::kBFloat16;
       arrays.planes[p] = planes.emplace_back(size, count, p).data();
@@ -59,6 +62,19 @@ struct TestState {
   TestArray slot, spare;
   UpdateArrays arrays;
 };
+
+// For a TestState of `count` elements. Some are shorter than a vector, and some longer than a tile.
+inline std::vector<PlaceRun> DrawRuns(int64_t count, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::vector<PlaceRun> runs;
+  for (PlaceRun run = {}; run.end < TestState::kFirstPlace + count;) {
+    run.end += 1 + static_cast<int64_t>(random() % (random() % 2 == 0 ? 9 : 150));
+    run.shift += static_cast<int64_t>(random() % 5000);
+    runs.push_back(run);
+  }
+  runs.back().end = INT64_MAX;
+  return runs;
+}
 
 inline UpdateSettings SettingsOf(const UpdateRule& variant) {
   return {.algorithm = variant.algorithm,

@@ -37,7 +37,8 @@ class PlaceCursor {
       const int64_t earlier = end_ - at;
       NextRun();
       Unrolled<kVectors>([&](int v) HWY_ATTR {
-        const auto stays = hn::FirstN(Words(), std::clamp<int64_t>(earlier - v * kLanes, 0, kLanes));
+        const auto stays =
+            hn::FirstN(Words(), std::clamp<int64_t>(earlier - v * kLanes, 0, kLanes));
         bits[v] = hn::IfThenElse(stays, bits[v], noise.From(start_ + at, v * kLanes));
       });
     }
@@ -115,10 +116,10 @@ class TiledState {
         [&](int v) HWY_ATTR { Planes::Load(planes_, at + v * Group::kLanes, group.values[v]); });
   }
 
-  // Also writes the rounded master to `weights`, unless that has no data.
-  template <typename Rule>
+  // Gives each group of the new master's vectors to `take`, with its index.
+  template <typename Rule, typename Take>
   HWY_INLINE void UpdateTile(const Rule& rule, TypedArray gradient, int64_t first, Vector& moved,
-                             TypedArray weights) {
+                             Take take) {
     using Group = VectorGroup<Rule::kSchema.size(), kTile>;
 #pragma GCC unroll 2
     for (int64_t at = first; at < first + kTile; at += Group::kElements) {
@@ -134,7 +135,7 @@ class TiledState {
       Unrolled<Group::kVectors>([&](int v) HWY_ATTR {
         Planes::Store(group.values[v], group.noise[v], planes_, at + v * Group::kLanes);
       });
-      if (weights.data != nullptr) weights.Store(masters, at);
+      take(masters, at);
       if (average_ == nullptr) continue;
       Unrolled<Group::kVectors>([&](int v) HWY_ATTR {
         Blend(masters[v], rule.average_rate, average_ + at + v * Group::kLanes);

@@ -147,7 +147,8 @@ double ApplyUpdate(const UpdateSettings& settings, const UpdateArrays& arrays, U
 
 double ApplyAndForecast(const UpdateRule& rule, const UpdateSettings* lagging, Forecast* forecast,
                         const UpdateArrays& arrays, UndoRecord& undo) {
-  if (forecast != nullptr && forecast->settings.eps > kLargestForecastEps) forecast->overflowed = true;
+  if (forecast != nullptr && forecast->settings.eps > kLargestForecastEps)
+    forecast->overflowed = true;
   const KernelTask task = {Kind::kForecast, rule.format, rule.averaged, lagging, forecast};
   return RunTask(rule.schema, KernelOf(rule.algorithm), task, arrays, undo);
 }

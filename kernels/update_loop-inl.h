@@ -16,27 +16,31 @@ HWY_BEFORE_NAMESPACE();
 namespace offloadd::HWY_NAMESPACE {
 
 template <typename Rule, typename Planes, int64_t kTile, bool kUsual>
-HWY_NOINLINE HWY_FLATTEN double UpdateTiles(const KernelTask& task, const UpdateArrays& arrays, int64_t tile,
-                                UndoRecord& undo) {
+HWY_NOINLINE HWY_FLATTEN double UpdateTiles(const KernelTask& task, const UpdateArrays& arrays,
+                                            int64_t tile, UndoRecord& undo) {
   const auto rule = MakeRule<Rule, kUsual>(*task.settings);
   TiledState<Planes, kTile, kUsual> state(arrays, task.averaged);
   const TypedArray slot = {arrays.slot, kUsual ? DType::kBFloat16 : arrays.slot_dtype};
   const TypedArray gradient =
       GradientIn<kUsual>(arrays, arrays.spare != nullptr ? arrays.spare : arrays.slot);
   const bool writes = arrays.writes_weights, overwrites = OverwritesGradient(arrays);
+  const bool streams = writes && !overwrites && SizeOf(slot.dtype) == 2 && IsOnCacheLine(slot.data);
   const int64_t count = arrays.count;
   const FlushSubnormals flush;
   Vector moved = All(0);
   for (int64_t at = 0; at < count; at += kTile, ++tile) {
     state.Prefetch(at, true);
     gradient.Prefetch<kTile>(at);
-    if (writes && !overwrites) slot.Prefetch<kTile>(at);
+    if (writes && !overwrites && !streams) slot.Prefetch<kTile>(at);
     UndoRecord::Tile& saved = undo.saved[tile & 1];
     state.Save(at, saved.state);
     if (overwrites) slot.Save<kTile>(at, saved.gradient);
     MarkBegun(undo, tile);
-    state.UpdateTile(rule, gradient, at, moved, {writes ? slot.data : nullptr, slot.dtype});
+    state.UpdateTile(rule, gradient, at, moved, [&](const auto& masters, int64_t i) HWY_ATTR {
+      if (writes) streams ? slot.Stream(masters, i) : slot.Store(masters, i);
+    });
   }
+  if (streams) hwy::FlushStream();
   return hn::GetLane(hn::SumOfLanes(Floats(), moved));
 }
 

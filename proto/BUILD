@@ -43,6 +43,7 @@ cc_unit(
     deps = [
         ":limits",
         ":session",
+        "//kernels:scramble",
         "//kernels:update_rules",
     ],
 )

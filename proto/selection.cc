@@ -3,19 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "kernels/scramble.h"
 #include "proto/limits.h"
 
 namespace offloadd {
-namespace {
-
-// The finalizer of SplitMix64.
-uint64_t Scramble(uint64_t x) {
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  x = (x ^ x >> 27) * 0x94D049BB133111EB;
-  return x ^ x >> 31;
-}
-
-}  // namespace
 
 StatusOr<Selection> Selection::Of(const wire::Tensor& tensor, std::span<const int64_t> ranges) {
   Selection selection;

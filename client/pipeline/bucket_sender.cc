@@ -4,6 +4,11 @@
 #include <utility>
 
 namespace offloadd {
+namespace {
+
+constexpr char kOnHost[] = "gradients to reach the host";
+
+}  // namespace
 
 void BucketSender::PlanGrew() {
   buckets_.resize(plan_.buckets().size());
@@ -169,18 +174,35 @@ void BucketSender::DeliverHeld(int64_t index) {
 
 void BucketSender::DeliverHeld() {
   for (int64_t bucket = 0; bucket < std::ssize(buckets_); ++bucket) DeliverHeld(bucket);
+  const absl::MutexLock lock(&mutex_);
+  request_follows_ = true;
 }
 
 BackgroundWorker::TaskId BucketSender::Post(Delivery delivery) {
+  if (!delivery.runs.empty()) {
+    const absl::MutexLock lock(&mutex_);
+    waiting_.push_back(delivery.copied);
+    request_follows_ = false;
+  }
   return context_.worker().Post(
       [this, delivery = std::move(delivery)] { return Deliver(delivery); });
+}
+
+// Call it once for each delivery that has runs.
+StatusOr<bool> BucketSender::IsNextRequestReady() {
+  const absl::MutexLock lock(&mutex_);
+  waiting_.pop_front();
+  if (waiting_.empty()) return request_follows_;
+  return context_.device().IsDone(waiting_.front().get(), kOnHost);
 }
 
 Status BucketSender::Deliver(const Delivery& delivery) {
   {
     const auto span = context_.WorkerSpan("await copy", delivery.bucket);
-    RETURN_IF_ERROR(context_.WorkerAwaitEvent(delivery.copied, "gradients to reach the host"));
+    RETURN_IF_ERROR(context_.WorkerAwaitEvent(delivery.copied, kOnHost));
   }
+  if (delivery.runs.empty()) return {};
+  ASSIGN_OR_RETURN(const bool is_next_ready, IsNextRequestReady());
   const auto span = context_.WorkerSpan("deliver", delivery.bucket);
   wire::Request request;
   wire::Reply reply;
@@ -192,6 +214,7 @@ Status BucketSender::Deliver(const Delivery& delivery) {
     deliver.set_begin(run.first_segment);
     deliver.set_end(run.end_segment);
     deliver.set_number(++deliveries_);
+    deliver.set_more_follow(is_next_ready || &run != &delivery.runs.back());
     RETURN_IF_ERROR(context_.transport().Call(request, reply));
   }
   return {};

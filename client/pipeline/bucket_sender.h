@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "client/pipeline/staging.h"
 
 namespace offloadd {
@@ -34,7 +35,7 @@ class BucketSender {
   // slots are lent.
   void BeginPass(int64_t passes_left, bool may_hold);
 
-  // Has the worker deliver all that is held.
+  // Has the worker deliver all that is held, before a request that needs every gradient.
   void DeliverHeld();
 
   void StepCommitted();
@@ -97,6 +98,7 @@ class BucketSender {
 
   // On the worker's thread.
   Status Deliver(const Delivery& delivery);
+  StatusOr<bool> IsNextRequestReady();
 
   JobContext& context_;
   const Plan& plan_;
@@ -111,6 +113,11 @@ class BucketSender {
   int64_t passes_left_ = 0;
   bool may_hold_ = false;
   int64_t deliveries_ = 0;  // The worker's.
+
+  absl::Mutex mutex_;
+  // The `copied` of each delivery that has runs, from when it is posted until the worker takes it.
+  std::deque<Owned> waiting_ ABSL_GUARDED_BY(mutex_);
+  bool request_follows_ ABSL_GUARDED_BY(mutex_) = false;  // After the last of those.
 };
 
 }  // namespace offloadd

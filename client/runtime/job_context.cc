@@ -79,6 +79,7 @@ Status JobContext::Order(Stream first, const Owned& event, Stream next, const ch
 }
 
 // A blocking wait could not be given a deadline, and spinning would take a core from the daemon.
+// So would looking too often, since each look interrupts one of its threads.
 Status JobContext::PollUntil(const Owned& event, const char* what,
                              absl::FunctionRef<Status()> check) {
   const Clock::time_point start = Clock::now();
@@ -88,7 +89,7 @@ Status JobContext::PollUntil(const Owned& event, const char* what,
     const double waited = SecondsSince(start);
     if (waited < 50e-6) continue;
     RETURN_IF_ERROR(check());
-    std::this_thread::sleep_for(Seconds(std::min(waited / 32, 1e-3)));
+    std::this_thread::sleep_for(Seconds(std::min(waited / 8, 1e-3)));
   }
 }
 

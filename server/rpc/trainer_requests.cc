@@ -52,7 +52,6 @@ bool KnowsOfEarlyUpdate(const wire::Request& request) {
   switch (request.kind_case()) {
     case wire::Request::kExpect:
     case wire::Request::kShareSpare:
-    case wire::Request::kDeliver:
     case wire::Request::kPrepare:
     case wire::Request::kCommit:
     case wire::Request::kRead:
@@ -86,8 +85,6 @@ Status ServeAfterUpdate(Shard& shard, ShardParts& parts, const wire::Request& re
       return {};  // Settling was all.
     case wire::Request::kPut:
       return parts.extents.Put(request.put());
-    case wire::Request::kDeliver:
-      return DeliverGradients(parts, request.deliver());
     case wire::Request::kDiscard:
       parts.gradients.Discard(request.discard());
       return {};
@@ -135,6 +132,8 @@ Status ServeTrainer(Shard& shard, Admission& admission, const Caller& caller,
       return shard.Await(request.await(), reply);
     case wire::Request::kGet:
       return shard.Get(request.get(), reply);
+    case wire::Request::kDeliver:
+      return shard.Deliver(request.deliver());
     case wire::Request::kAdd:
       return AddExtent(shard, admission, caller, request.add(), exchange_fd);
     case wire::Request::kReserve:

@@ -1,5 +1,6 @@
 #include "server/runtime/idle_work.h"
 
+#include <thread>
 #include <utility>
 
 namespace offloadd {
@@ -55,6 +56,8 @@ void IdleWork::RunOne(const std::shared_ptr<Shared>& shared) {
     const absl::MutexLock lock(&shared->mutex);
     --shared->running;
   }
+  // Or a thread that has woken on this core, such as the trainer's, might wait for milliseconds.
+  std::this_thread::yield();
   shared->pool.PostWhenIdle([shared] { RunOne(shared); });
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
+#include <utility>
 
 #include "server/shard/chunk_update.h"
 
@@ -18,7 +20,7 @@ Forecaster::Forecaster(const ShardRoot& root, const StepLog& log, const ExtentLi
           [this](int64_t task) { RunTask(task); }) {}
 
 void Forecaster::Resume() {
-  if (!queue_.empty() || !behind_.empty()) idle_.Resume();
+  if (!queue_.empty()) idle_.Resume();
 }
 
 void Forecaster::Expect(const wire::Expect& expect) {
@@ -32,18 +34,31 @@ void Forecaster::Expect(const wire::Expect& expect) {
   list_words_.assign(layout.chunks.size(), kNone);
 }
 
+void Forecaster::MakeWayFor(const wire::Deliver& deliver) {
+  const Layout& layout = extents_.layout();
+  const int64_t end = std::min(deliver.end(), std::ssize(layout.segments));
+  if (deliver.begin() < 0 || deliver.begin() >= end) return;
+  const int64_t first_chunk = layout.segments[deliver.begin()].first_chunk;
+  const int64_t end_chunk = layout.segments[end - 1].end_chunk;
+  if (first_chunk >= end_chunk) return;
+  queue_.Withdraw(layout.chunks[first_chunk].block, layout.chunks[end_chunk - 1].block + 1);
+}
+
 void Forecaster::NoteDelivery(const wire::Deliver& deliver) {
   if (!expected_) return;
   Drop(deliver.begin(), deliver.end());
   const Layout& layout = extents_.layout();
+  std::set<int64_t> blocks;
   for (int64_t s = deliver.begin(); deliver.last() && s < deliver.end(); ++s) {
     const Segment& segment = layout.segments[s];
     if (segment.extent->spare() == nullptr || SizeOf(segment.dtype) != 2) continue;
     is_last_[s] = 1;
     for (int64_t c = segment.first_chunk; c < segment.end_chunk; ++c) {
-      queue_.insert(layout.chunks[c].block);
+      blocks.insert(layout.chunks[c].block);
     }
   }
+  // Only now, since a task may start at once, and a block may have chunks of several segments.
+  for (const int64_t block : blocks) queue_.AddForecast(block, lagging_.Lags(layout.blocks[block]));
 }
 
 void Forecaster::Drop(int64_t begin_segment, int64_t end_segment) {
@@ -59,25 +74,23 @@ void Forecaster::Drop(int64_t begin_segment, int64_t end_segment) {
 void Forecaster::DropAll() {
   expected_.reset();
   list_words_.clear();
-  queue_.clear();
+  queue_.DropForecasts();
 }
 
 // A task is twice its block's number, and one more for a forecast.
 std::optional<int64_t> Forecaster::NextTask() {
-  if (!queue_.empty()) {
-    behind_.clear();  // So that no two tasks have one block. The backward pass now leads the way.
-    return 2 * queue_.extract(queue_.begin()).value() + 1;
-  }
-  if (behind_.empty()) return std::nullopt;
-  const int64_t block = behind_.back();
-  behind_.pop_back();
-  return 2 * block;
+  const std::optional<IdleQueue::Task> task = queue_.Take();
+  if (!task) return std::nullopt;
+  return 2 * task->block + (task->forecasts ? 1 : 0);
 }
 
 void Forecaster::RunTask(int64_t task) {
   const std::vector<Block>& blocks = extents_.layout().blocks;
-  if (task / 2 >= std::ssize(blocks)) return;  // Its extent has been dropped.
-  task % 2 == 1 ? ForecastBlock(blocks[task / 2]) : lagging_.CatchUp(blocks[task / 2]);
+  const int64_t block = task / 2;
+  if (block < std::ssize(blocks)) {  // Or its extent has been dropped.
+    task % 2 == 1 ? ForecastBlock(blocks[block]) : lagging_.CatchUp(blocks[block]);
+  }
+  queue_.End(block);
 }
 
 bool Forecaster::MayForecast(int64_t index) const {
@@ -123,8 +136,8 @@ bool Forecaster::AssumedSettingsOf(const wire::Prepare& settings, int group) con
 }
 
 void Forecaster::FinishLagging() {
-  behind_.clear();
-  queue_.clear();
+  queue_.SetCatchUps({}, false);
+  queue_.DropForecasts();
   lagging_.CatchUpAll();
 }
 
@@ -141,6 +154,7 @@ int64_t Forecaster::Judge() {
   for (int group = 0; group < layout.groups; ++group)
     as_assumed[group] = AssumedSettingsOf(*step.settings, group);
   int64_t elements = 0;
+  std::set<int64_t> will_lag;
   for (int64_t c = 0; c < std::ssize(layout.chunks); ++c) {
     const Chunk& chunk = layout.chunks[c];
     const int64_t tensor = layout.segments[chunk.segment].tensor;
@@ -148,11 +162,11 @@ int64_t Forecaster::Judge() {
       list_words_[c] = kNone;
     if (!Holds(c)) continue;
     elements += chunk.count;
-    if (behind_.empty() || behind_.back() != chunk.block) behind_.push_back(chunk.block);
+    will_lag.insert(will_lag.end(), chunk.block);
   }
-  // With sums, the next pass needs the last blocks first. Without, the last in this order are those
-  // that the next forecasts may not reach.
-  if (!extents_.has_sums()) std::ranges::sort(behind_, Spread());
+  // With sums, the next pass needs the last blocks first. Without, the first blocks get their
+  // gradients last, so the next forecasts are least sure to reach them.
+  queue_.SetCatchUps(std::move(will_lag), /*descends=*/extents_.has_sums());
   return elements;
 }
 

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 #include <optional>
-#include <set>
 #include <vector>
 
 #include "server/runtime/idle_work.h"
+#include "server/shard/idle_queue.h"
 #include "server/shard/lagging_state.h"
 
 namespace offloadd {
@@ -14,8 +14,8 @@ namespace offloadd {
 // Uses the daemon's idle time during a backward pass to forecast the coming step's weights, and any
 // that is left to catch up. All that it keeps is lost in a restart, which only costs time.
 //
-// Its work runs between Resume and Pause, and then no other thread may touch the shard's parts. The
-// other methods need it paused, and one thread at a time, but for Complete.
+// Its work runs between Resume and Pause, and then other threads may only take in deliveries. The
+// other methods need it paused. All need one thread at a time, but for Complete.
 class Forecaster {
  public:
   // All of these outlive it.
@@ -29,7 +29,9 @@ class Forecaster {
   // A guess that differs from the last one drops the forecasts.
   void Expect(const wire::Expect& expect);
 
-  // Call it after a delivery that was taken.
+  // Call the first before a delivery, whose blocks no work then has or gets. Call the second after
+  // it, if it was taken.
+  void MakeWayFor(const wire::Deliver& deliver);
   void NoteDelivery(const wire::Deliver& deliver);
 
   // These drop forecasts, and make no more for those segments until they are delivered again.
@@ -53,14 +55,6 @@ class Forecaster {
  private:
   static constexpr int32_t kNone = -1;
 
-  // An order in which any first part is spread evenly over the model. Where time allows only some
-  // forecasts, every layer so gets its share, and the update keeps pace with the forward pass to
-  // its end. They are also the same blocks in each step, so that catching up shares their pass.
-  struct Spread {
-    static uint32_t RankOf(int64_t block) { return static_cast<uint32_t>(block) * 0x9E3779B1; }
-    bool operator()(int64_t a, int64_t b) const { return RankOf(a) < RankOf(b); }
-  };
-
   bool AssumedSettingsOf(const wire::Prepare& settings, int group) const;
   std::optional<int64_t> NextTask();
   void RunTask(int64_t task);
@@ -76,9 +70,8 @@ class Forecaster {
   std::optional<wire::Expect> expected_;
   std::vector<char> is_last_;        // By segment: its slot has been promised to the daemon.
   std::vector<int32_t> list_words_;  // By chunk: the length of its forecast's list, or kNone.
-  std::set<int64_t, Spread> queue_;  // Blocks to forecast.
-  std::vector<int64_t> behind_;      // Blocks that may lag. The last one catches up first.
-  IdleWork idle_;                    // Last, so that it stops first.
+  IdleQueue queue_;
+  IdleWork idle_;  // Last, so that it stops first.
 };
 
 }  // namespace offloadd

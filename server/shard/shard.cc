@@ -69,6 +69,15 @@ Status Shard::AfterUpdate(absl::FunctionRef<Status(ShardParts&)> use) {
   return status;
 }
 
+Status Shard::Deliver(const wire::Deliver& deliver) {
+  const absl::MutexLock lock(&parts_mutex_);
+  if (deliver.more_follow() || !parts_.updater.finished()) RETURN_IF_ERROR(FinishUpdate());
+  Status status = DeliverGradients(parts_, deliver);
+  RefreshSummary();
+  if (!deliver.more_follow()) ResumeIdleWork();
+  return status;
+}
+
 SpareKeeper::GivenBack Shard::GiveBackMemory() {
   // Without the lock, which a shard that has nothing to give may hold for long.
   if (Summarize().optional_bytes == 0) return SpareKeeper::GivenBack::kNothing;

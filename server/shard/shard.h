@@ -88,6 +88,10 @@ class Shard {
   Status AfterUpdate(absl::FunctionRef<Status(ShardParts&)> use)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(trainer_mutex_);
 
+  // Waits for the running update too. But the idle work goes on, on the other blocks, since the
+  // threads would otherwise stand still between a backward pass's many short requests.
+  Status Deliver(const wire::Deliver& deliver) ABSL_EXCLUSIVE_LOCKS_REQUIRED(trainer_mutex_);
+
   // The requests that run beside an update.
   Status Await(const wire::Await& await, wire::Reply& reply)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(trainer_mutex_);

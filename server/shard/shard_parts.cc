@@ -23,6 +23,7 @@ Status RecoverParts(ShardParts& parts) {
 }
 
 Status DeliverGradients(ShardParts& parts, const wire::Deliver& deliver) {
+  parts.forecaster.MakeWayFor(deliver);
   RETURN_IF_ERROR(parts.gradients.Deliver(deliver));
   parts.forecaster.NoteDelivery(deliver);
   return {};

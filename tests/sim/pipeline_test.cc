@@ -50,6 +50,75 @@ std::string Simulate(sim::Settings settings, int size, double timeout = 60) {
                       blocked ? "a copy could have blocked the host" : "");
 }
 
+// One bf16 tensor on one simulated GPU. It is its own gradient.
+class OneTensor {
+ public:
+  OneTensor(int rank, void* communicator, int64_t count, offload_options options) {
+    cudaSetDevice(rank);
+    cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
+    cudaMalloc(&weights_, count * 2);
+    cudaMemsetAsync(weights_, 0x3C, count * 2, stream_);
+    const offload_collective ranks = {.struct_size = sizeof ranks, .nccl_comm = communicator};
+    options.address = SharedDaemon().address();
+    options.device = OFFLOAD_CUDA;
+    options.device_index = rank;
+    options.stream = stream_;
+    options.data_parallel = &ranks;
+    job.emplace(options, std::vector<offload_tensor>{{.name = "w",
+                                                      .shape = &count,
+                                                      .dimensions = 1,
+                                                      .dtype = OFFLOAD_BFLOAT16,
+                                                      .weights = weights_}});
+  }
+  ~OneTensor() {
+    job.reset();
+    cudaStreamDestroy(stream_);
+    cudaFree(weights_);
+  }
+  void Send() { job->Send(0, weights_, OFFLOAD_BFLOAT16, stream_); }
+  void Train() {
+    job->Wait(0, stream_);
+    Send();
+    job->Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.stream = stream_});
+  }
+
+  // The first weight's bits, as a stream that has waited for nothing sees them.
+  uint16_t Peek() {
+    uint16_t bits = 0;
+    cudaStream_t other = nullptr;
+    cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking);
+    cudaMemcpyAsync(&bits, weights_, sizeof bits, cudaMemcpyDefault, other);
+    cudaStreamSynchronize(other);
+    cudaStreamDestroy(other);
+    return bits;
+  }
+
+  offload_status AddItselfAgain() {
+    const int64_t count = 100;
+    const offload_tensor more = {.struct_size = sizeof more,
+                                 .name = "more",
+                                 .shape = &count,
+                                 .dimensions = 1,
+                                 .dtype = OFFLOAD_BFLOAT16,
+                                 .weights = weights_};
+    return offload_add(job->get(), &more, 1, stream_);
+  }
+
+  std::optional<offload::Job> job;
+
+ private:
+  cudaStream_t stream_ = nullptr;
+  void* weights_ = nullptr;
+};
+
+// Closes a job whose gradient is still on its way. Returns what went wrong, or nothing.
+std::string CloseInAPass(uint32_t seed) {
+  const sim::Report report = RunRanks({seed}, 1, [](int rank, void* communicator) {
+    OneTensor(rank, communicator, 2000, {.bucket_elements = 500}).Send();
+  });
+  return absl::StrJoin(report.violations, "; ");
+}
+
 class Ranks : public testing::TestWithParam<int> {};
 
 TEST_P(Ranks, GiveTheBitsOfASynchronousRun) {
@@ -85,10 +154,15 @@ TEST(Safeguards, AreAllListedHere) {
   EXPECT_THAT(sim::SafeguardsSeen(), testing::UnorderedElementsAreArray(kSafeguards));
 }
 
+TEST(Closing, InAPassWaitsForTheDevice) {
+  for (uint32_t seed = 0; seed < 12; ++seed) ASSERT_EQ(CloseInAPass(seed), "") << "seed " << seed;
+}
+
 void DieIfMissed(const char* safeguard) {
   sim::Remove(safeguard);
-  constexpr uint32_t kSeeds = 2000;  // The wait at closing is missed about once in a hundred.
+  constexpr uint32_t kSeeds = 500;
   for (uint32_t seed = 0; seed < kSeeds; ++seed) {
+    if (!CloseInAPass(seed).empty()) break;
     if (!Simulate({seed}, 1 + static_cast<int>(seed / 2 % 2), 5).empty()) break;
     if (seed == kSeeds - 1) _exit(0);
   }
@@ -113,66 +187,6 @@ TEST(Pinning, WhenRefusedWarnsOnceAndGivesTheSameBits) {
   EXPECT_THAT(said, HasSubstr("warning: CUDA failed on pinning"));
   EXPECT_EQ(said.find("warning"), said.rfind("warning"));
 }
-
-// One bf16 tensor on one simulated GPU. It is its own gradient.
-class OneTensor {
- public:
-  OneTensor(int rank, void* communicator, int64_t count, offload_options options) {
-    cudaSetDevice(rank);
-    cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
-    cudaMalloc(&weights_, count * 2);
-    cudaMemsetAsync(weights_, 0x3C, count * 2, stream_);
-    const offload_collective ranks = {.struct_size = sizeof ranks, .nccl_comm = communicator};
-    options.address = SharedDaemon().address();
-    options.device = OFFLOAD_CUDA;
-    options.device_index = rank;
-    options.stream = stream_;
-    options.data_parallel = &ranks;
-    job.emplace(options, std::vector<offload_tensor>{{.name = "w",
-                                                      .shape = &count,
-                                                      .dimensions = 1,
-                                                      .dtype = OFFLOAD_BFLOAT16,
-                                                      .weights = weights_}});
-  }
-  ~OneTensor() {
-    job.reset();
-    cudaStreamDestroy(stream_);
-    cudaFree(weights_);
-  }
-  void Train() {
-    job->Wait(0, stream_);
-    job->Send(0, weights_, OFFLOAD_BFLOAT16, stream_);
-    job->Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.stream = stream_});
-  }
-
-  // The first weight's bits, as a stream that has waited for nothing sees them.
-  uint16_t Peek() {
-    uint16_t bits = 0;
-    cudaStream_t other = nullptr;
-    cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking);
-    cudaMemcpyAsync(&bits, weights_, sizeof bits, cudaMemcpyDefault, other);
-    cudaStreamSynchronize(other);
-    cudaStreamDestroy(other);
-    return bits;
-  }
-
-  offload_status AddItselfAgain() {
-    const int64_t count = 100;
-    const offload_tensor more = {.struct_size = sizeof more,
-                                 .name = "more",
-                                 .shape = &count,
-                                 .dimensions = 1,
-                                 .dtype = OFFLOAD_BFLOAT16,
-                                 .weights = weights_};
-    return offload_add(job->get(), &more, 1, stream_);
-  }
-
-  std::optional<offload::Job> job;
-
- private:
-  cudaStream_t stream_ = nullptr;
-  void* weights_ = nullptr;
-};
 
 TEST(Pinning, TakesTheExchangeBuffersExactSize) {
   constexpr int64_t kBytes = 129 * 1024 * 1024 + 512 * 1024;

@@ -109,10 +109,6 @@ class Binding:
         """The library's elements of a contiguous tensor that is like this rank's weights."""
         return local.view(-1)[self.share.own] if self.share and self.share.replicas else local
 
-    def await_device(self) -> None:
-        if self.weights.is_cuda:
-            torch.cuda.current_stream(self.weights.device).synchronize()
-
     def describe(self) -> capi.Tensor:
         spec, begin, count, ranges = self.spec, 0, 0, []
         if share := self.share:

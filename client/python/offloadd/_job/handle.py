@@ -98,6 +98,10 @@ class Handle:
         self.healthy &= isinstance(error, _RECOVERABLE)
         raise error from next((ranks.error for ranks in self._ranks if ranks.error), None)
 
+    def note_lost_rank(self) -> None:
+        """For a collective that is not the library's. For any thread."""
+        self.healthy = False
+
     def _status_of(self, name: str, arguments: tuple[Any, ...]) -> int:
         if not self._pointer:
             raise Error("the optimizer is closed")

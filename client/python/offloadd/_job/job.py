@@ -22,11 +22,11 @@ from .returns import Returns
 from .settings import Settings
 
 
-def _replicas_for(settings: Settings, wanted: Wanted, device: torch.device) -> Replicas | None:
+def _replicas_for(settings: Settings, wanted: Wanted, handle: Handle) -> Replicas | None:
     """None unless the job is on a mesh of several ranks. Stage 3 has its own way."""
     is_mesh = any(spec.layout and not shards.rows_of(param) for param, spec in wanted)
     group = settings.data_group
-    return Replicas(group, device) if is_mesh and group and group.size() > 1 else None
+    return Replicas(group, handle) if is_mesh and group and group.size() > 1 else None
 
 
 class Job:
@@ -45,7 +45,7 @@ class Job:
         self.shows_average = False
         self._sums = DeviceSums()
         self.handle = Handle(settings, device, self.sharded, calls)
-        self._replicas = _replicas_for(settings, wanted, device)
+        self._replicas = _replicas_for(settings, wanted, self.handle)
         self._mesh = MeshGradients(self._replicas) if self._replicas else None
         self._is_known: bool | None = None  # On a mesh: do the others know why this step fails?
         self.state = DaemonState(self.handle, settings.algorithm, self._replicas)
@@ -280,4 +280,4 @@ class Job:
             finally:
                 self._parameters.bindings = {}
                 if self._replicas:
-                    self._replicas.close(self.handle.healthy)
+                    self._replicas.close()

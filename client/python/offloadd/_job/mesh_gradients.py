@@ -29,11 +29,7 @@ class MeshGradients:
         self._compared = 0  # How many bindings' replicas are known to have equal weights.
 
     def _needs_mean(self, binding: Binding) -> bool:
-        """Nothing has averaged it over the ranks that are outside its mesh."""
-        param: Any = binding.param
-        if shards.is_dtensor(param):
-            return bool(param.device_mesh.size() < self._replicas.everyone.size)
-        return shards.declared_part(param) is None
+        return shards.is_averaged_in_step(binding.param, self._replicas.everyone.size)
 
     def keep_for_step(self, binding: Binding, grad: torch.Tensor) -> bool:
         """Returns whether it has done so. For any thread."""

@@ -14,6 +14,7 @@ from .._ranks.peers import Peers, meshes_of
 from .._ranks.weight_requests import WeightRequests
 from .._tensors.parts import Part
 from .binding import Binding, Share
+from .handle import Handle
 
 _MESSAGE_ELEMENTS = 1 << 23  # Of one all-gather, over all its ranks.
 
@@ -69,8 +70,8 @@ def _exchange(peers: Peers, flats: Sequence[torch.Tensor]) -> None:
 class Replicas:
     """Making one is collective, as are its methods. It is used on the call thread."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: dist.ProcessGroup, handle: Handle) -> None:
+        self._group, self._handle = group, handle
         self._peers: dict[tuple[int, ...], Peers] = {}
         self.everyone = self.peers(tuple(range(groups.size_of(group))))
         self.is_copied: list[bool] = []  # By index: whether the tensor has replicas on any rank.
@@ -78,7 +79,9 @@ class Replicas:
 
     def peers(self, members: tuple[int, ...]) -> Peers:
         if members not in self._peers:
-            self._peers[members] = Peers(self._group, members, self._device)
+            self._peers[members] = Peers(
+                self._group, members, self._handle.device, self._handle.note_lost_rank
+            )
         return self._peers[members]
 
     def requests(self, params: Iterable[torch.Tensor]) -> WeightRequests:
@@ -121,9 +124,9 @@ class Replicas:
             share.part.put_into(values, local)
         return self.everyone.summed(values.view(torch.int32)).view(torch.float32)
 
-    def close(self, healthy: bool) -> None:
+    def close(self) -> None:
         while self._peers:
-            self._peers.popitem()[1].connection.close(healthy)
+            self._peers.popitem()[1].connection.close(self._handle.healthy)
 
 
 class WeightGather:
@@ -133,9 +136,13 @@ class WeightGather:
     """
 
     def __init__(
-        self, replicas: Replicas, bindings: Sequence[Binding], begin_round: Callable[[], None]
+        self,
+        replicas: Replicas,
+        bindings: Sequence[Binding],
+        begin_round: Callable[[], None],
+        end_round: Callable[[], None],
     ) -> None:
-        self._replicas, self._begin_round = replicas, begin_round
+        self._replicas, self._begin_round, self._end_round = replicas, begin_round, end_round
         self._rounds: list[list[Binding]] = []
         self._lock = threading.Lock()
         self._failure: Error | None = None
@@ -165,5 +172,5 @@ class WeightGather:
                 except Error as error:
                     self._failure = error
                     raise
-                self._rounds[-1][0].await_device()
+                self._end_round()
                 self._rounds.pop()

@@ -60,7 +60,9 @@ class Returns:
         self._copies = {binding.index: binding for binding in bindings if binding.copied}
         shards.drop_gathered([binding.param for binding in bindings])
         if replicas := self._parameters.replicas:
-            self._gather = WeightGather(replicas, bindings, self._count_round)
+            self._gather = WeightGather(
+                replicas, bindings, self._count_round, self._handle.await_stream
+            )
         if model is None:
             self.synchronize()
         elif any(shards.rows_of(binding.param) for binding in bindings):

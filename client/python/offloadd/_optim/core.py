@@ -39,12 +39,6 @@ def _is_placeholder(param: torch.Tensor) -> bool:
     return isinstance(param, torch.nn.UninitializedParameter) or param.is_meta
 
 
-def _is_averaged_in_step(param: Any, ranks: int) -> bool:
-    if shards.is_dtensor(param):
-        return bool(param.device_mesh.size() < ranks)
-    return not shards.is_sharded(param)
-
-
 def _bytes_of(extra: object) -> bytes | None:
     if extra is not None and not isinstance(extra, (bytes, bytearray, memoryview)):
         raise ConfigError(f"extra must be bytes, not {type(extra).__name__}")
@@ -200,7 +194,7 @@ class Core:
         """Call for the parameters of each new group."""
         end_claims(params, self.gradients)
         if (ranks := size_of(self.link.settings.data_group)) > 1:
-            self._held.watch_for_edits([p for p in params if _is_averaged_in_step(p, ranks)])
+            self._held.watch_for_edits([p for p in params if shards.is_averaged_in_step(p, ranks)])
 
     def step(self, extra: object) -> None:
         send_rest = self.gradients.begin_step()

@@ -1,7 +1,7 @@
 """Collectives of offloadd's own between some ranks of a group, and the group of a mesh."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -50,8 +50,15 @@ class Peers:
     witness that shows whether the others have taken part.
     """
 
-    def __init__(self, group: dist.ProcessGroup, members: Sequence[int], device: torch.device):
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        members: Sequence[int],
+        device: torch.device,
+        on_failure: Callable[[], None],
+    ):
         """`members` are ranks of the group, and ascend."""
+        self._on_failure = on_failure
         first, carrier = groups.backend_for(group, device)
         if not second_connection.is_possible(first):
             raise ConfigError(f"a mesh needs gloo or NCCL, not {type(first).__name__}")
@@ -79,6 +86,8 @@ class Peers:
         try:
             start().wait()
         except RuntimeError as error:
+            self._on_failure()
             raise Error(f"a collective failed, so another rank may have died: {error}") from error
         if witness.count_nonzero() != len(witness) or witness.float().sum() != self.size:
+            self._on_failure()
             raise Error("a collective brought nothing, so another rank may have died")

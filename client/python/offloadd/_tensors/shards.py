@@ -72,6 +72,11 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return rows_of(tensor) is not None or is_dtensor(tensor) or declared_part(tensor) is not None
 
 
+def is_averaged_in_step(param: Any, ranks: int) -> bool:
+    """Whether no mesh or framework averages its gradient over all of the job's `ranks`."""
+    return bool(param.device_mesh.size() < ranks) if is_dtensor(param) else not is_sharded(param)
+
+
 def layout_of(tensor: Any) -> object:
     """It is quick to find, and equal for tensors that are split alike. None for a whole tensor."""
     if rows := rows_of(tensor):

@@ -21,6 +21,7 @@ cc_library(
         "//client/device:no_cuda",
     ],
 ) for name in (
+    "mesh_update",
     "nvme",
     "transport",
     "update",

@@ -10,13 +10,7 @@ namespace offloadd {
 // A shard of bf16 tensors behind a real transport, without the pipeline around it.
 class BareShard {
  public:
-  // `open` gives the store, the accumulation and the ranks.
-  Status Open(const char* where, const std::vector<int64_t>& sizes, wire::Open open = {}) {
-    open.set_version(kProtocolVersion);
-    open.set_world_size(std::max(open.world_size(), 1));
-    open.set_job_id(std::random_device()());
-    ASSIGN_OR_RETURN(const Address address, Address::Resolve(where));
-    ASSIGN_OR_RETURN(transport_, Connect(address, open, *device_, {Seconds(600)}));
+  static std::vector<TensorSpec> Tensors(const std::vector<int64_t>& sizes) {
     std::vector<TensorSpec> tensors(sizes.size());
     for (size_t i = 0; i < sizes.size(); ++i) {
       tensors[i].description.set_name(absl::StrCat("tensor", i));
@@ -24,7 +18,23 @@ class BareShard {
       tensors[i].description.set_dtype(static_cast<int>(DType::kBFloat16));
       tensors[i].description.set_slot_dtype(static_cast<int>(DType::kBFloat16));
     }
-    plan_ = std::make_unique<Plan>(open.rank(), open.world_size(), kDefaultBucketElements);
+    return tensors;
+  }
+
+  // `open` gives the store, the accumulation and the ranks.
+  Status Open(const char* where, const std::vector<int64_t>& sizes, const wire::Open& open = {}) {
+    return Open(where, Tensors(sizes), open);
+  }
+
+  Status Open(const char* where, std::vector<TensorSpec> tensors, wire::Open open) {
+    open.set_version(kProtocolVersion);
+    open.set_world_size(std::max(open.world_size(), 1));
+    open.set_job_id(std::random_device()());
+    ASSIGN_OR_RETURN(const Address address, Address::Resolve(where));
+    ASSIGN_OR_RETURN(transport_, Connect(address, open, *device_, {Seconds(600)}));
+    const bool is_presharded = tensors.front().part.has_value();
+    plan_ = std::make_unique<Plan>(is_presharded ? 0 : open.rank(),
+                                   is_presharded ? 1 : open.world_size(), kDefaultBucketElements);
     wire::Request request;
     RETURN_IF_ERROR(plan_->Append(std::move(tensors), *request.mutable_add()));
     return transport_->Add(request, plan_->largest_slice_bytes());

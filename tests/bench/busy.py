@@ -38,8 +38,8 @@ def peer_steps(forward, passes, kernels):
 
 
 class Grid:
-    def __init__(self, stack, rounds, steps):
-        self._rounds, self._steps = rounds, steps
+    def __init__(self, stack, steps):
+        self._steps = steps
         self._ordinary = stack.enter_context(self.trainer(early=0))
         works = ("host_work", "reflow_work")
         self._peers = [stack.enter_context(Worker(script(w, PEER_ELEMENTS)[0])) for w in works]
@@ -50,36 +50,42 @@ class Grid:
             native("busy", tensors=listed(LLAMA), recording=early_finetune.RECORDING, **options)[0]
         )
 
-    def _round(self, trainer, f, passes, sent):
-        """Each side's busy, and the share of early weights."""
-        forward = f * self._ordinary.ask("0 1 1 1 2")["update"]
+    def _step(self, trainer, f, passes, sent, clips):
+        """One step of each side, all within a second or two, since the machine's speed drifts."""
+        forward = f * self._ordinary.ask("0 1 1 1 1")["update"]
+        row = f"{forward} {passes} {sent} {clips} 1"
+        answer = trainer.ask(row)
         kernels = {
             k: v * sum(LLAMA) / PEER_ELEMENTS for p in self._peers for k, v in p.ask().items()
         }
         seconds = peer_steps(forward, passes, kernels)
-        row, early = f"{forward} {passes} {sent}", 0
-        for name, clips, steps in (
-            ("unclipped", 0, self._steps // 2),
-            ("offloadd", 1, self._steps),
-        ):
-            trainer.ask(f"{row} {clips} 2")  # It learns the passes and the norm.
-            answer = trainer.ask(f"{row} {clips} {steps}")
-            seconds[name], early = answer["seconds"], answer["early"]
-        if sent == 1:
-            seconds["not early"] = self._ordinary.ask(f"{row} 1 2")["seconds"]
-        return {name: 3 * forward * passes / each for name, each in seconds.items()} | {
-            "early": early
-        }
+        if clips:
+            del seconds["Reflow, unclipped"]
+            seconds["offloadd"] = answer["seconds"]
+            if sent == 1:
+                seconds["not early"] = self._ordinary.ask(row)["seconds"]
+        else:
+            seconds = {
+                "Reflow, unclipped": seconds["Reflow, unclipped"],
+                "unclipped": answer["seconds"],
+            }
+        return {"compute": 3 * forward * passes, "early": answer["early"]} | seconds
 
     def measure(self, trainer, f, passes, sent):
-        rounds = [self._round(trainer, f, passes, sent) for _ in range(self._rounds)]
-        return {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+        """Each side's busy over all its steps, and the share of early weights."""
+        found = {}
+        for clips, count in ((0, self._steps // 2), (1, self._steps)):
+            # In the first two, the job learns the passes and the norm.
+            steps = [self._step(trainer, f, passes, sent, clips) for _ in range(2 + count)][2:]
+            means = {key: statistics.fmean(step[key] for step in steps) for key in steps[0]}
+            found["early"], compute = means.pop("early"), means.pop("compute")
+            found |= {name: compute / seconds for name, seconds in means.items()}
+        return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6, help="in each round")
+    parser.add_argument("--steps", type=int, default=24, help="clipped ones, for each row")
     arguments = parser.parse_args()
     if not early_finetune.RECORDING.exists():
         early_finetune.main(["--passes", "1"])
@@ -95,7 +101,7 @@ def main():
         "Reflow, unclipped",
     )
     with contextlib.ExitStack() as stack:
-        grid = Grid(stack, arguments.rounds, arguments.steps)
+        grid = Grid(stack, arguments.steps)
         # A job keeps its sums once it has them, so those rows come last.
         for state_format, cases in enumerate((SINGLE + SUMMED, [], COMPACT)):
             with (

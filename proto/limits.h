@@ -10,7 +10,7 @@
 
 namespace offloadd {
 
-inline constexpr char kVersion[] = "0.6.0";
+inline constexpr char kVersion[] = "0.7.0";
 inline constexpr int kProtocolVersion = 5;
 
 inline constexpr int64_t kMaxTensors = 1 << 20;

@@ -1,7 +1,9 @@
 #include "proto/selection.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "base/text.h"
 #include "kernels/scramble.h"
 #include "proto/limits.h"
@@ -67,25 +69,43 @@ int64_t Selection::CountBefore(int64_t place) const {
   return count + place;
 }
 
-Selection::Run Selection::RunAt(int64_t number) const {
-  Run run = {0, size_};
-  for (const Dimension& dimension : dimensions_) {
-    const int64_t selected = number / dimension.selected_stride;
-    const Range& range =
-        *std::prev(std::ranges::upper_bound(dimension.ranges, selected, {}, &Range::before));
-    const int64_t index = range.begin + selected - range.before;
-    run = {run.place + index * dimension.stride, (range.end - index) * dimension.stride};
-    number %= dimension.selected_stride;
-  }
-  return {run.place + number, run.count - number};
-}
-
+// It counts through the indices, since a division for each run would slow the update of short rows.
 void Selection::ForEachRun(int64_t first, int64_t count, RunVisitor visit) const {
-  for (int64_t done = 0; done < count;) {
-    const Run run = RunAt(first + done);
-    const int64_t length = std::min(run.count, count - done);
-    visit(done, run.place, length);
+  if (count <= 0) return;
+  if (dimensions_.empty()) return visit(0, first, count);
+  struct Position {
+    std::vector<Range>::const_iterator range;
+    int64_t index;
+  };
+  absl::InlinedVector<Position, 4> positions;
+  int64_t start = 0;  // The place of the first element that has these indices.
+  for (const Dimension& dimension : dimensions_) {
+    const int64_t selected = first / dimension.selected_stride;
+    const auto range =
+        std::prev(std::ranges::upper_bound(dimension.ranges, selected, {}, &Range::before));
+    positions.push_back({range, range->begin + selected - range->before});
+    start += positions.back().index * dimension.stride;
+    first %= dimension.selected_stride;
+  }
+  for (int64_t done = 0, skipped = first; done < count; skipped = 0) {
+    int64_t passed = positions.back().range->end - positions.back().index;
+    const int64_t length = std::min(passed * dimensions_.back().stride - skipped, count - done);
+    visit(done, start + skipped, length);
     done += length;
+    for (size_t d = positions.size(); passed > 0 && d-- > 0;) {
+      auto& [range, index] = positions[d];
+      const std::vector<Range>& ranges = dimensions_[d].ranges;
+      const int64_t before = index;
+      index += std::exchange(passed, 0);
+      if (index == range->end) {
+        if (++range == ranges.end()) {
+          range = ranges.begin();
+          passed = 1;
+        }
+        index = range->begin;
+      }
+      start += (index - before) * dimensions_[d].stride;
+    }
   }
 }
 

@@ -54,11 +54,6 @@ class Selection {
     std::vector<Range> ranges;
     int64_t stride = 0, selected_stride = 0;
   };
-  struct Run {
-    int64_t place, count;
-  };
-
-  Run RunAt(int64_t number) const;  // From that element to the run's end.
 
   std::vector<Dimension> dimensions_;  // Up to the last that has ranges.
   int64_t size_ = 0;

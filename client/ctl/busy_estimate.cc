@@ -5,8 +5,10 @@
 namespace offloadd {
 namespace {
 
-// A forecast beside an update, and completing one beside an fp32 update. Measured with AVX2.
-constexpr double kForecastCost = 1.6, kCompletionBytes = 5;
+// Arithmetic limits a forecast, so its time hardly depends on the state's format. It takes as long
+// as sweeping the 16-bit slots this many times, where an fp32 update takes seven.
+constexpr double kForecastSweeps = 10;
+constexpr double kCompletionBytes = 5;
 
 // The embedding's gradient comes last and its weights are needed first, so nothing hides its
 // update.
@@ -24,7 +26,7 @@ double EstimateBusy(const StepCosts& c) {
   const double last_backward = std::max(2 * f, intake + sums / 4);
   const double idle = last_backward - intake - sums / 4;
   const double early =
-      c.early ? std::min(idle / (kForecastCost * update), 1 - kFirstLayerShare) : 0;
+      c.early ? std::min(idle / (kForecastSweeps * slot), 1 - kFirstLayerShare) : 0;
   const double completion = kCompletionBytes * c.seconds_per_byte;
   const double first_forward =
       std::max(kFirstLayerShare * update + f, (1 - early) * update + early * completion);

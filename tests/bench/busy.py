@@ -5,6 +5,7 @@ steps are worked out from those times. It takes about 18 GiB of RAM.
 """
 
 import argparse
+import collections
 import contextlib
 import statistics
 
@@ -38,25 +39,27 @@ def peer_steps(forward, passes, kernels):
 
 
 class Grid:
-    def __init__(self, stack, steps):
-        self._steps = steps
+    def __init__(self, stack, steps, tensors):
+        self._steps, self._tensors = steps, tensors
+        self._updates = collections.deque(maxlen=3)  # The last ordinary updates' seconds.
         self._ordinary = stack.enter_context(self.trainer(early=0))
         works = ("host_work", "reflow_work")
         self._peers = [stack.enter_context(Worker(script(w, PEER_ELEMENTS)[0])) for w in works]
 
-    @staticmethod
-    def trainer(**options):
-        return Worker(
-            native("busy", tensors=listed(LLAMA), recording=early_finetune.RECORDING, **options)[0]
-        )
+    def trainer(self, **options):
+        options |= {"tensors": listed(self._tensors), "recording": early_finetune.RECORDING}
+        return Worker(native("busy", **options)[0])
 
     def _step(self, trainer, f, passes, sent, clips):
         """One step of each side, all within a second or two, since the machine's speed drifts."""
-        forward = f * self._ordinary.ask("0 1 1 1 1")["update"]
+        self._updates.append(self._ordinary.ask("0 1 1 1 1")["update"])
+        forward = f * statistics.fmean(self._updates)
         row = f"{forward} {passes} {sent} {clips} 1"
         answer = trainer.ask(row)
         kernels = {
-            k: v * sum(LLAMA) / PEER_ELEMENTS for p in self._peers for k, v in p.ask().items()
+            k: v * sum(self._tensors) / PEER_ELEMENTS
+            for p in self._peers
+            for k, v in p.ask().items()
         }
         seconds = peer_steps(forward, passes, kernels)
         if clips:
@@ -86,7 +89,15 @@ class Grid:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=24, help="clipped ones, for each row")
+    parser.add_argument(
+        "--small-embedding",
+        action="store_true",
+        help="run only the rows that the embedding limits, with one of 2%% of the model",
+    )
     arguments = parser.parse_args()
+    tensors, by_format = LLAMA, (SINGLE + SUMMED, [], COMPACT)
+    if arguments.small_embedding:
+        tensors, by_format = [LLAMA[0] // 6, *LLAMA[1:]], (SINGLE[2:3], [], COMPACT[1:])
     if not early_finetune.RECORDING.exists():
         early_finetune.main(["--passes", "1"])
     let_deepspeed_compile()
@@ -101,11 +112,11 @@ def main():
         "Reflow, unclipped",
     )
     with contextlib.ExitStack() as stack:
-        grid = Grid(stack, arguments.steps)
+        grid = Grid(stack, arguments.steps, tensors)
         # A job keeps its sums once it has them, so those rows come last.
-        for state_format, cases in enumerate((SINGLE + SUMMED, [], COMPACT)):
+        for state_format, cases in enumerate(by_format):
             with (
-                Grid.trainer(format=state_format) if cases else contextlib.nullcontext() as trainer
+                grid.trainer(format=state_format) if cases else contextlib.nullcontext() as trainer
             ):
                 for f, passes, sent, aim in cases:
                     found = grid.measure(trainer, f, passes, sent)
@@ -126,7 +137,8 @@ def main():
         "Reflow",
     ]
     print(table([*titles, "offloadd, unclipped", "Reflow, unclipped"], rows))
-    draw_busy(curves, ROOT / "docs/busy.png")
+    if not arguments.small_embedding:
+        draw_busy(curves, ROOT / "docs/busy.png")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ cc_unit(
         "bucket_sender.cc",
         "collective_receiver.cc",
         "collective_sender.cc",
+        "delivery_queue.cc",
         "gradient_sender.cc",
         "local_receiver.cc",
         "local_sender.cc",
@@ -25,6 +26,7 @@ cc_unit(
     hdrs = [
         "arrival_check.h",
         "bucket_sender.h",
+        "delivery_queue.h",
         "gradient_sender.h",
         "pipeline.h",
         "staging.h",

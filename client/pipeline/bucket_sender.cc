@@ -4,11 +4,6 @@
 #include <utility>
 
 namespace offloadd {
-namespace {
-
-constexpr char kOnHost[] = "gradients to reach the host";
-
-}  // namespace
 
 void BucketSender::PlanGrew() {
   buckets_.resize(plan_.buckets().size());
@@ -122,6 +117,14 @@ Status BucketSender::Reduce(int64_t index) {
                                        bucket.slice_elements, bucket.dtype, context_.work_stream());
 }
 
+// Groups of buckets take turns, so that each pass brings the daemon the same work. The step waits
+// for the last pass, so that one carries two only if the daemon is short of time anyway.
+bool BucketSender::ShouldHold(int64_t bucket) const {
+  if (buckets_[bucket].is_held || !IsFull(bucket) || passes_left_ <= 1) return false;
+  const bool has_turn = (passes_left_ + bucket / DeliveryQueue::kMostJoined) % 2 == 0;
+  return has_turn && (passes_left_ > 2 || deliveries_.IsBehind());
+}
+
 Status BucketSender::Send(int64_t index) {
   const Bucket& bucket = plan_.buckets()[index];
   BucketState& state = buckets_[index];
@@ -138,8 +141,7 @@ Status BucketSender::Send(int64_t index) {
   if (!IsFull(index))
     DeliverHeld(index);  // Two passes go together only if they have the same pieces.
   char* spare = may_hold_ ? context_.transport().SpareWindow(bucket.slice) : nullptr;
-  const bool holds = spare != nullptr && !state.is_held && IsFull(index) && passes_left_ > 1 &&
-                     (passes_left_ + index) % 2 == 0;
+  const bool holds = spare != nullptr && ShouldHold(index);
   char* window = holds ? spare : context_.transport().Window(bucket.slice, state.buffer);
   std::vector<Run> runs = plan_.Runs(bucket, [&](int64_t piece) { return IsPacked(piece); });
   for (const Run& run : runs) RETURN_IF_ERROR(staging_.CopyToWindow(run, state.buffer, window));
@@ -150,7 +152,7 @@ Status BucketSender::Send(int64_t index) {
   const auto source =
       state.is_held ? wire::Deliver::SOURCE_SPARES_THEN_SLOTS : wire::Deliver::SOURCE_SLOTS;
   const BackgroundWorker::TaskId task =
-      Post({index, state.copied, window, std::move(runs), source, passes_left_ == 1});
+      deliveries_.Post({index, state.copied, window, std::move(runs), source, passes_left_ == 1});
   if (!holds) state.last_delivery = task;
   state.is_held = holds;
   uses_[std::exchange(state.buffer, -1)] = {++turns_, task, index};
@@ -167,57 +169,14 @@ void BucketSender::DeliverHeld(int64_t index) {
   BucketState& state = buckets_[index];
   if (!std::exchange(state.is_held, false)) return;
   const Bucket& bucket = plan_.buckets()[index];
-  state.last_delivery =
-      Post({index, state.copied, context_.transport().SpareWindow(bucket.slice),
-            plan_.Runs(bucket, [](int64_t) { return true; }), wire::Deliver::SOURCE_SPARES, false});
+  state.last_delivery = deliveries_.Post(
+      {index, state.copied, context_.transport().SpareWindow(bucket.slice),
+       plan_.Runs(bucket, [](int64_t) { return true; }), wire::Deliver::SOURCE_SPARES, false});
 }
 
 void BucketSender::DeliverHeld() {
   for (int64_t bucket = 0; bucket < std::ssize(buckets_); ++bucket) DeliverHeld(bucket);
-  const absl::MutexLock lock(&mutex_);
-  request_follows_ = true;
-}
-
-BackgroundWorker::TaskId BucketSender::Post(Delivery delivery) {
-  if (!delivery.runs.empty()) {
-    const absl::MutexLock lock(&mutex_);
-    waiting_.push_back(delivery.copied);
-    request_follows_ = false;
-  }
-  return context_.worker().Post(
-      [this, delivery = std::move(delivery)] { return Deliver(delivery); });
-}
-
-// Call it once for each delivery that has runs.
-StatusOr<bool> BucketSender::IsNextRequestReady() {
-  const absl::MutexLock lock(&mutex_);
-  waiting_.pop_front();
-  if (waiting_.empty()) return request_follows_;
-  return context_.device().IsDone(waiting_.front().get(), kOnHost);
-}
-
-Status BucketSender::Deliver(const Delivery& delivery) {
-  {
-    const auto span = context_.WorkerSpan("await copy", delivery.bucket);
-    RETURN_IF_ERROR(context_.WorkerAwaitEvent(delivery.copied, kOnHost));
-  }
-  if (delivery.runs.empty()) return {};
-  ASSIGN_OR_RETURN(const bool is_next_ready, IsNextRequestReady());
-  const auto span = context_.WorkerSpan("deliver", delivery.bucket);
-  wire::Request request;
-  wire::Reply reply;
-  wire::Deliver& deliver = *request.mutable_deliver();
-  deliver.set_source(delivery.source);
-  deliver.set_last(delivery.last);
-  for (const Run& run : delivery.runs) {
-    RETURN_IF_ERROR(context_.transport().Upload(run.slots, delivery.window + run.window_offset));
-    deliver.set_begin(run.first_segment);
-    deliver.set_end(run.end_segment);
-    deliver.set_number(++deliveries_);
-    deliver.set_more_follow(is_next_ready || &run != &delivery.runs.back());
-    RETURN_IF_ERROR(context_.transport().Call(request, reply));
-  }
-  return {};
+  deliveries_.NoteRequestFollows();
 }
 
 }  // namespace offloadd

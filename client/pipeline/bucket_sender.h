@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "client/pipeline/delivery_queue.h"
 #include "client/pipeline/staging.h"
 
 namespace offloadd {
@@ -60,7 +60,7 @@ class BucketSender {
   Status Send(int64_t bucket);
 
   // Delivery numbers go on from those of an earlier trainer. The worker must be idle.
-  void set_deliveries(int64_t last) { deliveries_ = last; }
+  void set_deliveries(int64_t last) { deliveries_.set_last_number(last); }
 
  private:
   struct BucketState {
@@ -78,27 +78,13 @@ class BucketSender {
     int64_t bucket = -1;
   };
 
-  // What the worker is to do for one bucket.
-  struct Delivery {
-    int64_t bucket;
-    Owned copied;
-    const char* window;
-    std::vector<Run> runs;  // None for a bucket that is held.
-    wire::Deliver::Source source;
-    bool last;
-  };
-
   Status TakeBuffer(int64_t bucket);
   char* PlaceOf(const Piece& piece) const;
   void MarkPacked(int64_t piece);
   Status ZeroMissing(int64_t bucket);
   Status WithdrawIfPromised(int64_t piece);
   void DeliverHeld(int64_t bucket);
-  BackgroundWorker::TaskId Post(Delivery delivery);
-
-  // On the worker's thread.
-  Status Deliver(const Delivery& delivery);
-  StatusOr<bool> IsNextRequestReady();
+  bool ShouldHold(int64_t bucket) const;
 
   JobContext& context_;
   const Plan& plan_;
@@ -112,12 +98,7 @@ class BucketSender {
   int64_t turns_ = 0;
   int64_t passes_left_ = 0;
   bool may_hold_ = false;
-  int64_t deliveries_ = 0;  // The worker's.
-
-  absl::Mutex mutex_;
-  // The `copied` of each delivery that has runs, from when it is posted until the worker takes it.
-  std::deque<Owned> waiting_ ABSL_GUARDED_BY(mutex_);
-  bool request_follows_ ABSL_GUARDED_BY(mutex_) = false;  // After the last of those.
+  DeliveryQueue deliveries_{context_};
 };
 
 }  // namespace offloadd

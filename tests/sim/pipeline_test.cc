@@ -75,11 +75,11 @@ class OneTensor {
     cudaStreamDestroy(stream_);
     cudaFree(weights_);
   }
-  void Send() { job->Send(0, weights_, OFFLOAD_BFLOAT16, stream_); }
-  void Train() {
+  void Train() { Train(stream_); }
+  void Train(cudaStream_t of_step) {
     job->Wait(0, stream_);
-    Send();
-    job->Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.stream = stream_});
+    job->Send(0, weights_, OFFLOAD_BFLOAT16, stream_);
+    job->Step({{.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8}}, {.stream = of_step});
   }
 
   // The first weight's bits, as a stream that has waited for nothing sees them.
@@ -111,10 +111,17 @@ class OneTensor {
   void* weights_ = nullptr;
 };
 
-// Closes a job whose gradient is still on its way. Returns what went wrong, or nothing.
-std::string CloseInAPass(uint32_t seed) {
-  const sim::Report report = RunRanks({seed}, 1, [](int rank, void* communicator) {
-    OneTensor(rank, communicator, 2000, {.bucket_elements = 500}).Send();
+// Closes a job whose new weights wait behind a slow kernel. Returns what went wrong, or nothing.
+std::string CloseBehindSlowWork() {
+  const sim::Report report = RunRanks({}, 1, [](int rank, void* communicator) {
+    OneTensor trainer(rank, communicator, 2000, {});
+    cudaStream_t slow = nullptr;
+    cudaStreamCreateWithFlags(&slow, cudaStreamNonBlocking);
+    sim::Enqueue(slow, [] { std::this_thread::sleep_for(Seconds(0.2)); });
+    trainer.Train(slow);
+    trainer.job->Wait(0, slow);
+    trainer.job.reset();
+    cudaStreamDestroy(slow);
   });
   return absl::StrJoin(report.violations, "; ");
 }
@@ -154,15 +161,13 @@ TEST(Safeguards, AreAllListedHere) {
   EXPECT_THAT(sim::SafeguardsSeen(), testing::UnorderedElementsAreArray(kSafeguards));
 }
 
-TEST(Closing, InAPassWaitsForTheDevice) {
-  for (uint32_t seed = 0; seed < 12; ++seed) ASSERT_EQ(CloseInAPass(seed), "") << "seed " << seed;
-}
+TEST(Closing, WaitsForTheDevice) { EXPECT_EQ(CloseBehindSlowWork(), ""); }
 
 void DieIfMissed(const char* safeguard) {
   sim::Remove(safeguard);
+  if (!CloseBehindSlowWork().empty()) _exit(1);
   constexpr uint32_t kSeeds = 500;
   for (uint32_t seed = 0; seed < kSeeds; ++seed) {
-    if (!CloseInAPass(seed).empty()) break;
     if (!Simulate({seed}, 1 + static_cast<int>(seed / 2 % 2), 5).empty()) break;
     if (seed == kSeeds - 1) _exit(0);
   }

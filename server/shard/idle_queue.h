@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
@@ -37,7 +38,10 @@ class IdleQueue {
 
  private:
   struct Waiting {  // For a forecast. The least goes first.
-    auto operator<=>(const Waiting&) const = default;
+    bool operator<(const Waiting& other) const {
+      return std::tie(is_caught_up, rank, block) <
+             std::tie(other.is_caught_up, other.rank, other.block);
+    }
 
     // A block that lags has to catch up before the commit anyway, which shares the forecast's pass.
     bool is_caught_up;

@@ -10,7 +10,7 @@ from peers import EVEN, figure, listed, ms, table
 from workers import interleave, native
 
 FORMATS = ("fp32", "bf16", "compact")
-ROUNDS, STEPS = 15, 1000
+RAM_ROUNDS, NVME_ROUNDS, STEPS = 101, 15, 1000
 
 
 def sizes(daemon, storage):
@@ -25,12 +25,12 @@ def sizes(daemon, storage):
     return found
 
 
-def update_times(**options):
+def update_times(rounds, **options):
     workers = {
         n: native("update", tensors=listed(EVEN), limit=0, format=i, **options)
         for i, n in enumerate(FORMATS)
     }
-    return {name: each["update"] for name, each in interleave(ROUNDS, **workers).items()}
+    return {name: each["update"] for name, each in interleave(rounds, **workers).items()}
 
 
 def errors():
@@ -72,7 +72,7 @@ def main():
     ):
         os.environ["OFFLOADD_ADDRESS"] = daemon.address
         spaces, error = [sizes(daemon, storage) for storage in ("ram", "nvme")], errors()
-        speeds = [update_times(), update_times(nvme=folder)]
+        speeds = [update_times(RAM_ROUNDS), update_times(NVME_ROUNDS, nvme=folder)]
     rows = [[f'`"{name}"`'] for name in FORMATS]
     for row, name in zip(rows, FORMATS, strict=True):
         for space, seconds in zip(spaces, speeds, strict=True):

@@ -44,7 +44,7 @@ EVENTS = {
 # Each kind of run goes round these. The early update is used only in RAM, and without TCP.
 VARIANTS = [
     Variant(early=True, passes=1),
-    Variant(early=True, passes=3, state_format="compact", average_decay=0.9),
+    Variant(early=True, passes=4, state_format="compact", average_decay=0.9),
     Variant(),
     Variant(early=True, passes=1, state_format="bf16", average_decay=0.5),
     Variant(early=True, passes=2),

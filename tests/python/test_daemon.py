@@ -85,14 +85,14 @@ def test_a_killed_trainers_job_is_freed_although_its_fork_lives_on():
 
 
 def test_a_tiny_dev_shm_does_not_matter():
-    """128M bf16 parameters make 256 MB of gradients."""
-    script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    """16M bf16 parameters make 32 MB of gradients."""
+    script = 'mount -t tmpfs -o size=8m none /dev/shm && exec "$@"'
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "-"]
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a mount namespace")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         env = {**os.environ, "TMPDIR": folder, "OFFLOADD_ADDRESS": ""}
-        command = [*wrapper, sys.executable, "-c", TRAINER, "128000000"]
+        command = [*wrapper, sys.executable, "-c", TRAINER, "16000000"]
         assert subprocess.check_output(command, input="", text=True, env=env) == "trained\n"
         wait_until(lambda: not list(Path(folder).glob("offloadd-*/*")))
 

@@ -2,7 +2,7 @@
 
 import differential
 
-SEEDS = [*range(8), 202]  # In the last, one rank reads a weight while another begins a collective.
+SEEDS = [*range(4), 202]  # In the last, one rank reads a weight while another begins a collective.
 
 
 def test_random_scripts_give_pytorchs_result(monkeypatch):

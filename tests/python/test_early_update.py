@@ -103,7 +103,7 @@ def play(early, seed, address=None, rank=0):
     settings |= {"state_format": draw.choice(["fp32", "fp32", "bf16", "compact"])}
     settings |= {"average_decay": draw.choice([None, None, 0.9]), "address": address}
     run = Run(early, draw.choice([torch.bfloat16, torch.float16]), kind, lr=2e-6, **settings)
-    optimizer, usual_passes, seen, shares = run.optimizer, draw.choice([1, 1, 2, 3]), [], []
+    optimizer, usual_passes, seen, shares = run.optimizer, draw.choice([1, 1, 2, 4]), [], []
     for step in range(12):
         # Inside the window, at its two edges, far outside it, nothing, and overflowing.
         size = draw.choice([1] * 9 + [1.2, 1.499, 1.501, 0.667, 0.666, 300, 1e-4, 0, math.inf])

@@ -39,6 +39,7 @@ def test_trl_that_is_killed_goes_on_from_its_live_step_as_the_stock_run_does(mod
     expect_loadable(output)
 
 
+@pytest.mark.long  # TRL, above, also reaches the engine through Accelerate.
 def test_an_accelerate_loop_gives_the_stock_runs_losses_and_norms(model, tmp_path):
     found = train(Accelerate(2), model, tmp_path / "ours")
     assert len(found) == 6

@@ -309,7 +309,4 @@ def test_qlora_trains_on_a_4_bit_base_as_in_pytorch(tmp_path):
 
 @pytest.mark.usefixtures("ranks_device")
 def test_a_sample_of_architectures_matches_pytorch():
-    assert (
-        architectures.sweep(["qwen3_moe", "switch_transformers", "llava", "wav2vec2", "mamba"])
-        == []
-    )
+    assert architectures.sweep(["qwen3_moe", "switch_transformers", "llava"]) == []

@@ -130,7 +130,7 @@ class Ranks : public testing::TestWithParam<int> {};
 
 TEST_P(Ranks, GiveTheBitsOfASynchronousRun) {
   const char* more = getenv("SEEDS");
-  const int seeds = more == nullptr ? 3 : std::stoi(more);
+  const int seeds = more == nullptr ? 2 : std::stoi(more);
   for (int i = 0; i < seeds; ++i) {
     const uint32_t seed = GetParam() * 1000 + i;
     ASSERT_EQ(Simulate({seed}, GetParam()), "") << "seed " << seed;

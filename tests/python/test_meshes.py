@@ -316,6 +316,49 @@ def test_gradients_that_differ_between_ranks_are_right_and_misuse_is_named(is_as
     succeed(2, misuse, is_asynchronous)
 
 
+def lose_a_pass(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    split = nn.Parameter(DTensor.from_local(torch.zeros(2, 3), mesh, [Shard(0)]))
+    plain = nn.Parameter(torch.zeros(3))
+    optimizer = offloadd.SGD([split, plain], lr=1)
+    offloadd.DataParallel(nn.ParameterList([split, plain]), optimizer)
+
+    def fail(_gradient):
+        raise MemoryError
+
+    def run_passes(*sizes):
+        """The pass of size 0 is cut short on rank 1."""
+        for size in sizes:
+            later = split.to_local() * 1
+            later.register_hook(fail if rank and not size else lambda gradient: gradient)
+            with contextlib.suppress(MemoryError):
+                (size * (later.sum() + plain.sum())).backward()
+
+    def step_to(value):
+        optimizer.step()
+        optimizer.zero_grad()
+        assert set(split.full_tensor().view(-1).tolist()) == set(plain.tolist()) == {value}
+
+    for clears in (False, True):
+        run_passes(1, 0)
+        if clears and rank:
+            optimizer.zero_grad()
+        run_passes(4, 8)
+        for _ in range(2):
+            with pytest.raises(offloadd.ConfigError, match=r"cut short on rank 1.* 2 to 4 passes"):
+                optimizer.step()
+        optimizer.zero_grad()
+    run_passes(*[(3,), (1, 2)][rank])  # Without a loss, the ranks' passes may differ in number.
+    step_to(-3)
+    run_passes(*[(), (1, 0)][rank], 1, 2)  # One rank begins its step again by itself.
+    step_to(-6)
+    optimizer.close()
+
+
+def test_a_step_is_refused_if_one_rank_has_lost_its_earlier_passes():
+    succeed(2, lose_a_pass)
+
+
 def change_during_a_run(_rank):
     """The DTensors are frozen at first. Evaluations leave FSDP2's gathered weights in place."""
     twin, model = Gated(), Gated()

@@ -184,7 +184,13 @@ class Job:
             self.handle.announce_failure(capi.STEP, error)
         self.handle.refuse_step(error, is_known=self._mesh is not None and is_known is not False)
 
+    def note_broken_pass(self) -> None:
+        if self._mesh:
+            self._mesh.note_broken_pass()
+
     def end_pass(self) -> None:
+        if self._mesh:
+            self._mesh.note_pass()
         if not self.sums_on_device:
             self.send_sums()
             self.handle.call("end_pass")
@@ -214,6 +220,8 @@ class Job:
         self.handle.call("step", options, result)
         sent, self.sent = self.sent, []
         self.state.note_step()
+        if self._mesh:
+            self._mesh.note_step()
         self._parameters.forget_files()
         try:
             committed(result)

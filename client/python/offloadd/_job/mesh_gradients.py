@@ -27,6 +27,18 @@ class MeshGradients:
         self._replicas = replicas
         self._waiting: dict[int, torch.Tensor] = {}  # By the binding's index.
         self._compared = 0  # How many bindings' replicas are known to have equal weights.
+        self._passes = 0  # The backward passes whose gradients this rank has for the step.
+        self._has_lost_passes = self._was_refused = False
+
+    def note_pass(self) -> None:
+        self._passes += 1
+
+    def note_broken_pass(self) -> None:
+        """The step's passes so far have been dropped, on this rank if on no other."""
+        self._has_lost_passes, self._was_refused = True, False
+
+    def note_step(self) -> None:
+        self._passes, self._has_lost_passes, self._was_refused = 0, False, False
 
     def _needs_mean(self, binding: Binding) -> bool:
         return shards.is_averaged_in_step(binding.param, self._replicas.everyone.size)
@@ -44,7 +56,8 @@ class MeshGradients:
         self._waiting.pop(binding.index, None)
 
     def clear(self) -> None:
-        self._waiting = {}
+        self._waiting, self._passes = {}, 0
+        self._has_lost_passes &= not self._was_refused
 
     def finish(
         self, bindings: Sequence[Binding], sent: set[int], send: Callable[..., None]
@@ -60,8 +73,12 @@ class MeshGradients:
             for b in bindings
         ]
         everyone = self._replicas.everyone
-        own = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        table = everyone.gathered(own.view(-1)).view(everyone.size, len(bindings), 2)
+        own = torch.tensor(
+            [(self._has_lost_passes, self._passes), *flags], dtype=torch.int32, device="cpu"
+        )
+        rows = everyone.gathered(own.view(-1)).view(everyone.size, -1, 2)
+        self._check_passes(*rows[:, 0].T.tolist())
+        table = rows[:, 1:]
         counts = table.sum(0).tolist()
         if any(0 < having < everyone.size for having, _ in counts):
             self._check_copies(bindings, table[:, :, 0])
@@ -79,6 +96,16 @@ class MeshGradients:
         for binding, grad in reversed(due.items()):
             send(binding, grad)
             self.drop(binding)
+
+    def _check_passes(self, has_lost: list[int], passes: list[int]) -> None:
+        """Each has an entry for each rank. A rank that has lost passes may have run them again."""
+        if any(has_lost) and len(set(passes)) > 1:
+            self._was_refused = True
+            raise ConfigError(
+                f"a backward pass was cut short on rank {has_lost.index(1)}, which dropped the step's "
+                f"gradients, so the ranks now have {min(passes)} to {max(passes)} passes: call "
+                "zero_grad() on all ranks, and begin the step again"
+            )
 
     def _reduced(self, binding: Binding) -> torch.Tensor:
         grad: Any = self._waiting.get(binding.index)

@@ -248,6 +248,7 @@ class Streamer(GradientSource):
             self._refused = True
             job.handle.refuse_step(ConfigError(_CUT_SHORT), yielding=True)
         self._lacks_pass = job.is_on_mesh
+        job.note_broken_pass()
         self.discard()
         for param in self._listed():  # One that its hook did not get to send.
             param.grad = None

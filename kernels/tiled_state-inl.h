@@ -71,6 +71,8 @@ struct VectorGroup {
   static constexpr int64_t kLanes = hn::MaxLanes(Floats());
   static constexpr int64_t kVectors = HWY_MIN(2, kTile / kLanes), kElements = kVectors * kLanes;
 
+  HWY_INLINE VectorGroup() {}  // One that the compiler wrote would not be for this SIMD target.
+
   Vector values[kVectors][kStates], gradient[kVectors];
   Bits noise[kVectors];
 };

@@ -10,12 +10,13 @@ import os
 import statistics
 import time
 
+import numpy
 import offloadd
 import torch
 from daemons import Daemon
 from forked import succeed
 from offloadd._sharding.host_carrier import HostCarrier
-from peers import table
+from peers import figure, ms, table
 from torch import nn
 
 LAYERS, LAYER_ELEMENTS = 24, 1 << 21
@@ -85,13 +86,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--forward", type=float, default=0.3, help="a forward pass, in seconds")
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    rows = []
+    found, rows = {name: [] for name in WAYS}, []
     with Daemon() as daemon:
         os.environ["OFFLOADD_ADDRESS"] = daemon.address
-        for name, way in WAYS.items():
-            busy, in_step, early = succeed(2, measure, *way, arguments.forward, arguments.steps)[0]
-            rows.append([name, f"{busy:.2f}", f"{1e3 * in_step:.0f}", f"{early:.2f}"])
+        for _, (name, way) in itertools.product(range(arguments.rounds), WAYS.items()):
+            found[name].append(succeed(2, measure, *way, arguments.forward, arguments.steps)[0])
+    for name, rounds in found.items():
+        busy, in_step, early = numpy.array(rounds).T
+        rows.append([name, figure(busy, ".2f"), ms(in_step), f"{early.mean():.2f}"])
     print(table(["Simulated", "Busy", "Time in step(), ms", "Share early"], rows))
 
 

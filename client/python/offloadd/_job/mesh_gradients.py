@@ -102,9 +102,9 @@ class MeshGradients:
         if any(has_lost) and len(set(passes)) > 1:
             self._was_refused = True
             raise ConfigError(
-                f"a backward pass was cut short on rank {has_lost.index(1)}, which dropped the step's "
-                f"gradients, so the ranks now have {min(passes)} to {max(passes)} passes: call "
-                "zero_grad() on all ranks, and begin the step again"
+                f"a backward pass was cut short on rank {has_lost.index(1)}, which dropped the "
+                f"step's gradients, so the ranks now have {min(passes)} to {max(passes)} passes: "
+                "call zero_grad() on all ranks, and begin the step again"
             )
 
     def _reduced(self, binding: Binding) -> torch.Tensor:
